@@ -1,0 +1,16 @@
+cmake_minimum_required(VERSION 3.25)
+project(ibwsd VERSION 0.1.0 LANGUAGES C CXX)
+
+include(cmake/BuildOptions.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(provider)
+add_subdirectory(preload)
+add_subdirectory(tools)
+add_subdirectory(examples)
+
+if(IBWSD_BUILD_TESTS)
+  enable_testing()
+  include(GoogleTest)
+  add_subdirectory(tests)
+endif()

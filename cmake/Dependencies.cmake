@@ -1,0 +1,12 @@
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(cxxopts REQUIRED)
+pkg_check_modules(verbs REQUIRED IMPORTED_TARGET libibverbs)
+pkg_check_modules(rdmacm REQUIRED IMPORTED_TARGET librdmacm)
+pkg_check_modules(umad REQUIRED IMPORTED_TARGET libibumad)
+pkg_check_modules(uv REQUIRED IMPORTED_TARGET libuv)
+
+if(IBWSD_BUILD_TESTS)
+  find_package(GTest REQUIRED)
+  find_package(Python3 REQUIRED COMPONENTS Interpreter)
+endif()

@@ -1,0 +1,3 @@
+add_subdirectory(provider)
+add_subdirectory(sim)
+add_subdirectory(system)

@@ -1,0 +1,3 @@
+add_subdirectory(bench)
+add_subdirectory(ibwsd)
+add_subdirectory(sim)
