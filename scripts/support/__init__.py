@@ -1,0 +1,1 @@
+"""What the demo, the benchmark driver, the rigs and the system tests share."""

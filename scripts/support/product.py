@@ -1,0 +1,25 @@
+"""Where the built programs are, and how to launch a command on the simulated hosts."""
+import os
+import pathlib
+
+SOURCE = pathlib.Path(__file__).resolve().parents[2]
+BUILD = pathlib.Path(os.environ.get("BUILD_DIR", SOURCE / "build")).resolve()
+ADDRESSES = {"a": "127.0.0.1", "b": "127.0.0.2"}
+
+
+def program(name: str) -> str:
+    return str(BUILD / "bin" / name)
+
+
+def simulator(*arguments: str) -> list[str]:
+    return [program("ibwsd-sim"), *arguments]
+
+
+def preloaded(*options: str) -> list[str]:
+    """To put before a command."""
+    return [program("ibwsd"), "run", *options, "--"]
+
+
+def on_host(host: str) -> list[str]:
+    """To put before a command."""
+    return ["env", f"IBWSD_SIM_HOST={host}"]

@@ -1,0 +1,1 @@
+"""The parts of the Soft-RoCE rig; ../softroce is its command."""
