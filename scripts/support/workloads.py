@@ -13,6 +13,8 @@ from support.product import program
 
 # Each run has a network namespace to itself, so this port is free.
 PORT = 7000
+# A run counts as offloaded if less than this share of its payload crosses the kernel.
+OFFLOADED_SHARE = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,15 @@ class KernelShare:
 
     def of(self, payload: int) -> float:
         return (loopback_bytes() - self._before) / payload
+
+
+def echo_reports(client: Process) -> list[dict[str, Any]]:
+    """What `echo-client --json --interval` has said so far."""
+    return [json.loads(line) for line in client.lines if line.startswith('{"event": "report"')]
+
+
+def echoed_so_far(client: Process) -> int:
+    return max((report["bytes"] for report in echo_reports(client)), default=0)
 
 
 def echo_summary(output: str) -> dict[str, Any]:
@@ -104,6 +115,8 @@ def _sockperf(ends: Ends, mode: str, size: int, seconds: int,
 
 def sockperf_ping_pong(ends: Ends, size: int, seconds: int, *options: object) -> Outcome:
     """The figure is the median of half the round trip, in microseconds."""
+    # With no rate given, sockperf sizes its table for a round trip that RDMA beats, and aborts.
+    options = ("--mps", 4_000_000, *options)
     with _sockperf(ends, "ping-pong", size, seconds, options) as (_, client):
         client.expect("dropped messages = 0; # duplicated messages = 0; "
                       "# out-of-order messages = 0")
@@ -117,3 +130,14 @@ def sockperf_throughput(ends: Ends, size: int, seconds: int, *options: object) -
         received = int(server.expect(r"Total (\d+) messages received")[1])
         require(received > 0, "sockperf's server received nothing")
         return Outcome(size * received, int(client.expect(r"Message Rate is (\d+)")[1]) / 1e6)
+
+
+def bare_verbs(ends: Ends, size: int, seconds: float, figure: str, *options: object) -> Outcome:
+    """`figure` names a field of verbs-bench's report."""
+    command = [program("verbs-bench"), "--address", ends.address, "--port", ends.port]
+    with Process([*ends.server, *command, "--listen"]) as server:
+        server.expect("listening on", ends.patience)
+        report = json.loads(run([*ends.client, *command, "--size", size, "--duration", seconds,
+                                 *options], ends.patience).splitlines()[-1])
+        server.finish(ends.patience)
+    return Outcome(size * report["messages"], report[figure])

@@ -1,0 +1,29 @@
+# add_script_test(NAME LABEL PYTHON_ARGUMENT...)
+function(add_script_test name label)
+  add_test(NAME ${name} COMMAND Python3::Interpreter ${ARGN})
+  # Debian's programs leak, and get AddressSanitizer along with a sanitized preload.
+  set(environment BUILD_DIR=${PROJECT_BINARY_DIR} PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts
+                  PYTHONDONTWRITEBYTECODE=1 ASAN_OPTIONS=detect_leaks=0)
+  set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT 600 ENVIRONMENT "${environment}")
+endfunction()
+
+# One test for each test method of test_SUITE.py, so that each has a network namespace to itself.
+function(add_system_tests suite)
+  set(script ${CMAKE_CURRENT_SOURCE_DIR}/test_${suite}.py)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${script})
+  file(STRINGS ${script} methods REGEX "^    def test_")
+  list(TRANSFORM methods REPLACE "^    def test_([a-z0-9_]+).*" "\\1")
+  foreach(method IN LISTS methods)
+    add_script_test(system.${suite}.${method} system ${script} Tests.test_${method})
+  endforeach()
+endfunction()
+
+add_system_tests(examples)
+if(TARGET ibwsd-cli AND TARGET ibwsd-sim)
+  add_system_tests(offload)
+  add_system_tests(plain_peer)
+  add_system_tests(no_device)
+  add_script_test(system.demo system -m support.demo)
+endif()
+
+add_subdirectory(../conformance ../conformance)

@@ -1,0 +1,53 @@
+"""Follows what the library logs about a program's connections."""
+import dataclasses
+import re
+import tempfile
+from collections.abc import Callable
+from typing import Self
+
+from support.process import Failure, Process, until
+
+_LINE = re.compile(r"ibwsd\[\d+\] info: \S+ > \S+: (offloaded|armed|migrated|on the kernel): (.*)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    kind: str
+    detail: str
+
+
+class EventLog:
+    """Put `prefix` before the command whose events are wanted."""
+
+    def __init__(self, on_event: Callable[[Event], object] = lambda _: None) -> None:
+        self._file = tempfile.NamedTemporaryFile("r", prefix="ibwsd-log-")
+        self._on_event = on_event
+        self._text = ""
+        self._lines_read = 0
+        self.prefix = ["env", "IBWSD_DBG_LEVEL=3", f"IBWSD_LOG_FILE={self._file.name}"]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        with self._file:
+            if isinstance(error, Failure):
+                raise Failure(f"{error}\nThe library logged:\n{self._text}{self._file.read()}")
+
+    def next(self) -> Event | None:
+        self._text += self._file.read()
+        for line in self._text.split("\n")[self._lines_read:-1]:
+            self._lines_read += 1
+            if match := _LINE.search(line):
+                event = Event(*match.groups())
+                self._on_event(event)
+                return event
+        return None
+
+    def wait_for(self, kind: str, program: Process, timeout: float = 30) -> Event:
+        """Gives the next event of this kind."""
+        def probe() -> Event | None:
+            program.require_running()
+            return next((event for event in iter(self.next, None) if event.kind == kind), None)
+
+        return until(probe, f"the event '{kind}'", timeout)

@@ -1,0 +1,20 @@
+# add_conformance_test(CASE_FILE MODE [OPTION...] [-- WRAPPER...])
+function(add_conformance_test case_file mode)
+  cmake_path(GET case_file STEM stem)
+  add_script_test(conformance.${stem}.${mode} conformance ${CMAKE_CURRENT_SOURCE_DIR}/run
+                  --cases ${case_file} ${ARGN})
+endfunction()
+
+set(offload --offload --exclude ${CMAKE_CURRENT_SOURCE_DIR}/offload_exclusions.txt
+            -- $<TARGET_FILE:ibwsd-sim> run)
+set(ibwsd_run $<TARGET_FILE:ibwsd-cli> run)
+
+file(GLOB case_files CONFIGURE_DEPENDS cases.py cases_*.py)
+foreach(case_file IN LISTS case_files)
+  add_conformance_test(${case_file} kernel)
+  if(TARGET ibwsd-cli AND TARGET ibwsd-sim)
+    add_conformance_test(${case_file} offload ${offload} -- ${ibwsd_run} --)
+    add_conformance_test(${case_file} apm ${offload} -- ${ibwsd_run} --apm --)
+    add_conformance_test(${case_file} no_device -- ${ibwsd_run} --)
+  endif()
+endforeach()
