@@ -1,0 +1,66 @@
+#include "tools/sim/adapter/context.hpp"
+
+#include "tools/sim/adapter/event_tokens.hpp"
+
+namespace ibwsd::sim {
+
+Context::Context(Process& process, Device& opened)
+    : ibv_context{}, process_(process), port_events_seen_(process.fabric().port_event_count) {
+  process_.contexts.insert(this);
+  device = &opened;
+  num_comp_vectors = 1;
+  // These two are the program's to move, as with any device, so the structure alone holds them.
+  // Nothing is ever sent to `cmd_fd`.
+  cmd_fd = open_event_descriptor();
+  async_fd = open_event_descriptor();
+}
+
+void Context::close() {
+  if (!process_.inherited()) process_.contexts.erase(this);
+  const Descriptor commands(std::exchange(cmd_fd, -1));
+  const Descriptor events(std::exchange(async_fd, -1));
+}
+
+int Context::next_event(ibv_async_event& event) {
+  if (process_.inherited()) return EACCES;
+  while (take_event_token(async_fd)) {
+    const std::lock_guard lock(process_.mutex());
+    if (events_.empty()) continue;
+    event = events_.front().event;
+    if (EventSource* source = events_.front().source) ++source->async_events_reported;
+    events_.pop_front();
+    return 0;
+  }
+  return errno;
+}
+
+void Context::raise(const ibv_async_event& event, EventSource* source) {
+  // A child may make objects on librdmacm's inherited context, but the descriptor is its parent's.
+  if (process_.inherited()) return;
+  events_.push_back({event, source});
+  add_event_token(async_fd);
+}
+
+void Context::withdraw_events(const EventSource& source) {
+  if (process_.inherited()) return;
+  size_t removed =
+      events_.remove_if([&](const QueuedEvent& queued) { return queued.source == &source; });
+  for (; removed > 0; --removed) withdraw_event_token(async_fd);
+}
+
+void Context::collect_port_events() {
+  const Fabric& fabric = process_.fabric();
+  const DeviceLayout& layout = adapter().layout;
+  const uint64_t count = fabric.port_event_count;
+  if (count - port_events_seen_ > fabric.port_events.size()) {
+    port_events_seen_ = count - fabric.port_events.size();
+  }
+  for (; port_events_seen_ < count; ++port_events_seen_) {
+    const PortEvent& change = fabric.port_events[port_events_seen_ % fabric.port_events.size()];
+    const uint8_t number = layout.number_of(change.port);
+    if (layout.port(number) != change.port) continue;
+    raise({.element = {.port_num = number}, .event_type = change.type}, nullptr);
+  }
+}
+
+}  // namespace ibwsd::sim

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <list>
+
+#include "tools/sim/adapter/device.hpp"
+#include "tools/sim/adapter/process.hpp"
+
+namespace ibwsd::sim {
+
+// A CQ, QP or SRQ, as the subject of asynchronous events.
+struct EventSource {
+  uint32_t async_events_reported = 0;
+};
+
+// An open device, with its queue of asynchronous events.
+class Context : public ibv_context {
+ public:
+  Context(Process& process, Device& opened);
+  Context(const Context&) = delete;
+  ~Context() { close(); }
+
+  static Context& of(ibv_context* context) { return *static_cast<Context*>(context); }
+
+  Process& process() { return process_; }
+  const Device& adapter() const { return *static_cast<const Device*>(device); }
+
+  // Returns an errno value, or zero. Waits as `async_fd` says, so call it without the lock.
+  int next_event(ibv_async_event& event);
+
+  // These need the lock.
+  void raise(const ibv_async_event& event, EventSource* source);
+  void withdraw_events(const EventSource& source);
+  void collect_port_events();
+  void close();
+
+  // The PDs and CQs made on it.
+  std::atomic<unsigned> users{0};
+
+ private:
+  struct QueuedEvent {
+    ibv_async_event event;
+    EventSource* source;
+  };
+
+  Process& process_;
+  uint64_t port_events_seen_;
+  std::list<QueuedEvent> events_;
+};
+
+}  // namespace ibwsd::sim

@@ -1,0 +1,91 @@
+#include "tools/sim/adapter/device.hpp"
+
+#include <endian.h>
+
+#include <cstdio>
+#include <mutex>
+
+namespace ibwsd::sim {
+
+Device& Device::with_port(const Fabric& fabric, PortId port) {
+  static constinit std::array<Device, kPorts> devices{};
+  static constinit std::once_flag described;
+  std::call_once(described, [&] {
+    for (PortId id = 0; id < kPorts; ++id) {
+      Device& device = devices[id];
+      device.fabric = &fabric;
+      device.layout = device_of(fabric, id);
+      device.node_type = IBV_NODE_CA;
+      device.transport_type = IBV_TRANSPORT_IB;
+      std::snprintf(device.name, sizeof device.name, "sim%d", rail_of(id));
+      std::snprintf(device.dev_name, sizeof device.dev_name, "uverbs%d", rail_of(id));
+    }
+  });
+  return devices[device_of(fabric, port).first_port];
+}
+
+void Device::describe(ibv_device_attr& attributes) const {
+  constexpr uint32_t kMellanox = 0x02c9;
+  attributes = {};
+  std::snprintf(attributes.fw_ver, sizeof attributes.fw_ver, "ibwsd-sim");
+  attributes.node_guid = htobe64(layout.node_guid);
+  attributes.sys_image_guid = htobe64(layout.system_guid);
+  attributes.max_mr_size = UINT64_MAX;
+  attributes.page_size_cap = ~uint64_t{0xfff};
+  attributes.vendor_id = kMellanox;
+  attributes.vendor_part_id = fabric->vendor_part_id;
+  // Real devices advertise migration even where their ports cannot do it.
+  attributes.device_cap_flags = IBV_DEVICE_AUTO_PATH_MIG | IBV_DEVICE_PORT_ACTIVE_EVENT |
+                                IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
+                                IBV_DEVICE_CURR_QP_STATE_MOD;
+  attributes.max_qp = decltype(Fabric::qps)::kSize;
+  attributes.max_qp_wr = kMaxWorkRequests;
+  attributes.max_sge = kMaxSges;
+  attributes.max_sge_rd = kMaxSges;
+  attributes.max_cq = decltype(Fabric::cqs)::kSize;
+  attributes.max_cqe = kMaxCompletions;
+  attributes.max_mr = decltype(Fabric::mrs)::kSize;
+  attributes.max_pd = INT32_MAX;
+  attributes.max_qp_rd_atom = kMaxReadsInFlight;
+  attributes.max_qp_init_rd_atom = kMaxReadsInFlight;
+  attributes.max_res_rd_atom = kMaxReadsInFlight * attributes.max_qp;
+  attributes.atomic_cap = IBV_ATOMIC_NONE;
+  attributes.max_srq = decltype(Fabric::receive_queues)::kSize;
+  attributes.max_srq_wr = kMaxSharedReceives;
+  attributes.max_srq_sge = kMaxSges;
+  attributes.max_pkeys = 1;
+  attributes.local_ca_ack_delay = kAdapterAckDelay;
+  attributes.phys_port_cnt = layout.port_count;
+}
+
+void Device::describe(PortId port, ibv_port_attr& attributes) const {
+  constexpr uint8_t kPhysicalPolling = 2;
+  constexpr uint8_t kPhysicalLinkUp = 5;
+  constexpr uint8_t kWidth4x = 2;
+  constexpr uint8_t kSpeedQdr = 4;
+  const bool roce = fabric->profile == Profile::kRoce;
+  const bool up = fabric->ports[port].up;
+  attributes.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+  attributes.max_mtu = IBV_MTU_4096;
+  attributes.active_mtu = roce ? IBV_MTU_1024 : IBV_MTU_4096;
+  attributes.gid_tbl_len = kGidTableSize;
+  attributes.port_cap_flags = IBV_PORT_CM_SUP | (roce ? IBV_PORT_IP_BASED_GIDS : 0);
+  attributes.max_msg_sz = kMaxMessageBytes;
+  attributes.bad_pkey_cntr = 0;
+  attributes.qkey_viol_cntr = 0;
+  attributes.pkey_tbl_len = 1;
+  attributes.lid = fabric->ports[port].lid;
+  attributes.sm_lid = roce ? 0 : 1;
+  attributes.lmc = 0;
+  attributes.max_vl_num = 1;
+  attributes.sm_sl = 0;
+  attributes.subnet_timeout = roce ? 0 : 18;
+  attributes.init_type_reply = 0;
+  attributes.active_width = kWidth4x;
+  attributes.active_speed = kSpeedQdr;
+  attributes.phys_state = up ? kPhysicalLinkUp : kPhysicalPolling;
+  attributes.link_layer = roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
+  attributes.flags = roce ? IBV_QPF_GRH_REQUIRED : 0;
+}
+
+}  // namespace ibwsd::sim

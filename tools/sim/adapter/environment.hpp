@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace ibwsd::sim {
+
+// Servers such as nginx wipe their environment before they use a socket, so the hooks call this
+// at their first chance.
+void remember_environment();
+
+// Empty outside a fabric.
+std::string_view fabric_address();
+// Nothing if IBWSD_SIM_HOST names no host.
+std::optional<uint8_t> current_host();
+
+}  // namespace ibwsd::sim

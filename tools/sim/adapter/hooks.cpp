@@ -1,0 +1,132 @@
+// The libc calls that the simulator takes over: those on the rdma_cm device, and connect.
+
+// The fortified headers define open inline.
+#undef _FORTIFY_SOURCE
+
+#include <netinet/in.h>
+
+#include <cstdarg>
+#include <cstring>
+
+#include "tools/sim/adapter/cm_file.hpp"
+#include "tools/sim/adapter/entry.hpp"
+#include "tools/sim/adapter/environment.hpp"
+#include "tools/sim/common/topology.hpp"
+
+namespace ibwsd::sim {
+namespace {
+
+constexpr uint8_t kHostB = 1;
+
+template <typename Open>
+int open_file(Open& next, const char* path, int flags, va_list arguments) {
+  remember_environment();
+  const bool has_mode = (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE;
+  // The prototype says that the path is never null, but the kernel answers that with EFAULT.
+  const char* volatile checked = path;
+  if (checked != nullptr && std::strcmp(path, kCmDevicePath) == 0) return open_cm_file(flags);
+  return next(path, flags, has_mode ? va_arg(arguments, mode_t) : 0);
+}
+
+union IpAddress {
+  sockaddr generic;
+  sockaddr_in v4;
+  sockaddr_in6 v6;
+};
+
+bool is_unbound_tcp_socket(int fd, sa_family_t family) {
+  IpAddress local{};
+  socklen_t size = sizeof local;
+  if (libc::getsockname(fd, &local.generic, &size) != 0 || local.generic.sa_family != family) {
+    return false;
+  }
+  const bool unbound =
+      family == AF_INET ? local.v4.sin_port == 0 && local.v4.sin_addr.s_addr == INADDR_ANY
+                        : local.v6.sin6_port == 0 && IN6_IS_ADDR_UNSPECIFIED(&local.v6.sin6_addr);
+  int protocol = 0;
+  size = sizeof protocol;
+  return unbound && libc::getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
+         protocol == IPPROTO_TCP;
+}
+
+// Host b's address in the family of `destination`, if that is on the hosts' IPv4 network.
+std::optional<IpAddress> source_on_host_b(std::span<const std::byte> destination) {
+  const auto target = read_value<IpAddress>(destination);
+  const in6_addr own = ipv4_of(port_id(kHostB, 0));
+  constexpr size_t kNetworkBytes = 3;
+  IpAddress source{};
+  if (target.generic.sa_family == AF_INET &&
+      std::memcmp(&target.v4.sin_addr, &own.s6_addr32[3], kNetworkBytes) == 0) {
+    source.v4 = {.sin_family = AF_INET, .sin_addr = {own.s6_addr32[3]}};
+    return source;
+  }
+  if (target.generic.sa_family == AF_INET6 &&
+      std::memcmp(&target.v6.sin6_addr, &own, sizeof own - 1) == 0) {
+    source.v6 = {.sin6_family = AF_INET6, .sin6_addr = own};
+    return source;
+  }
+  return std::nullopt;
+}
+
+// Loopback would choose 127.0.0.1, where a real host b's routing chooses its own address.
+void route_from_host_b(int fd, std::span<const std::byte> destination) {
+  const std::optional<IpAddress> source = source_on_host_b(destination);
+  if (!source || !is_unbound_tcp_socket(fd, source->generic.sa_family)) return;
+  int before = 0;
+  socklen_t size = sizeof before;
+  libc::getsockopt(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &before, &size);
+  const int on = 1;
+  libc::setsockopt(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &on, sizeof on);
+  libc::bind(fd, &source->generic, sizeof *source);
+  libc::setsockopt(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &before, sizeof before);
+}
+
+}  // namespace
+
+IBWSD_SIM_EXPORT int open(const char* path, int flags, ...) {
+  va_list arguments;
+  va_start(arguments, flags);
+  const int fd = open_file(libc::open, path, flags, arguments);
+  va_end(arguments);
+  return fd;
+}
+
+IBWSD_SIM_EXPORT int open64(const char* path, int flags, ...) {
+  va_list arguments;
+  va_start(arguments, flags);
+  const int fd = open_file(libc::open64, path, flags, arguments);
+  va_end(arguments);
+  return fd;
+}
+
+IBWSD_SIM_EXPORT int fstat(int fd, struct stat* file) noexcept {
+  const int result = libc::fstat(fd, file);
+  if (result == 0 && is_cm_file(*file)) {
+    // On a machine with RDMA, librdmacm learns the real device's number and insists on it.
+    struct stat real {};
+    const int saved_errno = errno;
+    if (stat(kCmDevicePath, &real) == 0) file->st_rdev = real.st_rdev;
+    errno = saved_errno;
+    file->st_mode = S_IFCHR | 0666;
+  }
+  return result;
+}
+
+IBWSD_SIM_EXPORT ssize_t write(int fd, const void* data, size_t size) {
+  const ssize_t written = libc::write(fd, data, size);
+  if (written >= 0 || errno != EBADF) return written;
+  struct stat file {};
+  if (libc::fstat(fd, &file) != 0 || !is_cm_file(file)) return written;
+  return write_cm_file(fd, file, {static_cast<const std::byte*>(data), size});
+}
+
+IBWSD_SIM_EXPORT int connect(int fd, const sockaddr* address, socklen_t size) {
+  if (address != nullptr && current_host() == kHostB) {
+    const int saved_errno = errno;
+    route_from_host_b(fd, {reinterpret_cast<const std::byte*>(address), size});
+    errno = saved_errno;
+  }
+  return libc::connect(fd, address, size);
+}
+
+}  // namespace ibwsd::sim

@@ -1,0 +1,175 @@
+#include "tools/sim/adapter/process.hpp"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+
+#include <csignal>
+
+#include "tools/sim/adapter/completion_queue.hpp"
+#include "tools/sim/adapter/context.hpp"
+#include "tools/sim/adapter/environment.hpp"
+#include "tools/sim/adapter/event_tokens.hpp"
+
+namespace ibwsd::sim {
+namespace {
+
+constexpr auto kPatrolInterval = std::chrono::milliseconds(1);
+
+constinit std::mutex creation_mutex;
+constinit Process* newest_process = nullptr;
+
+void sleep_on(std::atomic<uint32_t>& word, uint32_t expected, Clock::time_point deadline) {
+  const auto nanoseconds = std::chrono::nanoseconds(deadline.time_since_epoch()).count();
+  const timespec until{nanoseconds / std::nano::den, nanoseconds % std::nano::den};
+  libc::syscall(SYS_futex, &word, FUTEX_WAIT_BITSET, expected,
+                deadline == Clock::time_point::max() ? nullptr : &until, nullptr,
+                FUTEX_BITSET_MATCH_ANY);
+}
+
+}  // namespace
+
+void Timer::start(Clock::duration delay) {
+  cancel();
+  const Clock::time_point deadline = Clock::now() + delay;
+  entry_ = process_.timers_.emplace(deadline, this);
+  if (deadline < process_.sleeps_until_) process_.slot().wake();
+}
+
+void Timer::cancel() {
+  if (entry_) process_.timers_.erase(*entry_);
+  entry_.reset();
+}
+
+int Lease::acquire(Process& process, Resource resource, int attachment) {
+  const auto answer = process.session().call(
+      {.operation = Operation::kAllocate, .subject = static_cast<uint64_t>(resource)}, attachment);
+  if (answer.error != 0) return answer.error;
+  process_ = &process;
+  resource_ = resource;
+  handle_ = answer.handle;
+  return 0;
+}
+
+Lease::~Lease() {
+  if (process_ == nullptr) return;
+  process_->session().call({.operation = Operation::kRelease,
+                            .subject = static_cast<uint64_t>(resource_),
+                            .argument = handle_});
+}
+
+Process* Process::current() {
+  const std::lock_guard lock(creation_mutex);
+  if (newest_process != nullptr && !newest_process->inherited_) return newest_process;
+
+  const std::string_view address = fabric_address();
+  auto process = std::make_unique<Process>();
+  if (const int error = address.empty() ? ENODEV : process->session_.join(address); error != 0) {
+    errno = error;
+    return nullptr;
+  }
+  process->fabric_ = map_fabric(process->session_.fabric_file());
+  if (!process->fabric_) return nullptr;
+  // No handler takes a lock before the fork: it could deadlock with those of a library above.
+  if (newest_process == nullptr) pthread_atfork(nullptr, nullptr, forget_after_fork);
+  process->parent_ = newest_process;
+  newest_process = process.release();
+  return newest_process;
+}
+
+void Process::forget_after_fork() {
+  new (&creation_mutex) std::mutex;
+  if (newest_process == nullptr) return;
+  newest_process->inherited_ = true;
+  newest_process->session_.abandon();
+}
+
+int Process::start_adapter_thread() {
+  if (adapter_thread_started_) return 0;
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread{};
+  const int error = pthread_create(
+      &thread, nullptr,
+      [](void* process) -> void* { static_cast<Process*>(process)->run_adapter_thread(); }, this);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (error != 0) return error;
+  pthread_setname_np(thread, "sim-adapter");
+  pthread_detach(thread);
+  adapter_thread_started_ = true;
+  return 0;
+}
+
+void Process::run_adapter_thread() {
+  std::atomic<uint32_t>& wake_reasons = slot().wake_reasons;
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    sleeps_until_ = Clock::time_point::min();
+    const uint32_t reasons = wake_reasons.exchange(0);
+    bool placed = false;
+    try {
+      for (Context* context : contexts) context->collect_port_events();
+      placed = receive_all();
+      run_due_timers();
+    } catch (const std::bad_alloc&) {
+      // An event is lost, which is better than ending the program.
+    }
+    sleeps_until_ = timers_.empty() ? Clock::time_point::max() : timers_.begin()->first;
+
+    // A program that polls has placed the writes itself, and is likely to place the next ones.
+    uint32_t expected = 0;
+    if ((reasons & ProcessSlot::kWritesToPlace) != 0 && !placed) {
+      expected = ProcessSlot::kPatrolling;
+      wake_reasons.fetch_or(expected);
+      sleeps_until_ = std::min(sleeps_until_, Clock::now() + kPatrolInterval);
+    }
+    const Clock::time_point deadline = sleeps_until_;
+    lock.unlock();
+    sleep_on(wake_reasons, expected, deadline);
+  }
+}
+
+void Process::run_due_timers() {
+  const Clock::time_point now = Clock::now();
+  while (!timers_.empty() && timers_.begin()->first <= now) {
+    Timer& timer = *timers_.begin()->second;
+    timer.cancel();
+    timer.action_();
+  }
+}
+
+bool Process::receive_all() {
+  bool received = false;
+  for (CompletionQueue* cq : completion_queues) received |= cq->receive();
+  return received;
+}
+
+void Process::raise_completion_event(uint32_t cq, int channel_fd) {
+  CqSlot& target = fabric_->cqs[cq];
+  slot().signalling_cq.store(cq + 1, std::memory_order_relaxed);
+  if (target.arming.exchange(Arming::kNone) != Arming::kNone && target.channel != 0) {
+    ++target.events;
+    const auto known = peer_channels_.find(target.channel);
+    if (channel_fd < 0 && known != peer_channels_.end()) channel_fd = known->second.fd.get();
+    if (channel_fd >= 0) {
+      add_event_token(channel_fd);
+    } else {
+      auto answer =
+          session_.call({.operation = Operation::kSignalChannel, .subject = target.channel});
+      if (answer.attachment && known != peer_channels_.end()) {
+        known->second.fd = std::move(answer.attachment);
+        known->second.fd.move_out_of_the_way();
+      }
+    }
+  }
+  slot().signalling_cq.store(0, std::memory_order_release);
+}
+
+void Process::drop_peer_channel(uint32_t channel) {
+  const auto entry = peer_channels_.find(channel);
+  if (--entry->second.holders == 0) peer_channels_.erase(entry);
+}
+
+}  // namespace ibwsd::sim

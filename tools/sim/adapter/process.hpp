@@ -1,0 +1,124 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "tools/sim/common/fabric.hpp"
+#include "tools/sim/common/session.hpp"
+
+namespace ibwsd::sim {
+
+class CompletionQueue;
+class Context;
+class Process;
+class Timer;
+
+using Clock = std::chrono::steady_clock;
+using TimerQueue = std::multimap<Clock::time_point, Timer*>;
+
+// Runs its action on the adapter thread, with the process's lock held.
+class Timer {
+ public:
+  Timer(Process& process, std::function<void()> action)
+      : process_(process), action_(std::move(action)) {}
+  Timer(const Timer&) = delete;
+  ~Timer() { cancel(); }
+
+  void start(Clock::duration delay);
+  void cancel();
+
+ private:
+  friend class Process;
+
+  Process& process_;
+  std::function<void()> action_;
+  std::optional<TimerQueue::iterator> entry_;
+};
+
+// A slot in one of the fabric's tables, held until destruction.
+class Lease {
+ public:
+  Lease() = default;
+  Lease(const Lease&) = delete;
+  ~Lease();
+
+  // Returns an errno value, or zero.
+  int acquire(Process& process, Resource resource, int attachment = -1);
+  uint32_t handle() const { return handle_; }
+
+ private:
+  Process* process_ = nullptr;
+  Resource resource_{};
+  uint32_t handle_ = 0;
+};
+
+// This process's share of the adapter. It lives until exit; a forked child gets its own.
+// One lock guards all verbs objects of the process. Only an empty poll does without it.
+class Process {
+ public:
+  // Null, with errno set, outside a fabric.
+  static Process* current();
+
+  // True in a forked child for its parent's Process, whose objects it must leave alone.
+  bool inherited() const { return inherited_; }
+
+  Fabric& fabric() { return *fabric_; }
+  Session& session() { return session_; }
+  uint32_t handle() const { return session_.process(); }
+  ProcessSlot& slot() { return fabric_->processes[handle()]; }
+  std::mutex& mutex() { return mutex_; }
+
+  // The rest needs the lock.
+
+  // Starts the thread that does what an adapter does behind the program's back.
+  int start_adapter_thread();
+  // Places all that peers have sent so far. True if there was anything.
+  bool receive_all();
+
+  // Raises a completion event on a CQ of any process, if it is armed for one.
+  void notify(uint32_t cq, bool solicited, int channel_fd = -1) {
+    const Arming arming = fabric_->cqs[cq].arming.load();
+    if (arming == Arming::kAny || (arming == Arming::kSolicited && solicited)) {
+      raise_completion_event(cq, channel_fd);
+    }
+  }
+  // The descriptor of a peer's channel is kept while some QP may have to signal it.
+  void hold_peer_channel(uint32_t channel) { ++peer_channels_[channel].holders; }
+  void drop_peer_channel(uint32_t channel);
+
+  std::unordered_set<Context*> contexts;
+  std::unordered_set<CompletionQueue*> completion_queues;
+  std::vector<std::byte*> spare_inbox_windows;
+  uint64_t pinned_bytes = 0;
+
+ private:
+  friend class Timer;
+
+  struct PeerChannel {
+    Descriptor fd;
+    unsigned holders = 0;
+  };
+
+  static void forget_after_fork();
+  void raise_completion_event(uint32_t cq, int channel_fd);
+  [[noreturn]] void run_adapter_thread();
+  void run_due_timers();
+
+  bool inherited_ = false;
+  FabricMapping fabric_;
+  std::mutex mutex_;
+  Session session_;
+  bool adapter_thread_started_ = false;
+  TimerQueue timers_;
+  Clock::time_point sleeps_until_ = Clock::time_point::max();
+  std::unordered_map<uint32_t, PeerChannel> peer_channels_;
+  // Inherited objects still point into the parent's Process.
+  Process* parent_ = nullptr;
+};
+
+}  // namespace ibwsd::sim

@@ -1,0 +1,216 @@
+// The libibverbs functions for devices, contexts, events and memory.
+
+#include <endian.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "tools/sim/adapter/entry.hpp"
+#include "tools/sim/adapter/environment.hpp"
+#include "tools/sim/adapter/event_tokens.hpp"
+#include "tools/sim/adapter/queue_pair.hpp"
+
+// The header wraps these in macros.
+#undef ibv_get_device_list
+#undef ibv_query_port
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+namespace ibwsd::sim {
+namespace {
+
+const Device& adapter_of(ibv_context* context) {
+  return Context::of(context).adapter();
+}
+
+int fail_with(int error) {
+  errno = error;
+  return -1;
+}
+
+bool is_roce(ibv_context* context) {
+  return adapter_of(context).fabric->profile == Profile::kRoce;
+}
+
+bool has_port(ibv_context* context, unsigned number) {
+  return adapter_of(context).layout.port(number) != kNoPort;
+}
+
+}  // namespace
+
+IBWSD_SIM_EXPORT ibv_device** ibv_get_device_list(int* count) {
+  if (count != nullptr) *count = 0;
+  const std::optional<uint8_t> host = current_host();
+  if (!host) {
+    std::fprintf(stderr, "ibwsd-sim: %s must be a or b\n", kHostVariable);
+    errno = EINVAL;
+    return nullptr;
+  }
+  Process* process = current_process();
+  if (process == nullptr) return nullptr;
+  auto** list = static_cast<ibv_device**>(std::calloc(kRails + 1, sizeof(ibv_device*)));
+  if (list == nullptr) return nullptr;
+  int found = 0;
+  for (unsigned rail = 0; rail < kRails;) {
+    Device& device = Device::with_port(process->fabric(), port_id(*host, rail));
+    list[found++] = &device;
+    rail += device.layout.port_count;
+  }
+  if (count != nullptr) *count = found;
+  return list;
+}
+
+IBWSD_SIM_EXPORT void ibv_free_device_list(ibv_device** list) {
+  std::free(list);
+}
+
+IBWSD_SIM_EXPORT const char* ibv_get_device_name(ibv_device* device) {
+  return device->name;
+}
+
+IBWSD_SIM_EXPORT __be64 ibv_get_device_guid(ibv_device* device) {
+  return htobe64(static_cast<Device*>(device)->layout.node_guid);
+}
+
+IBWSD_SIM_EXPORT int ibv_get_device_index(ibv_device* device) {
+  return static_cast<Device*>(device)->layout.first_port;
+}
+
+IBWSD_SIM_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
+  const auto open = [](Context& context) {
+    install_data_path(context.ops);
+    return context.cmd_fd < 0 || context.async_fd < 0 ? EMFILE : 0;
+  };
+  return create<Context>(open, *static_cast<Device*>(device));
+}
+
+IBWSD_SIM_EXPORT int ibv_close_device(ibv_context* context) {
+  Context& closing = Context::of(context);
+  // Objects that the program did not destroy still point to the context, so it stays allocated.
+  if (closing.process().inherited()) {
+    closing.close();
+    return 0;
+  }
+  return locked(closing.process(), [&] {
+    closing.close();
+    if (closing.users == 0) delete &closing;
+    return 0;
+  });
+}
+
+IBWSD_SIM_EXPORT int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
+  adapter_of(context).describe(*attributes);
+  return 0;
+}
+
+IBWSD_SIM_EXPORT int ibv_query_port(ibv_context* context, uint8_t number,
+                                    _compat_ibv_port_attr* attributes) {
+  if (!has_port(context, number)) return with_errno(EINVAL);
+  const Device& device = adapter_of(context);
+  device.describe(device.layout.port(number), *reinterpret_cast<ibv_port_attr*>(attributes));
+  return 0;
+}
+
+IBWSD_SIM_EXPORT int ibv_query_gid(ibv_context* context, uint8_t number, int index, ibv_gid* gid) {
+  if (!has_port(context, number) || index < 0 || index >= kGidTableSize) return fail_with(EINVAL);
+  const Device& device = adapter_of(context);
+  *gid = gid_of(*device.fabric, device.layout.port(number), index);
+  return 0;
+}
+
+IBWSD_SIM_EXPORT int _ibv_query_gid_ex(ibv_context* context, uint32_t number, uint32_t index,
+                                       ibv_gid_entry* entry, uint32_t flags, size_t entry_size) {
+  if (!has_port(context, number) || index >= kGidTableSize || flags != 0 ||
+      entry_size < sizeof *entry) {
+    return with_errno(EINVAL);
+  }
+  const Device& device = adapter_of(context);
+  *entry = {.gid = gid_of(*device.fabric, device.layout.port(number), static_cast<int>(index)),
+            .gid_index = index,
+            .port_num = number,
+            .gid_type = is_roce(context) ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB};
+  return with_errno(entry->gid.global.interface_id == 0 ? ENODATA : 0);
+}
+
+// Private to rdma-core, for ibv_devinfo: 0 is InfiniBand or RoCE v1, and 1 is RoCE v2.
+IBWSD_SIM_EXPORT int ibv_query_gid_type(ibv_context* context, uint8_t number, unsigned index,
+                                        int* type) {
+  if (!has_port(context, number) || index >= kGidTableSize) return fail_with(EINVAL);
+  *type = is_roce(context) ? 1 : 0;
+  return 0;
+}
+
+IBWSD_SIM_EXPORT int ibv_query_pkey(ibv_context* context, uint8_t number, int index, __be16* pkey) {
+  if (!has_port(context, number) || index != 0) return fail_with(EINVAL);
+  *pkey = kDefaultPkey;
+  return 0;
+}
+
+IBWSD_SIM_EXPORT int ibv_get_pkey_index(ibv_context* context, uint8_t number, __be16 pkey) {
+  return has_port(context, number) && pkey == kDefaultPkey ? 0 : fail_with(ENOENT);
+}
+
+IBWSD_SIM_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  const int error = Context::of(context).next_event(*event);
+  return error == 0 ? 0 : fail_with(error);
+}
+
+IBWSD_SIM_EXPORT void ibv_ack_async_event(ibv_async_event* event) {
+  switch (event->event_type) {
+    case IBV_EVENT_CQ_ERR:
+      return acknowledge_events(*event->element.cq, event->element.cq->async_events_completed, 1);
+    case IBV_EVENT_SRQ_LIMIT_REACHED:
+      return acknowledge_events(*event->element.srq, event->element.srq->events_completed, 1);
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+    case IBV_EVENT_COMM_EST:
+    case IBV_EVENT_PATH_MIG:
+    case IBV_EVENT_PATH_MIG_ERR:
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+      return acknowledge_events(*event->element.qp, event->element.qp->events_completed, 1);
+    default:
+      return;
+  }
+}
+
+IBWSD_SIM_EXPORT ibv_pd* ibv_alloc_pd(ibv_context* context) {
+  return new (std::nothrow) ProtectionDomain(context);
+}
+
+IBWSD_SIM_EXPORT int ibv_dealloc_pd(ibv_pd* pd) {
+  ProtectionDomain& domain = ProtectionDomain::of(pd);
+  if (domain.users != 0) return with_errno(EBUSY);
+  delete &domain;
+  return 0;
+}
+
+IBWSD_SIM_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t length, uint64_t iova,
+                                          unsigned access) {
+  const std::span memory(static_cast<std::byte*>(address), length);
+  return create<MemoryRegion>(
+      [&](MemoryRegion& region) { return region.open(memory, iova, access); }, pd);
+}
+
+IBWSD_SIM_EXPORT ibv_mr* ibv_reg_mr_iova(ibv_pd* pd, void* address, size_t length, uint64_t iova,
+                                         int access) {
+  return ibv_reg_mr_iova2(pd, address, length, iova, access);
+}
+
+IBWSD_SIM_EXPORT ibv_mr* ibv_reg_mr(ibv_pd* pd, void* address, size_t length, int access) {
+  return ibv_reg_mr_iova2(pd, address, length, reinterpret_cast<uintptr_t>(address), access);
+}
+
+IBWSD_SIM_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
+  return destroy(*static_cast<MemoryRegion*>(mr));
+}
+
+// Nothing is really pinned, so fork needs no preparation, as on Linux 5.12 and later.
+IBWSD_SIM_EXPORT int ibv_fork_init() {
+  return 0;
+}
+
+IBWSD_SIM_EXPORT ibv_fork_status ibv_is_fork_initialized() {
+  return IBV_FORK_UNNEEDED;
+}
+
+}  // namespace ibwsd::sim

@@ -1,0 +1,197 @@
+// The libibverbs functions for completion channels, CQs, SRQs and QPs.
+
+#include "tools/sim/adapter/entry.hpp"
+#include "tools/sim/adapter/event_tokens.hpp"
+#include "tools/sim/adapter/queue_pair.hpp"
+
+namespace ibwsd::sim {
+namespace {
+
+template <typename WorkRequest, typename Post>
+int post_each(Process& process, WorkRequest* request, WorkRequest** refused, Post post) {
+  const int result = locked(process, [&] {
+    for (; request != nullptr; request = request->next) {
+      if (const int error = post(*request); error != 0) return error;
+    }
+    return 0;
+  });
+  if (result != 0) *refused = request;
+  return result;
+}
+
+int post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
+  QueuePair& pair = QueuePair::of(qp);
+  return post_each(pair.process(), first, refused,
+                   [&](const ibv_send_wr& request) { return pair.requester().post(request); });
+}
+
+int post_recv(ibv_qp* qp, ibv_recv_wr* first, ibv_recv_wr** refused) {
+  QueuePair& pair = QueuePair::of(qp);
+  return post_each(pair.process(), first, refused,
+                   [&](const ibv_recv_wr& request) { return pair.post_receive(request); });
+}
+
+int post_srq_recv(ibv_srq* srq, ibv_recv_wr* first, ibv_recv_wr** refused) {
+  SharedReceiveQueue& shared = SharedReceiveQueue::of(srq);
+  return post_each(shared.process(), first, refused,
+                   [&](const ibv_recv_wr& request) { return shared.queue().post(request); });
+}
+
+int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) {
+  if (count < 0) return -EINVAL;
+  try {
+    return CompletionQueue::of(cq).poll({completions, static_cast<size_t>(count)});
+  } catch (const std::bad_alloc&) {
+    return -ENOMEM;
+  }
+}
+
+int req_notify_cq(ibv_cq* cq, int solicited_only) {
+  CompletionQueue& queue = CompletionQueue::of(cq);
+  if (queue.process().inherited()) return with_errno(EACCES);
+  queue.arm(solicited_only != 0);
+  return 0;
+}
+
+}  // namespace
+
+void install_data_path(ibv_context_ops& operations) {
+  operations.post_send = post_send;
+  operations.post_recv = post_recv;
+  operations.post_srq_recv = post_srq_recv;
+  operations.poll_cq = poll_cq;
+  operations.req_notify_cq = req_notify_cq;
+}
+
+IBWSD_SIM_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
+  return create<CompletionChannel>([](CompletionChannel& channel) { return channel.open(); },
+                                   context);
+}
+
+IBWSD_SIM_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
+  if (channel->refcnt != 0) return with_errno(EBUSY);
+  return destroy(*static_cast<CompletionChannel*>(channel));
+}
+
+IBWSD_SIM_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
+  auto& events = *static_cast<CompletionChannel*>(channel);
+  if (events.process().inherited()) {
+    errno = EACCES;
+    return -1;
+  }
+  CompletionQueue* ready = events.next_event();
+  if (ready == nullptr) return -1;
+  *cq = ready;
+  *cq_context = ready->cq_context;
+  return 0;
+}
+
+IBWSD_SIM_EXPORT void ibv_ack_cq_events(ibv_cq* cq, unsigned count) {
+  acknowledge_events(*cq, cq->comp_events_completed, count);
+}
+
+IBWSD_SIM_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int capacity, void* cq_context,
+                                       ibv_comp_channel* channel, int vector) {
+  const auto open = [&](CompletionQueue& cq) {
+    if (vector < 0 || vector >= context->num_comp_vectors) return EINVAL;
+    return cq.open(static_cast<CompletionChannel*>(channel));
+  };
+  return create<CompletionQueue>(open, context, capacity, cq_context);
+}
+
+IBWSD_SIM_EXPORT int ibv_resize_cq(ibv_cq* cq, int capacity) {
+  CompletionQueue& queue = CompletionQueue::of(cq);
+  return locked(queue.process(), [&] {
+    if (capacity < 1 || capacity > kMaxCompletions) return EINVAL;
+    // A CQ may be larger than asked for, so it never shrinks.
+    queue.receive();
+    queue.cqe = std::max(queue.cqe, capacity);
+    return 0;
+  });
+}
+
+IBWSD_SIM_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
+  CompletionQueue& queue = CompletionQueue::of(cq);
+  const int error = locked(queue.process(), [&] {
+    if (queue.users != 0) return EBUSY;
+    queue.detach();
+    return 0;
+  });
+  if (error != 0) return error;
+  await_acknowledgements(*cq, cq->comp_events_completed, queue.completion_events_reported);
+  await_acknowledgements(*cq, cq->async_events_completed, queue.async_events_reported);
+  return destroy(queue);
+}
+
+IBWSD_SIM_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* wanted) {
+  return create<SharedReceiveQueue>([&](SharedReceiveQueue& srq) { return srq.open(wanted->attr); },
+                                    pd, wanted->srq_context);
+}
+
+IBWSD_SIM_EXPORT int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* wanted, int mask) {
+  SharedReceiveQueue& shared = SharedReceiveQueue::of(srq);
+  return locked(shared.process(), [&] {
+    if (mask != IBV_SRQ_LIMIT || wanted->srq_limit > shared.queue().capacity()) return EINVAL;
+    shared.limit = wanted->srq_limit;
+    return 0;
+  });
+}
+
+IBWSD_SIM_EXPORT int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* attributes) {
+  SharedReceiveQueue& shared = SharedReceiveQueue::of(srq);
+  return locked(shared.process(), [&] {
+    *attributes = {shared.queue().capacity(), shared.queue().max_sges(), shared.limit};
+    return 0;
+  });
+}
+
+IBWSD_SIM_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
+  SharedReceiveQueue& shared = SharedReceiveQueue::of(srq);
+  const int error = locked(shared.process(), [&] {
+    if (shared.users != 0) return EBUSY;
+    Context::of(srq->context).withdraw_events(shared);
+    return 0;
+  });
+  if (error != 0) return error;
+  await_acknowledgements(*srq, srq->events_completed, shared.async_events_reported);
+  return destroy(shared);
+}
+
+IBWSD_SIM_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* wanted) {
+  QueuePair* qp = create<QueuePair>([](QueuePair& pair) { return pair.open(); }, pd, *wanted);
+  if (qp != nullptr) wanted->cap = qp->attributes().cap;
+  return qp;
+}
+
+IBWSD_SIM_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* wanted, int mask) {
+  QueuePair& pair = QueuePair::of(qp);
+  return locked(pair.process(), [&] { return pair.modify(*wanted, mask); });
+}
+
+IBWSD_SIM_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* current, int /*mask*/,
+                                  ibv_qp_init_attr* initial) {
+  QueuePair& pair = QueuePair::of(qp);
+  return locked(pair.process(), [&] {
+    pair.query(*current, *initial);
+    return 0;
+  });
+}
+
+// A packet is placed with memcpy, which promises no order.
+IBWSD_SIM_EXPORT int ibv_query_qp_data_in_order(ibv_qp* /*qp*/, ibv_wr_opcode /*opcode*/,
+                                                uint32_t /*flags*/) {
+  return 0;
+}
+
+IBWSD_SIM_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
+  QueuePair& pair = QueuePair::of(qp);
+  const int error = locked(pair.process(), [&] {
+    pair.detach();
+    return 0;
+  });
+  if (error != 0) return error;
+  await_acknowledgements(*qp, qp->events_completed, pair.async_events_reported);
+  return destroy(pair);
+}
+
+}  // namespace ibwsd::sim

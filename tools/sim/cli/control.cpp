@@ -1,0 +1,101 @@
+// The subcommands that act on a running fabric from inside it.
+
+#include <algorithm>
+#include <charconv>
+
+#include "tools/sim/cli/commands.hpp"
+#include "tools/sim/common/session.hpp"
+#include "tools/sim/common/topology.hpp"
+
+namespace ibwsd::sim {
+namespace {
+
+constexpr std::array<std::string_view, 2> kDownUp{"down", "up"};
+
+std::optional<size_t> index_of(std::string_view word, std::span<const std::string_view> choices) {
+  const auto found = std::ranges::find(choices, word);
+  if (found == choices.end()) return std::nullopt;
+  return found - choices.begin();
+}
+
+std::optional<uint32_t> parse_count(std::string_view text) {
+  uint32_t count = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), count);
+  if (error != std::errc() || end != text.end() || count == 0) return std::nullopt;
+  return count;
+}
+
+int copy_to_stdout(int fd) {
+  std::array<char, 4096> buffer{};
+  ssize_t size = 0;
+  while ((size = read(fd, buffer.data(), buffer.size())) > 0) {
+    std::fwrite(buffer.data(), 1, size, stdout);
+  }
+  if (size == 0 && std::fflush(stdout) == 0) return 0;
+  return complain(kFailure, std::string("cannot print the answer: ") + std::strerror(errno));
+}
+
+int ask_manager(const Request& request) {
+  const char* address = std::getenv(kFabricVariable);
+  if (address == nullptr) {
+    return complain(kFailure, "no fabric here: this command works under `ibwsd-sim run`");
+  }
+  Session session;
+  if (const int error = session.join(address); error != 0) {
+    return complain(kFailure, std::string("cannot reach the fabric: ") + std::strerror(error));
+  }
+  const Session::Answer answer = session.call(request);
+  if (answer.error != 0) {
+    return complain(kFailure, std::string("the fabric refused: ") + std::strerror(answer.error));
+  }
+  return answer.attachment ? copy_to_stdout(answer.attachment.get()) : 0;
+}
+
+}  // namespace
+
+int port_command(Arguments arguments) {
+  constexpr std::array<std::string_view, kRails> kNumbers{"1", "2"};
+  if (arguments.size() == 4) {
+    const auto host = parse_host(arguments[1]);
+    const auto rail = index_of(arguments[2], kNumbers);
+    const auto up = index_of(arguments[3], kDownUp);
+    if (host && rail && up) {
+      return ask_manager({.operation = Operation::kSetPort,
+                          .subject = port_id(*host, static_cast<unsigned>(*rail)),
+                          .argument = *up});
+    }
+  }
+  return complain(kUsageError, "usage: ibwsd-sim port a|b 1|2 up|down");
+}
+
+int sa_command(Arguments arguments) {
+  const auto up = index_of(arguments.size() == 2 ? arguments[1] : "", kDownUp);
+  if (!up) return complain(kUsageError, "usage: ibwsd-sim sa up|down");
+  return ask_manager({.operation = Operation::kSetSa, .argument = *up});
+}
+
+int cm_command(Arguments arguments) {
+  // In the order of CmFault.
+  constexpr std::array<std::string_view, 3> kFaults{"release", "drop", "hold"};
+  if (arguments.size() == 3 || arguments.size() == 4) {
+    const auto fault = index_of(arguments[1], kFaults);
+    const auto kind = index_of(arguments[2], kCmMessageNames);
+    const bool counted = arguments.size() == 4;
+    const std::optional<uint32_t> count = counted ? parse_count(arguments[3]) : 0;
+    if (fault && kind && count && !(counted && static_cast<CmFault>(*fault) == CmFault::kNone)) {
+      Request request{.operation = Operation::kSetCmFault, .subject = *kind, .argument = *fault};
+      request.payload.append_value(*count);
+      return ask_manager(request);
+    }
+  }
+  return complain(kUsageError,
+                  "usage: ibwsd-sim cm drop|hold MESSAGE [COUNT], or cm release MESSAGE,\n"
+                  "where MESSAGE is req, rep, rtu, rej, dreq or drep");
+}
+
+int status_command(Arguments arguments) {
+  if (arguments.size() != 1) return complain(kUsageError, "usage: ibwsd-sim status");
+  return ask_manager({.operation = Operation::kStatus});
+}
+
+}  // namespace ibwsd::sim

@@ -1,0 +1,125 @@
+#include "tools/sim/cli/run_options.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cxxopts.hpp>
+#include <set>
+
+#include "tools/sim/common/topology.hpp"
+
+namespace ibwsd::sim {
+namespace {
+
+using Problem = std::optional<std::string>;
+
+cxxopts::Options describe_options() {
+  const auto text = [] { return cxxopts::value<std::string>(); };
+  cxxopts::Options options("ibwsd-sim run", "Runs a command on a private simulated RDMA fabric.");
+  options.custom_help("[OPTIONS] -- CMD [ARGS]").set_width(100);
+  auto add = options.add_options();
+  add("profile", "dual-port, split-port or roce", text()->default_value("dual-port"), "NAME");
+  add("part-id", "the devices' vendor part id; Tavor is 0x5a44", text()->default_value("0x1003"),
+      "N");
+  add("guids-a", "host a's port GUIDs", text(), "0xHEX,0xHEX");
+  add("guids-b", "host b's port GUIDs", text(), "0xHEX,0xHEX");
+  add("cm-timeout", "milliseconds between a CM message's 15 resends", text()->default_value("4300"),
+      "MS");
+  add("opensm", "put path queries to the OpenSM of tests/rigs/sa-fabric");
+  add("h,help", "print this");
+  return options;
+}
+
+// Decimal, or hexadecimal after 0x. Zero for anything else.
+uint64_t parse_number(std::string_view text) {
+  const bool hexadecimal = text.starts_with("0x") || text.starts_with("0X");
+  if (hexadecimal) text.remove_prefix(2);
+  uint64_t number = 0;
+  const auto [end, error] =
+      std::from_chars(text.begin(), text.end(), number, hexadecimal ? 16 : 10);
+  return error == std::errc() && end == text.end() ? number : 0;
+}
+
+Problem read_bounded(const cxxopts::ParseResult& given, const std::string& name, uint32_t largest,
+                     uint32_t& value) {
+  const auto& text = given[name].as<std::string>();
+  const uint64_t number = parse_number(text);
+  if (number == 0 || number > largest) {
+    return "--" + name + " takes 1 to " + std::to_string(largest) + ", not '" + text + "'";
+  }
+  value = static_cast<uint32_t>(number);
+  return std::nullopt;
+}
+
+Problem read_guids(const cxxopts::ParseResult& given, FabricSettings& settings) {
+  auto& guids = settings.port_guids;
+  for (PortId port = 0; port < kPorts; ++port) {
+    guids[port] = default_port_guid(settings.profile, port);
+    const std::string name = host_of(port) == 0 ? "guids-a" : "guids-b";
+    if (given.count(name) == 0) continue;
+    const std::string_view both = given[name].as<std::string>();
+    const size_t comma = both.find(',');
+    guids[port] = parse_number(rail_of(port) == 0 ? both.substr(0, comma) : both.substr(comma + 1));
+    if (comma == std::string_view::npos || guids[port] == 0) {
+      return "--" + name + " takes two GUIDs, such as 0x10,0x20, not '" + std::string(both) + "'";
+    }
+  }
+  if (std::set(guids.begin(), guids.end()).size() != kPorts) return "two ports have the same GUID";
+  return std::nullopt;
+}
+
+Problem read_settings(const cxxopts::ParseResult& given, FabricSettings& settings) {
+  const auto& profile = given["profile"].as<std::string>();
+  const auto* const known = std::ranges::find(kProfileNames, profile);
+  if (known == kProfileNames.end()) {
+    return "--profile takes dual-port, split-port or roce, not '" + profile + "'";
+  }
+  settings.profile = static_cast<Profile>(known - kProfileNames.begin());
+
+  constexpr uint32_t kLongestCmTimeout = 600'000;
+  uint32_t cm_timeout = 0;
+  if (auto problem = read_bounded(given, "cm-timeout", kLongestCmTimeout, cm_timeout)) {
+    return problem;
+  }
+  settings.cm_resend_interval = std::chrono::milliseconds(cm_timeout);
+  if (auto problem = read_bounded(given, "part-id", UINT16_MAX, settings.vendor_part_id)) {
+    return problem;
+  }
+  if (given["opensm"].as<bool>()) {
+    if (settings.profile != Profile::kDualPort) return "--opensm needs the dual-port profile";
+    settings.opensm_helper = library_directory() / "ibwsd-sim-opensm";
+  }
+  return read_guids(given, settings);
+}
+
+}  // namespace
+
+std::filesystem::path library_directory() {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib";
+}
+
+std::variant<RunOptions, int> parse_run_options(Arguments arguments) {
+  const auto separator =
+      std::ranges::find_if(arguments, [](std::string_view word) { return word == "--"; });
+  cxxopts::Options options = describe_options();
+  RunOptions run;
+  try {
+    const auto given =
+        options.parse(static_cast<int>(separator - arguments.begin()), arguments.data());
+    if (given.count("help") != 0) {
+      std::fputs(options.help().c_str(), stdout);
+      return 0;
+    }
+    if (!given.unmatched().empty() || arguments.end() - separator < 2) {
+      return complain(kUsageError, "usage: ibwsd-sim run [OPTIONS] -- CMD [ARGS]");
+    }
+    if (const Problem problem = read_settings(given, run.fabric)) {
+      return complain(kUsageError, *problem);
+    }
+  } catch (const cxxopts::exceptions::exception& error) {
+    return complain(kUsageError, error.what());
+  }
+  run.command = {separator + 1, arguments.end()};
+  return run;
+}
+
+}  // namespace ibwsd::sim

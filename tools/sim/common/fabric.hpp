@@ -1,0 +1,223 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+// The memory that the manager and every process of a fabric share. It plays the adapters' tables:
+// a sender reads it to decide what the responding adapter would answer, so the receiving program
+// takes no part in an acknowledgement. All of it starts as zeroes.
+namespace ibwsd::sim {
+
+inline constexpr size_t kCacheLine = 64;
+
+enum class Profile : uint8_t { kDualPort, kSplitPort, kRoce };
+
+inline constexpr uint8_t kHosts = 2;
+inline constexpr uint8_t kRails = 2;
+
+// Numbers the ports of the whole fabric, as opposed to those of one device.
+using PortId = uint8_t;
+inline constexpr PortId kPorts = kHosts * kRails;
+inline constexpr PortId kNoPort = 7;
+
+constexpr PortId port_id(unsigned host, unsigned rail) {
+  return static_cast<PortId>(host * kRails + rail);
+}
+constexpr uint8_t host_of(PortId port) {
+  return port / kRails;
+}
+constexpr uint8_t rail_of(PortId port) {
+  return port % kRails;
+}
+
+inline constexpr uint16_t kDefaultPkey = 0xffff;
+inline constexpr uint8_t kAdapterAckDelay = 15;
+inline constexpr uint8_t kMaxReadsInFlight = 16;
+
+struct Port {
+  std::atomic<bool> up;
+  uint16_t lid;
+  uint64_t guid;
+};
+
+struct PortEvent {
+  PortId port;
+  ibv_event_type type;
+};
+
+// What decides whether a packet arrives, in one word so that either end can change it at once.
+struct QpWord {
+  uint64_t qpn : 24;  // Zero in a free slot.
+  uint64_t state : 3;
+  uint64_t migration : 2;
+  uint64_t local : 3;
+  uint64_t remote : 3;
+  uint64_t alternate_local : 3;
+  uint64_t alternate_remote : 3;
+  uint64_t sent_since_rearm : 1;
+  uint64_t migrations : 22;
+};
+
+// What the peer's packets did to a QP, for its owner to turn into events.
+enum Alert : uint32_t {
+  kAlertMigrated = 1U << 0,
+  kAlertMigrationFailed = 1U << 1,
+  kAlertFirstPacket = 1U << 2,
+  kAlertAccessViolation = 1U << 3,
+  kAlertInvalidRequest = 1U << 4,
+};
+
+// Has one writer, so it needs no locked instruction.
+class Counter {
+ public:
+  void add(uint64_t amount = 1) { value_.store(get() + amount, std::memory_order_relaxed); }
+  uint64_t get() const { return value_.load(std::memory_order_relaxed); }
+
+ private:
+  std::atomic<uint64_t> value_;
+};
+
+struct QpCounters {
+  Counter sends;
+  Counter inline_sends;
+  Counter signalled_sends;
+  Counter zero_length_sends;
+  std::array<Counter, kRails> bytes_sent;
+  Counter retry_exceeded;
+  Counter rnr_waits;
+};
+
+struct QpSlot {
+  std::atomic<QpWord> word;
+  std::atomic<uint32_t> alerts;
+  std::atomic<uint32_t> access;
+  std::atomic<uint8_t> min_rnr_timer;
+  std::atomic<bool> awaits_rtu;
+  // The peer reads these only after `word` has shown RTR.
+  uint8_t max_dest_rd_atomic;
+  bool has_srq;
+  uint32_t process;
+  uint32_t recv_cq;
+  uint32_t bell;
+  uint32_t receive_queue;
+  uint32_t dest_qpn;
+  uint32_t rq_psn;
+  uint64_t pd;
+  std::atomic<uint64_t> inbox;
+
+  // Only `status` reads the rest.
+  alignas(kCacheLine) QpCounters counters;
+  std::atomic<uint8_t> timeout;
+  std::atomic<uint8_t> retry_count;
+  std::atomic<uint8_t> mtu;
+};
+
+enum class Arming : uint32_t { kNone, kSolicited, kAny };
+
+struct CqSlot {
+  static constexpr uint32_t kBellsPerWord = 64;
+  static constexpr uint32_t kBells = kBellsPerWord * kBellsPerWord;
+
+  std::atomic<Arming> arming;
+  std::atomic<uint32_t> events;
+  uint32_t channel;  // Zero for none.
+
+  // Which of the CQ's QPs have something in their inbox, so that a poll need not ask each.
+  alignas(kCacheLine) std::atomic<uint64_t> rung_words;
+  std::array<std::atomic<uint64_t>, kBellsPerWord> rung;
+
+  void ring(uint32_t bell) {
+    const uint32_t index = bell % kBells / kBellsPerWord;
+    rung[index].fetch_or(uint64_t{1} << (bell % kBellsPerWord));
+    rung_words.fetch_or(uint64_t{1} << index);
+  }
+};
+
+struct ReceiveQueueSlot {
+  alignas(kCacheLine) std::atomic<uint64_t> posted;
+  alignas(kCacheLine) std::atomic<uint64_t> claimed;
+  std::atomic<uint64_t> largest_buffer;
+};
+
+struct alignas(kCacheLine) MrSlot {
+  std::atomic<uint32_t> key;  // Zero until the rest is valid.
+  uint32_t access;
+  uint32_t process;
+  uint64_t pd;
+  uint64_t address;
+  uint64_t iova;
+  uint64_t length;
+};
+
+struct alignas(kCacheLine) ProcessSlot {
+  // Why the process's adapter thread should run.
+  static constexpr uint32_t kUrgent = 1;
+  static constexpr uint32_t kWritesToPlace = 2;
+  // Set by that thread while it looks for writes by itself, which spares senders the system call.
+  static constexpr uint32_t kPatrolling = 4;
+
+  std::atomic<uint32_t> wake_reasons;
+  // One more than the CQ that this process has disarmed but not yet signalled. If it dies in
+  // between, the manager finishes the job.
+  std::atomic<uint32_t> signalling_cq;
+
+  void wake(uint32_t reason = kUrgent);
+};
+
+// A handle is a slot's index with a generation above it, so a stale one matches nothing.
+template <typename Slot, unsigned IndexBits>
+struct Table {
+  static constexpr uint32_t kSize = 1U << IndexBits;
+
+  Slot& operator[](uint32_t handle) { return slots[handle % kSize]; }
+  const Slot& operator[](uint32_t handle) const { return slots[handle % kSize]; }
+
+  std::array<Slot, kSize> slots;
+};
+
+struct Fabric {
+  Profile profile;
+  uint32_t vendor_part_id;
+  std::array<Port, kPorts> ports;
+  // Changes whenever an answer of carries() may have, since senders cache those.
+  std::atomic<uint64_t> epoch;
+
+  alignas(kCacheLine) std::atomic<uint64_t> port_event_count;
+  std::array<PortEvent, 1024> port_events;
+  std::atomic<uint64_t> inboxes_made;
+
+  Table<ProcessSlot, 14> processes;
+  Table<QpSlot, 16> qps;
+  Table<CqSlot, 16> cqs;
+  Table<ReceiveQueueSlot, 16> receive_queues;
+  Table<MrSlot, 18> mrs;
+
+  // Every loss of a packet or a CM message on the wire is decided here.
+  bool carries(PortId from, PortId to) const {
+    return from < kPorts && to < kPorts && ports[from].up && ports[to].up;
+  }
+};
+
+// Inboxes follow the tables in the same sparse file. None is ever reused, so a late sender cannot
+// write into a stranger's.
+inline constexpr uint64_t kInboxBytes = uint64_t{16} << 20;
+inline constexpr uint64_t kFabricFileBytes = uint64_t{1} << 56;
+constexpr uint64_t inbox_offset(uint64_t inbox) {
+  return (sizeof(Fabric) / kInboxBytes + inbox) * kInboxBytes;
+}
+void free_inbox_pages(int fabric_file, uint64_t inbox);
+
+struct UnmapFabric {
+  void operator()(Fabric* fabric) const;
+};
+using FabricMapping = std::unique_ptr<Fabric, UnmapFabric>;
+// Null, with errno set, on failure.
+FabricMapping map_fabric(int fabric_file);
+
+}  // namespace ibwsd::sim

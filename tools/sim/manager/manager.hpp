@@ -1,0 +1,42 @@
+#pragma once
+
+#include "tools/sim/cm/device.hpp"
+#include "tools/sim/manager/ledger.hpp"
+#include "tools/sim/manager/settings.hpp"
+
+namespace ibwsd::sim {
+
+// The kernels and the subnet manager of one fabric: it carries out the processes' requests.
+class Manager {
+ public:
+  struct Response {
+    Reply reply;
+    int attachment = -1;
+    // Set if the attachment was made for this reply alone.
+    Descriptor temporary;
+  };
+
+  // Null, with errno set, on failure.
+  static std::unique_ptr<Manager> create(EventLoop& loop, const FabricSettings& settings);
+
+  Response admit(pid_t pid);
+  Response handle(uint32_t process, const Request& request, Descriptor attachment);
+  void dismiss(uint32_t process) { ledger_.close_account(process); }
+
+  SubnetAdministrator& sa() { return sa_; }
+
+ private:
+  Manager(EventLoop& loop, const FabricSettings& settings, Descriptor file, FabricMapping fabric);
+
+  int set_port(uint64_t port, bool up);
+  int set_cm_fault(const Request& request);
+  Response status();
+
+  Descriptor file_;
+  FabricMapping fabric_;
+  Ledger ledger_;
+  SubnetAdministrator sa_;
+  CmDevice cm_;
+};
+
+}  // namespace ibwsd::sim

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+#include "tools/sim/common/fabric.hpp"
+
+namespace ibwsd::sim {
+
+inline constexpr std::array<std::string_view, 3> kProfileNames{"dual-port", "split-port", "roce"};
+
+struct FabricSettings {
+  Profile profile = Profile::kDualPort;
+  uint32_t vendor_part_id = 0;
+  std::array<uint64_t, kPorts> port_guids{};
+  std::chrono::milliseconds cm_resend_interval{};
+  std::optional<std::filesystem::path> opensm_helper;
+};
+
+}  // namespace ibwsd::sim

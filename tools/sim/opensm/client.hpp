@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "tools/sim/common/descriptor.hpp"
+#include "tools/sim/opensm/exchange.hpp"
+
+namespace ibwsd::sim {
+
+// The manager's end of the helper process that talks to OpenSM.
+class OpenSmClient {
+ public:
+  OpenSmClient() = default;
+  OpenSmClient(const OpenSmClient&) = delete;
+  ~OpenSmClient();
+
+  // Gives what went wrong, if anything.
+  std::optional<std::string> start(const std::filesystem::path& helper);
+
+  int fd() const { return socket_.get(); }
+  void send(const PathExchange& query);
+  // Nothing if the helper has ended.
+  std::optional<PathExchange> receive();
+
+ private:
+  std::filesystem::path directory_;
+  Descriptor socket_;
+  pid_t helper_ = -1;
+};
+
+}  // namespace ibwsd::sim
