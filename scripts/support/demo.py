@@ -6,7 +6,6 @@ them: the kernel's loopback counter, and the simulator's view of its own ports.
 import contextlib
 import dataclasses
 import itertools
-import json
 import os
 import re
 import signal
@@ -19,7 +18,7 @@ from support import workloads
 from support.events import Event, EventLog
 from support.network import loopback_bytes, restart_isolated
 from support.process import Process, require, run, run_main, until
-from support.product import ADDRESSES, on_host, preloaded, simulator
+from support.product import ADDRESSES, fabric_status, on_host, preloaded, simulator
 from support.workloads import Ends
 
 REPORT_INTERVAL = 0.1
@@ -128,10 +127,6 @@ def echo_from_a_to_b(narrator: Narrator) -> Iterator[Echo]:
 
 def port_of(path: str) -> int:
     return int(re.search(r"port (\d)", path)[1])
-
-
-def fabric_status() -> dict[str, Any]:
-    return json.loads(run(simulator("status")))
 
 
 def ports_of_a() -> dict[int, dict[str, Any]]:

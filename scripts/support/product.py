@@ -1,6 +1,10 @@
 """Where the built programs are, and how to launch a command on the simulated hosts."""
+import json
 import os
 import pathlib
+from typing import Any
+
+from support.process import run
 
 SOURCE = pathlib.Path(__file__).resolve().parents[2]
 BUILD = pathlib.Path(os.environ.get("BUILD_DIR", SOURCE / "build")).resolve()
@@ -13,6 +17,10 @@ def program(name: str) -> str:
 
 def simulator(*arguments: str) -> list[str]:
     return [program("ibwsd-sim"), *arguments]
+
+
+def fabric_status() -> dict[str, Any]:
+    return json.loads(run(simulator("status")))
 
 
 def preloaded(*options: str) -> list[str]:

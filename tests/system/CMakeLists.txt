@@ -19,6 +19,7 @@ function(add_system_tests suite)
 endfunction()
 
 add_system_tests(examples)
+add_system_tests(verbs_bench)
 if(TARGET ibwsd-cli AND TARGET ibwsd-sim)
   add_system_tests(offload)
   add_system_tests(plain_peer)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Sequence
 from support import workloads
 from support.network import restart_isolated
 from support.process import Failure, require, run_main
-from support.product import ADDRESSES, on_host, preloaded, simulator
+from support.product import ADDRESSES, BUILD, on_host, preloaded, simulator
 from support.workloads import Ends, Outcome
 
 SMALL = 64
@@ -43,7 +43,8 @@ class Contender:
 def rsocket_preload() -> list[str]:
     """rsocket goes above the simulator's own preload, as ibwsd does."""
     found = glob.glob("/usr/lib/*/rsocket/librspreload.so") or ["librspreload.so"]
-    return ["env", f"LD_PRELOAD={found[0]} {os.environ.get('LD_PRELOAD', '')}"]
+    shim = BUILD / "lib/librsocket-shim.so"
+    return ["env", f"LD_PRELOAD={shim} {found[0]} {os.environ.get('LD_PRELOAD', '')}"]
 
 
 TESTS = {
@@ -101,8 +102,8 @@ def print_table(test: Test, figures: dict[str, list[float]], rounds: int) -> Non
         print(*row)
     for name in ("ibwsd", "verbs"):
         if name in medians and f"{name}-signal" in medians:
-            print(f"  Selective signalling takes {CONTENDERS[name].title} to "
-                  f"{medians[name] / medians[name + '-signal']:.2f} x its figure without.")
+            print(f"  {CONTENDERS[name].title}, selective signalling against every send signalled: "
+                  f"{medians[name] / medians[name + '-signal']:.2f} x")
 
 
 def describe_machine(args: argparse.Namespace) -> str:
@@ -110,8 +111,9 @@ def describe_machine(args: argparse.Namespace) -> str:
         model = next((line.split(":")[1].strip() for line in info if line.startswith("model name")),
                      os.uname().machine)
     return (f"{model}, Linux {os.uname().release}\nServer on CPU {args.cpus[0]}, client on CPU "
-            f"{args.cpus[1]}; {args.rounds} x {args.duration} s each. Bare verbs is verbs-bench, "
-            "which copies nothing out.")
+            f"{args.cpus[1]}; {args.rounds} x {args.duration} s each.\n"
+            "Bare verbs is verbs-bench, which copies nothing out. rsocket runs under "
+            "tools/bench/rsocket_shim.cpp.")
 
 
 def parse_arguments() -> argparse.Namespace:
