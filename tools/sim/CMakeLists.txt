@@ -18,10 +18,6 @@ target_link_options(ibwsd-sim-adapter PRIVATE -static-libstdc++
   LINKER:-soname,libibverbs.so.1 LINKER:--version-script=${exports} LINKER:--exclude-libs,ALL
   LINKER:--gc-sections LINKER:-Bsymbolic-functions LINKER:-z,defs)
 
-add_library(ibwsd-sim-rsocket MODULE rsocket/shim.cpp)
-target_include_directories(ibwsd-sim-rsocket PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_options(ibwsd-sim-rsocket PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
-
 # ibsim's preloaded library does not run beneath a sanitizer's.
 add_executable(ibwsd-sim-opensm opensm/helper_main.cpp)
 set_target_properties(ibwsd-sim-opensm PROPERTIES
@@ -43,4 +39,4 @@ target_compile_definitions(ibwsd-sim PRIVATE CXXOPTS_NO_REGEX
   IBWSD_SIM_LIBRARY="$<TARGET_FILE_NAME:ibwsd-sim-adapter>"
   IBWSD_SANITIZER_RUNTIME="${IBWSD_SANITIZER_RUNTIME}")
 target_link_libraries(ibwsd-sim PRIVATE ibwsd-sim-common PkgConfig::uv cxxopts::cxxopts)
-add_dependencies(ibwsd-sim ibwsd-sim-adapter ibwsd-sim-opensm ibwsd-sim-rsocket)
+add_dependencies(ibwsd-sim ibwsd-sim-adapter ibwsd-sim-opensm)
