@@ -45,11 +45,11 @@ class Peer {
   void alert(uint32_t alerts);
 
  private:
-  using Conditions = std::array<uint64_t, 3>;
+  using Conditions = std::array<uint64_t, 4>;
 
   Conditions conditions() const {
     return {process_.fabric().epoch.load(), std::bit_cast<uint64_t>(own_.word.load()),
-            std::bit_cast<uint64_t>(slot_.word.load())};
+            std::bit_cast<uint64_t>(slot_.word.load()), slot_.inbox.load()};
   }
   bool probe(uint32_t first_psn);
 
