@@ -1,0 +1,489 @@
+// The connection manager and the SA, through stock librdmacm.
+
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <infiniband/ib.h>
+#include <rdma/rdma_cma.h>
+
+#include "tests/sim/harness.hpp"
+
+namespace ibwsd::sim {
+namespace {
+
+using Id = Owned<rdma_cm_id, rdma_destroy_id>;
+
+constexpr uint16_t kPort = 7471;
+constexpr int kLongTimeoutMs = 30'000;
+
+// An IP address, or a GID if it begins with fe80.
+class Where {
+ public:
+  explicit Where(const std::string& text, uint16_t port = kPort) {
+    if (text.starts_with("fe80")) {
+      ib_ = {.sib_family = AF_IB, .sib_pkey = 0xffff};
+      inet_pton(AF_INET6, text.c_str(), &ib_.sib_addr);
+    } else if (text.find(':') != std::string::npos) {
+      v6_ = {.sin6_family = AF_INET6, .sin6_port = htons(port)};
+      inet_pton(AF_INET6, text.c_str(), &v6_.sin6_addr);
+    } else {
+      v4_ = {AF_INET, htons(port), {inet_addr(text.c_str())}};
+    }
+  }
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&ib_); }
+
+ private:
+  union {
+    sockaddr_ib ib_{};
+    sockaddr_in6 v6_;
+    sockaddr_in v4_;
+  };
+};
+
+struct Event {
+  rdma_cm_event_type type;
+  int status;
+  rdma_cm_id* id;
+  std::string private_data;
+};
+
+class Channel {
+ public:
+  Channel() : channel_(rdma_create_event_channel()) {
+    require(channel_ != nullptr, "rdma_create_event_channel");
+    fcntl(channel_->fd, F_SETFL, O_NONBLOCK);
+  }
+
+  rdma_event_channel* get() const { return channel_.get(); }
+  bool is_quiet() const { return !is_readable(channel_->fd); }
+
+  Id create_id(rdma_port_space space = RDMA_PS_TCP) const {
+    rdma_cm_id* id = nullptr;
+    require(rdma_create_id(get(), &id, nullptr, space) == 0, "rdma_create_id");
+    return Id(id);
+  }
+
+  Event next() const {
+    await_readable(channel_->fd);
+    rdma_cm_event* raw = nullptr;
+    require(rdma_get_cm_event(get(), &raw) == 0, "rdma_get_cm_event");
+    const Owned<rdma_cm_event, rdma_ack_cm_event> event(raw);
+    const auto* data = static_cast<const char*>(event->param.conn.private_data);
+    return {event->event, event->status, event->id,
+            std::string(data, data + event->param.conn.private_data_len)};
+  }
+
+  Event expect(rdma_cm_event_type type, int status = 0) const {
+    Event event = next();
+    EXPECT_EQ(event.status, status);
+    require(event.type == type, rdma_event_str(event.type));
+    return event;
+  }
+
+  Id listen(const char* address = "0.0.0.0", int backlog = 8, uint16_t port = kPort) const {
+    Id id = create_id();
+    require(rdma_bind_addr(id.get(), Where(address, port).get()) == 0, "rdma_bind_addr");
+    require(rdma_listen(id.get(), backlog) == 0, "rdma_listen");
+    return id;
+  }
+
+  Id resolve(const char* address = "127.0.0.1") const {
+    Id id = create_id();
+    rdma_resolve_addr(id.get(), nullptr, Where(address).get(), kLongTimeoutMs);
+    expect(RDMA_CM_EVENT_ADDR_RESOLVED);
+    rdma_resolve_route(id.get(), kLongTimeoutMs);
+    expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
+    return id;
+  }
+
+ private:
+  Owned<rdma_event_channel, rdma_destroy_event_channel> channel_;
+};
+
+rdma_conn_param offer(const std::string& private_data = "", uint32_t qpn = 1) {
+  return {.private_data = private_data.data(),
+          .private_data_len = static_cast<uint8_t>(private_data.size()),
+          .retry_count = 6,
+          .rnr_retry_count = 7,
+          .qp_num = qpn};
+}
+
+int connect(const Id& id, rdma_conn_param parameters = offer()) {
+  return rdma_connect(id.get(), &parameters) == 0 ? 0 : errno;
+}
+
+int accept(const Id& id, rdma_conn_param parameters = offer()) {
+  return rdma_accept(id.get(), &parameters) == 0 ? 0 : errno;
+}
+
+int bind_to(const Id& id, const char* address, uint16_t port = kPort) {
+  return rdma_bind_addr(id.get(), Where(address, port).get()) == 0 ? 0 : errno;
+}
+
+template <typename Value>
+void set_option(const Id& id, int level, int name, Value value) {
+  require(rdma_set_option(id.get(), level, name, &value, sizeof value) == 0, "rdma_set_option");
+}
+
+// Takes a QP that the CM does not own to RTS.
+void drive(const Id& id, const End& end) {
+  for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
+    ibv_qp_attr attributes{.qp_state = state};
+    int mask = 0;
+    require(rdma_init_qp_attr(id.get(), &attributes, &mask) == 0, "rdma_init_qp_attr");
+    require(end.modify(attributes, mask) == 0, "ibv_modify_qp");
+  }
+}
+
+std::string padded(std::string text, size_t size) {
+  text.resize(size);
+  return text;
+}
+
+class Connections : public FabricTest {
+ protected:
+  // Goes as far as the REQ's arrival.
+  void request(const rdma_conn_param& parameters = offer()) {
+    if (!listener_) listener_ = server_.listen();
+    if (!active_) active_ = client_.resolve();
+    ASSERT_EQ(connect(active_, parameters), 0);
+    request_ = server_.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
+    passive_.reset(request_.id);
+  }
+
+  void answer() {
+    ASSERT_EQ(accept(passive_), 0);
+    client_.expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
+    ASSERT_EQ(rdma_establish(active_.get()), 0);
+    server_.expect(RDMA_CM_EVENT_ESTABLISHED);
+  }
+
+  // Whether a REQ to `address` finds a listener on `bound`.
+  bool reaches(const char* address, const char* bound, int family_only) {
+    const Id listener = server_.create_id();
+    set_option(listener, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, family_only);
+    require(bind_to(listener, bound) == 0 && rdma_listen(listener.get(), 1) == 0, "listen");
+    const Id active = client_.resolve(address);
+    require(connect(active) == 0, "connect");
+    return !server_.is_quiet();
+  }
+
+  Channel server_;
+  Channel client_;
+  Id listener_;
+  Id active_;
+  Id passive_;
+  Event request_{};
+};
+
+TEST_F(Connections, CarryPrivateDataAndConfigureOutsideQps) {
+  const Adapter adapter("a");
+  const End near(adapter);
+  const End far(adapter);
+  active_ = client_.resolve();
+  set_option(active_, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, uint8_t{14});
+  request(offer("hello", near.qp->qp_num));
+  EXPECT_EQ(request_.private_data, padded("hello", 56));
+  EXPECT_EQ(rdma_get_dst_port(passive_.get()), rdma_get_src_port(active_.get()));
+  drive(passive_, far);
+  ASSERT_EQ(accept(passive_, offer("welcome", far.qp->qp_num)), 0);
+  EXPECT_EQ(client_.expect(RDMA_CM_EVENT_CONNECT_RESPONSE).private_data, padded("welcome", 196));
+  drive(active_, near);
+  EXPECT_TRUE(server_.is_quiet());
+  ASSERT_EQ(rdma_establish(active_.get()), 0);
+  server_.expect(RDMA_CM_EVENT_ESTABLISHED);
+
+  EXPECT_EQ(near.query().timeout, 14);
+  EXPECT_EQ(far.query().timeout, 19);
+  EXPECT_EQ(far.query().retry_cnt, 6);
+  EXPECT_EQ(far.query().path_mtu, has_profile("roce") ? IBV_MTU_1024 : IBV_MTU_2048);
+  ASSERT_EQ(near.post_receive(), 0);
+  ASSERT_EQ(far.ping(0, 3), 0);
+  EXPECT_EQ(near.next_completion().imm_data, 3);
+}
+
+TEST_F(Connections, LimitPrivateData) {
+  active_ = client_.resolve();
+  EXPECT_EQ(connect(active_, offer(std::string(57, 'x'))), EINVAL);
+  request(offer(std::string(56, 'x')));
+  EXPECT_NE(rdma_reject(passive_.get(), std::string(149, 'x').data(), 149), 0);
+  EXPECT_EQ(accept(passive_, offer(std::string(197, 'x'))), EINVAL);
+}
+
+TEST_F(Connections, AreRejectedWithAReason) {
+  const Id early = client_.resolve();
+  ASSERT_EQ(connect(early), 0);
+  client_.expect(RDMA_CM_EVENT_REJECTED, 8);
+  request();
+  ASSERT_EQ(rdma_reject(passive_.get(), "busy", 4), 0);
+  EXPECT_EQ(client_.expect(RDMA_CM_EVENT_REJECTED, 28).private_data, padded("busy", 148));
+}
+
+TEST_F(Connections, EndWhenBothSidesHaveDisconnected) {
+  request();
+  answer();
+  ASSERT_EQ(rdma_disconnect(active_.get()), 0);
+  server_.expect(RDMA_CM_EVENT_DISCONNECTED);
+  EXPECT_TRUE(client_.is_quiet());
+  ASSERT_EQ(rdma_disconnect(passive_.get()), 0);
+  client_.expect(RDMA_CM_EVENT_DISCONNECTED);
+}
+
+TEST_F(Connections, EndWithThePeersProcess) {
+  Child peer([](Child& parent) {
+    setenv("IBWSD_SIM_HOST", "b", 1);
+    const Channel channel;
+    const Id listener = channel.listen("127.0.0.2");
+    parent.tell(0);
+    const Id passive(channel.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id);
+    ASSERT_EQ(accept(passive), 0);
+    parent.hear();
+  });
+  peer.hear();
+  const Id accepted = client_.resolve("127.0.0.2");
+  ASSERT_EQ(connect(accepted), 0);
+  client_.expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
+  ASSERT_EQ(rdma_establish(accepted.get()), 0);
+  const Channel other;
+  const Id queued = other.resolve("127.0.0.2");
+  ASSERT_EQ(connect(queued), 0);
+  peer.kill();
+  client_.expect(RDMA_CM_EVENT_DISCONNECTED);
+  other.expect(RDMA_CM_EVENT_REJECTED, 28);
+}
+
+TEST_F(Connections, BelongToTheProcessThatOpenedTheChannel) {
+  listener_ = server_.listen();
+  active_ = client_.resolve();
+  ASSERT_EQ(connect(active_), 0);
+  Child child([&](Child&) {
+    rdma_cm_event* event = nullptr;
+    EXPECT_NE(rdma_get_cm_event(server_.get(), &event), 0);
+    EXPECT_EQ(errno, EACCES);
+    close(server_.get()->fd);
+    EXPECT_NE(Channel().resolve(), nullptr);
+  });
+  ASSERT_EQ(child.wait(), 0);
+  passive_.reset(server_.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id);
+  answer();
+}
+
+TEST_F(Connections, FollowTheirIdToAnotherChannel) {
+  request();
+  ASSERT_EQ(accept(passive_), 0);
+  const Channel other;
+  ASSERT_EQ(rdma_migrate_id(active_.get(), other.get()), 0);
+  EXPECT_TRUE(client_.is_quiet());
+  other.expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
+  active_.reset();
+  server_.expect(RDMA_CM_EVENT_REJECTED, 28);
+}
+
+TEST_F(Connections, WorkThroughADuplicateDescriptor) {
+  close(std::exchange(client_.get()->fd, fcntl(client_.get()->fd, F_DUPFD_CLOEXEC, 100)));
+  rdma_cm_event* event = nullptr;
+  EXPECT_NE(rdma_get_cm_event(client_.get(), &event), 0);
+  EXPECT_EQ(errno, EAGAIN);
+  request();
+  answer();
+}
+
+TEST_F(Connections, BindOnlyFreePortsOfTheirOwnHost) {
+  const Id first = server_.create_id();
+  const Id second = server_.create_id();
+  EXPECT_EQ(bind_to(first, "127.0.0.2"), EADDRNOTAVAIL);
+  ASSERT_EQ(bind_to(first, "127.0.0.1"), 0);
+  EXPECT_EQ(bind_to(second, "127.0.0.1"), EADDRINUSE);
+  EXPECT_EQ(bind_to(second, "0.0.0.0"), EADDRNOTAVAIL);
+  ASSERT_EQ(bind_to(second, "127.0.0.1", 0), 0);
+  EXPECT_GE(ntohs(rdma_get_src_port(second.get())), 32768);
+  EXPECT_EQ(bind_to(server_.create_id(), "127.0.0.1", 80), geteuid() == 0 ? 0 : EACCES);
+}
+
+TEST_F(Connections, ShareAPortUntilOneListens) {
+  Id first = server_.create_id();
+  const Id second = server_.create_id();
+  set_option(first, RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, 1);
+  set_option(second, RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, 1);
+  ASSERT_EQ(bind_to(first, "127.0.0.1"), 0);
+  ASSERT_EQ(bind_to(second, "127.0.0.1"), 0);
+  EXPECT_NE(rdma_listen(second.get(), 1), 0);
+  first.reset();
+  EXPECT_EQ(rdma_listen(second.get(), 1), 0);
+}
+
+TEST_F(Connections, MatchListenersByFamilyAndAddress) {
+  EXPECT_TRUE(reaches("::1", "::", 1));
+  EXPECT_TRUE(reaches("127.0.0.1", "::", 0));
+  EXPECT_FALSE(reaches("127.0.0.1", "::", 1));
+  EXPECT_FALSE(reaches("::1", "0.0.0.0", 1));
+  EXPECT_TRUE(reaches("127.0.0.1", "::ffff:127.0.0.1", 0));
+  EXPECT_TRUE(reaches("::ffff:127.0.0.1", "127.0.0.1", 1));
+  EXPECT_TRUE(reaches("127.0.1.1", "0.0.0.0", 1));
+  EXPECT_FALSE(reaches("127.0.1.1", "127.0.0.1", 1));
+}
+
+TEST_F(Connections, NeedAnAddressOnTheFabric) {
+  active_ = client_.create_id();
+  ASSERT_EQ(rdma_resolve_addr(active_.get(), nullptr, Where("127.0.0.3").get(), 100), 0);
+  client_.expect(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
+}
+
+TEST_F(Connections, NeedTheSaOnlyOnInfiniBand) {
+  inject("sa down", "sa up");
+  active_ = client_.create_id();
+  ASSERT_EQ(rdma_resolve_addr(active_.get(), nullptr, Where("127.0.0.2").get(), 100), 0);
+  client_.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
+  ASSERT_EQ(rdma_resolve_route(active_.get(), 10), 0);
+  if (has_profile("roce")) {
+    client_.expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
+  } else {
+    client_.expect(RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT);
+  }
+}
+
+TEST_F(Connections, AreEstablishedByFirstDataWhenTheRtuIsLate) {
+  const Adapter adapter("a");
+  const End near(adapter);
+  const End far(adapter);
+  inject("cm hold rtu", "cm release rtu");
+  request(offer("", near.qp->qp_num));
+  drive(passive_, far);
+  ASSERT_EQ(accept(passive_, offer("", far.qp->qp_num)), 0);
+  client_.expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
+  drive(active_, near);
+  ASSERT_EQ(rdma_establish(active_.get()), 0);
+  EXPECT_GE(status_number("rtu", "held"), 1);
+  ASSERT_EQ(near.post(IBV_WR_RDMA_WRITE, {}), 0);
+  EXPECT_EQ(adapter.next_event().event_type, IBV_EVENT_COMM_EST);
+  EXPECT_TRUE(server_.is_quiet());
+  ASSERT_EQ(rdma_notify(passive_.get(), IBV_EVENT_COMM_EST), 0);
+  server_.expect(RDMA_CM_EVENT_ESTABLISHED);
+  control("cm release rtu");
+  EXPECT_TRUE(server_.is_quiet());
+}
+
+TEST_F(Connections, WaitForAHeldRequest) {
+  inject("cm hold req", "cm release req");
+  listener_ = server_.listen();
+  active_ = client_.resolve();
+  ASSERT_EQ(connect(active_), 0);
+  EXPECT_TRUE(server_.is_quiet());
+  control("cm release req");
+  passive_.reset(server_.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id);
+  answer();
+}
+
+// These need a short --cm-timeout.
+using Resends = Connections;
+
+TEST_F(Resends, MakeUpForOneLossOfEachMessage) {
+  for (const std::string message : {"req", "rep", "rtu", "dreq"}) {
+    inject("cm drop " + message + " 1", "cm release " + message);
+  }
+  const uint64_t sent = status_number("rtu");
+  request();
+  answer();
+  ASSERT_EQ(rdma_disconnect(active_.get()), 0);
+  server_.expect(RDMA_CM_EVENT_DISCONNECTED);
+  EXPECT_GE(status_number("rtu"), sent + 2);
+}
+
+TEST_F(Resends, GetPastAFullBacklog) {
+  listener_ = server_.listen("0.0.0.0", 1);
+  const Id first = client_.resolve();
+  const Id second = client_.resolve();
+  const uint64_t ids = status_number("ids");
+  ASSERT_EQ(connect(first), 0);
+  ASSERT_EQ(connect(second), 0);
+  EXPECT_EQ(status_number("ids"), ids + 1);
+  const Id first_passive(server_.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id);
+  const Id second_passive(server_.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id);
+  EXPECT_EQ(rdma_get_dst_port(second_passive.get()), rdma_get_src_port(second.get()));
+}
+
+TEST_F(Resends, RunOutOnAPulledCable) {
+  listener_ = server_.listen();
+  active_ = client_.resolve();
+  pull_cable("a 1");
+  const uint64_t sent = status_number("req");
+  ASSERT_EQ(connect(active_), 0);
+  client_.expect(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
+  EXPECT_EQ(status_number("req"), sent + 16);
+  EXPECT_TRUE(server_.is_quiet());
+}
+
+// These run on the simulator's own SA, and again on OpenSM.
+class PathQueries : public Connections {
+ protected:
+  void ask(const char* destination, int timeout_ms = kLongTimeoutMs) {
+    active_ = client_.create_id(RDMA_PS_IB);
+    ASSERT_EQ(rdma_resolve_addr(active_.get(), Where("fe80::2:c903:0:a02").get(),
+                                Where(destination).get(), timeout_ms),
+              0);
+    client_.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
+    ASSERT_EQ(rdma_resolve_route(active_.get(), timeout_ms), 0);
+  }
+
+  static bool logged(const std::string& destination, const std::string& result) {
+    return control("status").find(R"({"sgid": "fe80::2:c903:0:a02", "dgid": ")" + destination +
+                                  R"(", "result": ")" + result) != std::string::npos;
+  }
+};
+
+TEST_F(PathQueries, GiveTheAlternatePath) {
+  ask("fe80::2:c903:0:b02");
+  client_.expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
+  ASSERT_EQ(active_->route.num_paths, 1);
+  const ibv_sa_path_rec& path = *active_->route.path_rec;
+  EXPECT_EQ(active_->port_num, 2);
+  EXPECT_EQ(ntohs(path.slid), Adapter("a", 2).lid);
+  EXPECT_EQ(ntohs(path.dlid), Adapter("b", 2).lid);
+  EXPECT_EQ(path.mtu, IBV_MTU_2048);
+  EXPECT_EQ(path.rate, IBV_RATE_10_GBPS);
+  EXPECT_EQ(path.packet_life_time, 18);
+  EXPECT_EQ(path.pkey, 0xffff);
+  EXPECT_TRUE(logged("fe80::2:c903:0:b02", "ok"));
+}
+
+TEST_F(PathQueries, FailForAnUnknownGidOrAPulledCable) {
+  pull_cable("b 2");
+  for (const char* destination : {"fe80::2:c903:0:b03", "fe80::2:c903:0:b02"}) {
+    ask(destination);
+    client_.expect(RDMA_CM_EVENT_ROUTE_ERROR, -EINVAL);
+    EXPECT_TRUE(logged(destination, "no-path"));
+  }
+}
+
+TEST_F(PathQueries, TimeOutAndMayBeRepeated) {
+  inject("sa down", "sa up");
+  ask("fe80::2:c903:0:b01", 10);
+  client_.expect(RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT);
+  EXPECT_TRUE(logged("fe80::2:c903:0:b01", "timeout"));
+  control("sa up");
+  ASSERT_EQ(rdma_resolve_route(active_.get(), kLongTimeoutMs), 0);
+  client_.expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
+}
+
+TEST_F(PathQueries, AreSparedByAPathThatTheProgramSets) {
+  const Adapter own("a");
+  const uint64_t queries = status_number("sa_queries");
+  active_ = client_.create_id();
+  ASSERT_EQ(rdma_resolve_addr(active_.get(), nullptr, Where("127.0.0.1").get(), 100), 0);
+  client_.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
+  set_option(active_, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH,
+             ibv_path_data{
+                 .flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL,
+                 .path = {.dgid = own.gid,
+                          .sgid = own.gid,
+                          .dlid = htons(own.lid),
+                          .slid = htons(own.lid),
+                          .pkey = 0xffff,
+                          .mtu = IBV_MTU_1024}});
+  client_.expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
+  request();
+  EXPECT_EQ(passive_->route.path_rec->mtu, IBV_MTU_1024);
+  EXPECT_EQ(status_number("sa_queries"), queries);
+}
+
+}  // namespace
+}  // namespace ibwsd::sim
