@@ -22,6 +22,7 @@ add_fabric_test(resends Resends.* OPTIONS --cm-timeout 200)
 add_fabric_test(path-queries PathQueries.*)
 add_fabric_test(opensm PathQueries.*
   UNDER ${PROJECT_SOURCE_DIR}/tests/rigs/sa-fabric -- OPTIONS --opensm)
+set_tests_properties(sim.opensm PROPERTIES FAIL_REGULAR_EXPRESSION "helper died")
 
 # add_script_suite(NAME SCRIPT ARGUMENT...)
 function(add_script_suite name script)

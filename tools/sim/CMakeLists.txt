@@ -18,7 +18,7 @@ target_link_options(ibwsd-sim-adapter PRIVATE -static-libstdc++
   LINKER:-soname,libibverbs.so.1 LINKER:--version-script=${exports} LINKER:--exclude-libs,ALL
   LINKER:--gc-sections LINKER:-Bsymbolic-functions LINKER:-z,defs)
 
-# ibsim's preloaded library does not run beneath a sanitizer's.
+# ibsim's preloaded library reads past its own buffers, which AddressSanitizer would stop.
 add_executable(ibwsd-sim-opensm opensm/helper_main.cpp)
 set_target_properties(ibwsd-sim-opensm PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})

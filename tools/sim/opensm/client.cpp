@@ -12,7 +12,10 @@ namespace ibwsd::sim {
 OpenSmClient::~OpenSmClient() {
   // At the end of its input the helper leaves, and gives back its place among ibsim's few clients.
   socket_.reset();
-  if (helper_ > 0) waitpid(helper_, nullptr, 0);
+  int status = 0;
+  if (helper_ > 0 && waitpid(helper_, &status, 0) == helper_ && WIFSIGNALED(status)) {
+    std::fprintf(stderr, "ibwsd-sim: the OpenSM helper died: %s\n", strsignal(WTERMSIG(status)));
+  }
   std::error_code ignored;
   if (!directory_.empty()) std::filesystem::remove_all(directory_, ignored);
 }

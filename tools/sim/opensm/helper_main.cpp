@@ -21,7 +21,7 @@ namespace {
 // Stays open from the first query to the last: ibsim's library crashes on a reply after a close.
 class SaPort {
  public:
-  SaPort() : buffer_(umad_size() + sizeof(umad_sa_packet)) {}
+  SaPort() = default;
   SaPort(const SaPort&) = delete;
   ~SaPort() {
     if (port_ >= 0) umad_close_port(port_);
@@ -34,6 +34,8 @@ class SaPort {
     umad_release_port(&details);
     port_ = umad_open_port(nullptr, 0);
     if (port_ < 0) return false;
+    // The header's size is known only once a port is open.
+    buffer_.resize(umad_size() + sizeof(umad_sa_packet));
     agent_ = umad_register(port_, UMAD_CLASS_SUBN_ADM, UMAD_SA_CLASS_VERSION, 0, nullptr);
     return agent_ >= 0;
   }
