@@ -190,7 +190,7 @@ TEST_F(Rules, ObjectsInUseCannotBeDestroyed) {
 TEST_F(Rules, RegistrationChecksAccessAndPages) {
   const auto page = static_cast<size_t>(getpagesize());
   void* memory = mmap(nullptr, page, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  EXPECT_EQ(ibv_reg_mr(a_.pd.get(), memory, page, IBV_ACCESS_REMOTE_WRITE), nullptr);
+  EXPECT_EQ(ibv_reg_mr(a_.pd.get(), memory, page, int{IBV_ACCESS_REMOTE_WRITE}), nullptr);
   EXPECT_EQ(errno, EINVAL);
   munmap(memory, page);
   EXPECT_EQ(ibv_reg_mr(a_.pd.get(), memory, page, 0), nullptr);

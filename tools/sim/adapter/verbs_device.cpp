@@ -48,7 +48,7 @@ IBWSD_SIM_EXPORT ibv_device** ibv_get_device_list(int* count) {
   }
   Process* process = current_process();
   if (process == nullptr) return nullptr;
-  auto** list = static_cast<ibv_device**>(std::calloc(kRails + 1, sizeof(ibv_device*)));
+  auto** list = static_cast<ibv_device**>(std::calloc(kRails + 1, sizeof(void*)));
   if (list == nullptr) return nullptr;
   int found = 0;
   for (unsigned rail = 0; rail < kRails;) {
