@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+
+#include "provider/stream/io_cursor.hpp"
+#include "provider/stream/records.hpp"
+#include "provider/stream/ring.hpp"
+
+// All that a stream knows of the world. Neither interface ever blocks or calls back.
+namespace ibwsd {
+
+// The kernel's TCP connection.
+class Anchor {
+ public:
+  virtual ~Anchor() = default;
+
+  // Both move the cursor, and give -EAGAIN where they would block.
+  virtual IoResult send(IoCursor& from, int flags) = 0;
+  virtual IoResult receive(IoCursor& into, size_t limit, bool peek) = 0;
+  // Sends what Nagle's algorithm or a cork holds back.
+  virtual void push() = 0;
+  virtual void shut_down(int how) = 0;
+  virtual void reset() = 0;
+
+  // As poll reports them.
+  virtual uint32_t events() = 0;
+  virtual size_t unread() = 0;
+  virtual size_t unacknowledged() = 0;
+};
+
+struct RemoteRing {
+  uint64_t address = 0;
+  uint32_t key = 0;
+};
+
+// A reliable, ordered way to write into a ring in the peer's memory, with control records between
+// the writes. When it ends, the peer has got a prefix of what was given to it.
+class Link {
+ public:
+  enum class Use { kSending, kReceiving };
+
+  virtual ~Link() = default;
+
+  virtual size_t first_ring_size() const = 0;
+  // Null if there is no such memory.
+  virtual std::unique_ptr<Block> allocate(size_t size, Use use) = 0;
+  // Frees the block once no write reads from it any more.
+  virtual void retire(std::unique_ptr<Block> block) = 0;
+
+  // Copies `bytes`, which lie in the block with `key`, to `position` in the peer's ring. Returns
+  // false if the queue is full; Stream::on_link_ready follows.
+  virtual bool write(std::span<const std::byte> bytes, uint32_t key, RemoteRing ring,
+                     size_t position, Stamp stamp) = 0;
+  // Wakes the peer even if its program is busy elsewhere.
+  virtual void send(const Control& control) = 0;
+  // The peer's memory holds everything written and sent so far.
+  virtual bool acknowledged() const = 0;
+  // Records wait for room in the queue.
+  virtual bool backed_up() const = 0;
+
+  // Asks for the link to end. Stream::on_link_closed follows, after all that had arrived.
+  virtual void close() = 0;
+};
+
+}  // namespace ibwsd

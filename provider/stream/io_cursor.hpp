@@ -1,0 +1,88 @@
+#pragma once
+
+#include <sys/types.h>
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <span>
+
+namespace ibwsd {
+
+// A count of bytes, or a negated errno value.
+using IoResult = ssize_t;
+
+// A position in the program's buffers. Copying a cursor copies the position only.
+class IoCursor {
+ public:
+  explicit IoCursor(std::span<const std::byte> bytes)
+      : at_(const_cast<std::byte*>(bytes.data())), left_(bytes.size()), remaining_(bytes.size()) {}
+  IoCursor(std::span<const iovec> parts, size_t total) : next_(parts.data()), remaining_(total) {}
+  // Takes up to `size` bytes and keeps none, for MSG_TRUNC.
+  static IoCursor discarding(size_t size) {
+    IoCursor cursor({}, size);
+    cursor.left_ = size;
+    return cursor;
+  }
+
+  size_t remaining() const { return remaining_; }
+  bool discards() const { return at_ == nullptr && next_ == nullptr; }
+
+  void copy_to(std::span<std::byte> into) {
+    walk(into.size(), [&](const std::byte* part, size_t done, size_t size) {
+      std::memcpy(into.data() + done, part, size);
+    });
+  }
+  void fill_from(std::span<const std::byte> from) {
+    walk(from.size(), [&](std::byte* part, size_t done, size_t size) {
+      std::memcpy(part, from.data() + done, size);
+    });
+  }
+  void skip(size_t size) {
+    walk(size, [](std::byte*, size_t, size_t) {});
+  }
+
+  // Describes the next `limit` bytes, or as many as `parts` can, without moving on.
+  std::span<iovec> describe(std::span<iovec> parts, size_t limit) const {
+    IoCursor probe = *this;
+    size_t count = 0;
+    for (limit = std::min(limit, remaining_); limit > 0 && count < parts.size(); ++count) {
+      probe.enter_part();
+      const size_t size = std::min(limit, probe.left_);
+      parts[count] = {probe.at_, size};
+      probe.skip(size);
+      limit -= size;
+    }
+    return parts.first(count);
+  }
+
+ private:
+  void enter_part() {
+    for (; left_ == 0; ++next_) {
+      at_ = static_cast<std::byte*>(next_->iov_base);
+      left_ = next_->iov_len;
+    }
+  }
+  template <typename Visit>
+  void walk(size_t size, Visit visit) {
+    remaining_ -= size;
+    for (size_t done = 0; done < size;) {
+      enter_part();
+      const size_t step = std::min(size - done, left_);
+      if (at_ != nullptr) {
+        visit(at_, done, step);
+        at_ += step;
+      }
+      left_ -= step;
+      done += step;
+    }
+  }
+
+  std::byte* at_ = nullptr;
+  size_t left_ = 0;
+  const iovec* next_ = nullptr;
+  size_t remaining_;
+};
+
+}  // namespace ibwsd

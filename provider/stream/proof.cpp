@@ -1,0 +1,62 @@
+#include "provider/stream/proof.hpp"
+
+namespace ibwsd {
+
+// A peer that is slow to answer must not stall the program, so the hold runs out. If the program
+// then writes, the offset is proposed anew, with a longer hold.
+void Proof::propose() {
+  constexpr int kLongestHoldShift = 5;
+  state_ = State::kProposed;
+  proposed_ = sender_.anchor_length();
+  hold_ticks_ = 2 << std::min(proposals_++, kLongestHoldShift);
+  link_.send(
+      {.type = Control::Type::kPropose, .offset = proposed_, .token = secrets_.own_challenge});
+}
+
+bool Proof::on_propose(const Control& propose) {
+  if (peer_proven_ || (role_ == Role::kClient && !token_written())) {
+    return false;
+  }
+  if (role_ == Role::kServer) {
+    secrets_.peer_challenge = propose.token;
+  }
+  challenged_ = true;
+  receiver_.expect(propose.offset, secrets_.own_challenge);
+  link_.send({.type = Control::Type::kExpecting, .offset = propose.offset});
+  return true;
+}
+
+bool Proof::on_expecting(const Control& expecting) {
+  if (state_ != State::kProposed || expecting.offset != proposed_) {
+    return false;
+  }
+  if (sender_.anchor_length() != proposed_) {
+    propose();
+    return true;
+  }
+  sender_.inject(secrets_.peer_challenge);
+  state_ = State::kWritten;
+  hold_ticks_ = 0;
+  return true;
+}
+
+bool Proof::check() {
+  if (peer_proven_ || !challenged_ || !receiver_.token_matched()) {
+    return false;
+  }
+  peer_proven_ = true;
+  if (role_ == Role::kServer) {
+    propose();
+  }
+  return true;
+}
+
+void Proof::tick() {
+  hold_ticks_ -= holds_sends() ? 1 : 0;
+  if (receiver_.anchor_position() == position_at_tick_) {
+    receiver_.dig_for_token();
+  }
+  position_at_tick_ = receiver_.anchor_position();
+}
+
+}  // namespace ibwsd

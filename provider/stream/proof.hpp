@@ -1,0 +1,58 @@
+#pragma once
+
+#include "provider/stream/receiver.hpp"
+#include "provider/stream/sender.hpp"
+
+namespace ibwsd {
+
+enum class Role : uint8_t { kClient, kServer };
+
+// The random values of one link. The server's challenge travels in the REP.
+struct Secrets {
+  Token own_challenge{};   // What the peer must write into the anchor.
+  Token peer_challenge{};  // Known to the client only; the server learns it from kPropose.
+  Token move_secret{};
+};
+
+// Each end shows that it holds the TCP connection by writing the other's challenge into it, at an
+// offset that the other has confirmed. The server writes only after it has matched the client's.
+class Proof {
+ public:
+  Proof(Role role, const Secrets& secrets, Link& link, Sender& sender, Receiver& receiver)
+      : role_(role), secrets_(secrets), link_(link), sender_(sender), receiver_(receiver) {}
+
+  // For the client, once the link is connected.
+  void start() { propose(); }
+  // These give false if the peer broke the protocol.
+  bool on_propose(const Control& propose);
+  bool on_expecting(const Control& expecting);
+  // Call after the receiver has looked at the anchor. True, once, when the peer is proven.
+  bool check();
+  void tick();
+
+  // The anchor's length must stay as proposed, so the program's sends wait.
+  bool holds_sends() const { return hold_ticks_ > 0; }
+  bool token_written() const { return state_ == State::kWritten; }
+  bool peer_proven() const { return peer_proven_; }
+  bool needs_tick() const { return holds_sends() || receiver_.expecting(); }
+
+ private:
+  enum class State : uint8_t { kIdle, kProposed, kWritten };
+
+  void propose();
+
+  Role role_;
+  Secrets secrets_;
+  Link& link_;
+  Sender& sender_;
+  Receiver& receiver_;
+  State state_ = State::kIdle;
+  uint64_t proposed_ = 0;
+  int proposals_ = 0;
+  int hold_ticks_ = 0;
+  bool challenged_ = false;
+  bool peer_proven_ = false;
+  uint64_t position_at_tick_ = 0;
+};
+
+}  // namespace ibwsd

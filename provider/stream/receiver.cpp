@@ -1,0 +1,351 @@
+#include "provider/stream/receiver.hpp"
+
+#include <poll.h>
+
+#include <cerrno>
+#include <limits>
+
+namespace ibwsd {
+namespace {
+
+constexpr uint64_t kNoLimit = std::numeric_limits<uint64_t>::max();
+
+}  // namespace
+
+// Goes on until nothing is left: an edge-triggered reader takes a short read for an empty socket.
+IoResult Receiver::read_across_moves(IoCursor& into) {
+  IoResult total = 0;
+  while (into.remaining() > 0) {
+    advance();
+    const IoResult got =
+        staged_.empty() ? take(into, false) : static_cast<IoResult>(staged_.pop(into));
+    if (got <= 0) {
+      return total > 0 ? total : got;
+    }
+    total += got;
+  }
+  advance();
+  return total;
+}
+
+IoResult Receiver::peek(IoCursor into) {
+  if (!on_ring()) {
+    stage(into.remaining());
+  }
+  return staged_.empty() ? take(into, true) : static_cast<IoResult>(staged_.peek(into));
+}
+
+IoResult Receiver::probe() {
+  advance();
+  std::array<std::byte, 1> byte{};
+  IoCursor into(byte);
+  return staged_.empty() ? take(into, true) : 1;
+}
+
+size_t Receiver::available(size_t enough) {
+  if (on_ring()) {
+    return unread_in_ring();
+  }
+  stage(enough);
+  return staged_.size();
+}
+
+// A peek cannot look past a token or a move, so the bytes that it wants are gathered first.
+void Receiver::stage(size_t wanted) {
+  std::array<std::byte, 4096> buffer{};
+  for (advance(); staged_.size() < wanted; advance()) {
+    IoCursor into{std::span(buffer).first(std::min(buffer.size(), wanted - staged_.size()))};
+    const IoResult got = take(into, false);
+    if (got <= 0) {
+      return;
+    }
+    staged_.push(std::span(buffer).first(got));
+  }
+}
+
+IoResult Receiver::take(IoCursor& into, bool peek) {
+  if (phase_ == Phase::kAnchor) {
+    return take_before_link(into, peek);
+  }
+  if (phase_ != Phase::kAnchorAgain) {
+    return take_from_link(into, peek);
+  }
+  const IoResult got = from_anchor(into, kNoLimit, peek);
+  replay_offset_ += got > 0 && !peek ? got : 0;
+  return got;
+}
+
+IoResult Receiver::take_before_link(IoCursor& into, bool peek) {
+  uint64_t limit = opened_ ? link_start_ - anchor_position_ : kNoLimit;
+  if (expecting_) {
+    limit = token_position_ - std::min(token_position_, anchor_position_);
+  }
+  return limit > 0 ? from_anchor(into, limit, peek) : -EAGAIN;
+}
+
+IoResult Receiver::take_from_link(IoCursor& into, bool peek) {
+  const size_t size = std::min(into.remaining(), unread_in_ring());
+  if (size == 0) {
+    if (has_end_) {
+      return 0;
+    }
+    return ended_ ? -failure_ : -EAGAIN;
+  }
+  if (link_closed_) {
+    leftover_.peek(into);
+    leftover_.drop(peek ? 0 : size);
+  } else {
+    ring_.get(consumed_, size, into);
+  }
+  consumed_ += peek ? 0 : size;
+  return static_cast<IoResult>(size);
+}
+
+IoResult Receiver::from_anchor(IoCursor& into, uint64_t limit, bool peek) {
+  if (ended_) {
+    return -failure_;
+  }
+  const IoResult got = anchor_.receive(into, limit, peek);
+  if (got > 0) {
+    anchor_position_ += peek ? 0 : got;
+  } else if (got != -EAGAIN && got != -EFAULT) {
+    vanished_ = phase_ == Phase::kAwaitingReplay && header_size_ == 0;
+    end_with(failure_at_anchor_end(static_cast<int>(-got)));
+    return -failure_;
+  }
+  return got;
+}
+
+void Receiver::end_with(int failure) {
+  ended_ = true;
+  failure_ = failure;
+}
+
+// The anchor's FIN is the stream's end only if no byte can be missing before it.
+int Receiver::failure_at_anchor_end(int anchor_error) const {
+  if (vanished_) {
+    return has_end_ || (quiet_ && parting_ != Parting::kFault) ? 0 : ECONNRESET;
+  }
+  bool whole = has_end_;
+  if (phase_ == Phase::kAnchor) {
+    whole = !opened_;
+  } else if (phase_ == Phase::kAnchorAgain) {
+    whole = replay_offset_ >= replay_end_;
+  }
+  if (anchor_error != 0) {
+    return anchor_error;
+  }
+  return whole ? 0 : ECONNRESET;
+}
+
+void Receiver::advance() {
+  if (phase_ == Phase::kAnchor) {
+    strip_token();
+    if (opened_ && anchor_position_ == link_start_) {
+      phase_ = Phase::kLink;
+    }
+  }
+  if (phase_ == Phase::kLink && link_closed_ && parting_ != Parting::kFinal) {
+    // With nothing received there can be no header, and so nothing to wait for.
+    const bool nothing_to_learn = received_ == 0 && parting_ != Parting::kUnexplained;
+    phase_ = nothing_to_learn ? Phase::kSkippingReplay : Phase::kAwaitingReplay;
+  }
+  if (phase_ == Phase::kAwaitingReplay) {
+    read_header();
+  }
+  if (phase_ == Phase::kSkippingReplay) {
+    skip_replay();
+  }
+}
+
+void Receiver::strip_token() {
+  while (expecting_ && anchor_position_ >= token_position_) {
+    const auto missing = std::span(token_).subspan(token_matched_);
+    Token seen{};
+    IoCursor into(seen);
+    const IoResult got = from_anchor(into, missing.size(), true);
+    if (got == -EAGAIN) {
+      return;
+    }
+    if (got <= 0 || !std::equal(seen.begin(), seen.begin() + got, missing.begin())) {
+      give_up_token();
+      return;
+    }
+    IoCursor nowhere = IoCursor::discarding(got);
+    token_matched_ += std::max<IoResult>(from_anchor(nowhere, got, false), 0);
+    expecting_ = !token_matched();
+  }
+}
+
+void Receiver::give_up_token() {
+  staged_.push(std::span(token_).first(token_matched_));
+  token_matched_ = 0;
+  expecting_ = false;
+}
+
+void Receiver::expect(uint64_t position, const Token& token) {
+  if (expecting_) {
+    give_up_token();
+  }
+  expecting_ = position >= anchor_position_;
+  token_position_ = position;
+  token_ = token;
+}
+
+void Receiver::expect_nothing_from(uint64_t position) {
+  if (expecting_ && token_position_ >= position) {
+    give_up_token();
+  }
+}
+
+void Receiver::dig_for_token() {
+  constexpr uint64_t kDeepest = 2 * kLargestRing;
+  if (!expecting_ || token_position_ <= anchor_position_) {
+    return;
+  }
+  const uint64_t depth = token_position_ - anchor_position_;
+  if (staged_.size() + depth <= kDeepest && anchor_.unread() > depth) {
+    stage(staged_.size() + depth);
+  }
+}
+
+void Receiver::doubt_token() {
+  // Four random bytes do not match by chance.
+  if (expecting_ && token_matched_ > 0 && token_matched_ < 4) {
+    give_up_token();
+  }
+}
+
+void Receiver::read_header() {
+  if (header_size_ == 0) {
+    IoCursor first(header_);
+    if (from_anchor(first, 1, true) <= 0) {
+      return;
+    }
+    if (received_ == 0 || header_[0] == first_byte_) {
+      phase_ = Phase::kSkippingReplay;
+      return;
+    }
+  }
+  IoCursor rest{std::span(header_).subspan(header_size_)};
+  for (IoResult got = 0; rest.remaining() > 0; header_size_ += got) {
+    got = from_anchor(rest, rest.remaining(), false);
+    if (got <= 0) {
+      return;
+    }
+  }
+  const ReplayHeader header = ReplayHeader::decode(header_);
+  if (header.marker != ~first_byte_ || header.secret != secret_ || header.epoch <= epoch_ ||
+      header.offset > received_ || header.end < received_) {
+    end_with(EPROTO);
+    return;
+  }
+  replay_offset_ = header.offset;
+  replay_end_ = header.end;
+  phase_ = Phase::kSkippingReplay;
+}
+
+// Skips only as far as the program has read, so that the anchor can take over at any moment.
+void Receiver::skip_replay() {
+  while (replay_offset_ < consumed_) {
+    IoCursor nowhere = IoCursor::discarding(consumed_ - replay_offset_);
+    const IoResult got = from_anchor(nowhere, nowhere.remaining(), false);
+    if (got <= 0) {
+      return;
+    }
+    replay_offset_ += got;
+  }
+  if (replay_offset_ == consumed_ && (prefer_anchor_ || consumed_ == received_)) {
+    replay_end_ = std::max(replay_end_, received_);
+    received_ = consumed_;
+    leftover_ = {};
+    phase_ = Phase::kAnchorAgain;
+  }
+}
+
+bool Receiver::on_anchor_only() const {
+  const bool never_left = phase_ == Phase::kAnchor && !opened_ && !expecting_;
+  const bool back =
+      phase_ == Phase::kAnchorAgain && (prefer_anchor_ || replay_offset_ >= replay_end_);
+  return (never_left || back) && staged_.empty() && failure() == 0;
+}
+
+bool Receiver::may_reach_anchor() const {
+  if (!staged_.empty() || failure() != 0 || vanished_) {
+    return false;
+  }
+  if (phase_ == Phase::kAnchor) {
+    return !opened_ && (!expecting_ || anchor_position_ >= token_position_ || !link_closed_);
+  }
+  if (phase_ == Phase::kLink) {
+    return !link_closed_;
+  }
+  return phase_ == Phase::kAnchorAgain || (!ended_ && replay_offset_ <= consumed_);
+}
+
+bool Receiver::ended() {
+  if (has_end_ &&
+      (phase_ != Phase::kAnchor || anchor_position_ + anchor_.unread() >= link_start_)) {
+    return phase_ != Phase::kAnchorAgain || replay_offset_ + anchor_.unread() >= replay_end_;
+  }
+  return ended_ || (!on_link() && (anchor_.events() & POLLRDHUP) != 0);
+}
+
+bool Receiver::anchor_spoke() {
+  return (anchor_.events() & (POLLRDHUP | POLLERR)) != 0 ||
+         (opened_ && anchor_position_ + anchor_.unread() > link_start_);
+}
+
+bool Receiver::offer_ring(Link& link, size_t size, const Token& secret) {
+  Ring ring(link.allocate(size, Link::Use::kReceiving));
+  if (!ring) {
+    return false;
+  }
+  link.send({.type = Control::Type::kRing,
+             .key = ring.block().key,
+             .offset = reinterpret_cast<uintptr_t>(ring.block().bytes.data()),
+             .value = size,
+             .token = secret});
+  secret_ = secret;
+  (ring_ ? offered_ : ring_) = std::move(ring);
+  return true;
+}
+
+bool Receiver::on_open(const Control& open) {
+  // If reads have passed the offset, the link died and this is the replay that has no header.
+  if (!ring_ || opened_ || open.offset < anchor_position_) {
+    return false;
+  }
+  opened_ = true;
+  link_start_ = open.offset;
+  epoch_ = open.key;
+  advance();
+  return true;
+}
+
+bool Receiver::on_switch() {
+  if (!offered_) {
+    return false;
+  }
+  ring_.copy_to(offered_, consumed_, received_);
+  ring_ = Ring(offered_.release());
+  return true;
+}
+
+bool Receiver::on_end(uint64_t offset) {
+  has_end_ = opened_ && offset == received_;
+  return has_end_;
+}
+
+void Receiver::on_link_closed(Parting parting) {
+  if (!link_closed_) {
+    ring_.copy_to(leftover_, consumed_, received_);
+  }
+  ring_ = {};
+  offered_ = {};
+  link_closed_ = true;
+  parting_ = parting;
+  advance();
+}
+
+}  // namespace ibwsd

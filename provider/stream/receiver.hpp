@@ -1,0 +1,163 @@
+#pragma once
+
+#include "provider/stream/carriers.hpp"
+
+namespace ibwsd {
+
+// The incoming direction. The program's bytes come from up to three places in turn: the anchor
+// (less the peer's token), the ring, and the anchor again (less the header and the part of the
+// replay that the ring had already). Offsets count from the first byte that came by the link.
+//
+// Reads give a count, 0 at the end, -EAGAIN, or, again and again, the error that ended it.
+class Receiver {
+ public:
+  Receiver(Anchor& anchor, uint64_t anchor_position)
+      : anchor_(anchor), anchor_position_(anchor_position) {}
+
+  IoResult read(IoCursor& into) {
+    if (!on_ring() || consumed_ == received_) [[unlikely]] {
+      return read_across_moves(into);
+    }
+    const size_t size = std::min(into.remaining(), unread_in_ring());
+    ring_.get(consumed_, size, into);
+    consumed_ += size;
+    return static_cast<IoResult>(size);
+  }
+  IoResult peek(IoCursor into);
+  // What a one-byte peek would give.
+  IoResult probe();
+  // The bytes that a read could have now, counted up to about `enough`.
+  size_t available(size_t enough);
+  // Takes the steps that need no read by the program.
+  void advance();
+
+  // The next byte is in the ring of a live link, or will be.
+  bool on_ring() const { return phase_ == Phase::kLink && !link_closed_ && staged_.empty(); }
+  size_t unread_in_ring() const { return received_ - consumed_; }
+  bool on_link() const { return opened_ && !link_closed_; }
+  // What is left on the anchor is the program's, and there is nothing elsewhere.
+  bool on_anchor_only() const;
+  // The peer will write no more.
+  bool ended();
+  bool has_end() const { return has_end_; }
+  int failure() const { return ended_ ? failure_ : 0; }
+  // The anchor ended with no replay: the peer's process is gone.
+  bool peer_vanished() const { return vanished_; }
+  // The anchor shows bytes or an end that it would not show while the peer used the link.
+  bool anchor_spoke();
+
+  // The peer's token will be at `position`, unless the peer has written on. Replaces an earlier
+  // one.
+  void expect(uint64_t position, const Token& token);
+  // The peer will write no token at or past `position`.
+  void expect_nothing_from(uint64_t position);
+  bool expecting() const { return expecting_; }
+  bool token_matched() const { return token_matched_ == token_.size(); }
+  // Sets aside the bytes before the token, for a program that does not read them.
+  void dig_for_token();
+  // Decides that the few bytes which look like the token's start are the program's.
+  void doubt_token();
+
+  // These give false if the peer broke the protocol.
+  bool on_open(const Control& open);
+  bool on_switch();
+  bool on_end(uint64_t offset);
+  bool on_data(size_t size, bool quiet) {
+    if (size == 0) {
+      quiet_ = quiet_ || quiet;
+      return true;
+    }
+    if (!opened_ || has_end_ || size > ring_.capacity() - unread_in_ring()) {
+      return false;
+    }
+    if (received_ == 0) [[unlikely]] {
+      first_byte_ = ring_.run(0, 1)[0];
+    }
+    received_ += size;
+    quiet_ = false;
+    return true;
+  }
+
+  // Offers the peer a ring, the first or a larger one. False if there is no memory for it.
+  bool offer_ring(Link& link, size_t size, const Token& secret);
+  bool offering() const { return static_cast<bool>(offered_); }
+  size_t capacity() const { return ring_.capacity(); }
+  uint64_t consumed() const { return consumed_; }
+  uint64_t received() const { return received_; }
+  uint64_t anchor_position() const { return anchor_position_; }
+
+  enum class Parting : uint8_t {
+    kFinal,        // The peer closed its socket: the ring holds the rest.
+    kAgreed,       // A move back to the anchor.
+    kFault,        // The same, but bytes may have been lost on the way.
+    kUnexplained,  // A move, or the death of the peer.
+  };
+  void on_link_closed(Parting parting);
+  // Where the replay has bytes that the ring had too, leave them on the anchor.
+  void prefer_anchor() { prefer_anchor_ = true; }
+  // Whether on_anchor_only() can still come true without the program's reading.
+  bool may_reach_anchor() const;
+
+  // The state that is left once there is no link.
+  template <typename Codec>
+  void fields(Codec& codec) {
+    codec(phase_, parting_, link_closed_, opened_, quiet_, has_end_, ended_, vanished_, failure_,
+          received_, consumed_, anchor_position_, link_start_, first_byte_, secret_, epoch_,
+          expecting_, token_position_, token_, token_matched_, header_, header_size_,
+          replay_offset_, replay_end_);
+    staged_.fields(codec);
+    leftover_.fields(codec);
+  }
+
+ private:
+  enum class Phase : uint8_t { kAnchor, kLink, kAwaitingReplay, kSkippingReplay, kAnchorAgain };
+
+  IoResult read_across_moves(IoCursor& into);
+  IoResult take(IoCursor& into, bool peek);
+  IoResult take_before_link(IoCursor& into, bool peek);
+  IoResult take_from_link(IoCursor& into, bool peek);
+  IoResult from_anchor(IoCursor& into, uint64_t limit, bool peek);
+  void stage(size_t wanted);
+  void strip_token();
+  void give_up_token();
+  void read_header();
+  void skip_replay();
+  void end_with(int failure);
+  int failure_at_anchor_end(int anchor_error) const;
+
+  Phase phase_ = Phase::kAnchor;
+  bool link_closed_ = false;
+  bool opened_ = false;
+  bool quiet_ = true;
+  bool has_end_ = false;  // The stream ends at `received_`.
+  Ring ring_;
+  uint64_t received_ = 0;
+  uint64_t consumed_ = 0;
+  ByteQueue staged_;  // Taken early from where they were; they precede all else.
+  Ring offered_;
+  ByteQueue leftover_;  // What the ring held when the link closed.
+
+  Anchor& anchor_;
+  uint64_t anchor_position_;
+  uint64_t link_start_ = 0;
+  bool ended_ = false;  // The anchor gives no more.
+  bool vanished_ = false;
+  int failure_ = 0;
+
+  bool expecting_ = false;
+  uint64_t token_position_ = 0;
+  Token token_{};
+  uint64_t token_matched_ = 0;
+
+  Parting parting_ = Parting::kAgreed;
+  bool prefer_anchor_ = false;
+  std::byte first_byte_{};
+  Token secret_{};
+  uint32_t epoch_ = 0;
+  std::array<std::byte, ReplayHeader::kSize> header_{};
+  uint64_t header_size_ = 0;
+  uint64_t replay_offset_ = 0;
+  uint64_t replay_end_ = 0;
+};
+
+}  // namespace ibwsd

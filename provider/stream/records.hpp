@@ -1,0 +1,75 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+// What the two ends of a stream say to each other. docs/protocol.md describes each record.
+namespace ibwsd {
+
+using Token = std::array<std::byte, 16>;
+
+// The 32 bits that ride on every write into a ring, empty ones included.
+struct Stamp {
+  static constexpr uint32_t kCreditMask = (1U << 30) - 1;
+  static constexpr uint32_t kQuietBit = 1U << 30;
+
+  // The low bits of the offset up to which the writer's program has read the other direction.
+  uint32_t credit = 0;
+  // Everything that the writer has accepted from its program precedes this write.
+  bool quiet = false;
+
+  static Stamp of(uint64_t consumed, bool quiet = false) {
+    return {static_cast<uint32_t>(consumed) & kCreditMask, quiet};
+  }
+  static Stamp unpack(uint32_t bits) { return {bits & kCreditMask, (bits & kQuietBit) != 0}; }
+  uint32_t pack() const { return credit | (quiet ? kQuietBit : 0); }
+};
+
+struct Control {
+  enum class Type : uint8_t {
+    kPropose = 1,  // offset: where in the anchor my token would go. token: the one you must write.
+    kExpecting,    // offset: echoed from kPropose.
+    kRing,         // offset, key, value: a ring's address, key and size. token: the move secret.
+    kOpen,         // offset: the anchor's length when the stream left it. key: the epoch.
+    kWantRoom,     // value: the ring size that I want. flag: I have been blocked for long.
+    kSwitch,       // Later writes go to the ring that you offered last.
+    kFinish,       // offset: the stream's end.
+    kClose,        // offset: the stream's end. value: what I have read. flag: it is a reset.
+    kFarewell,     // As kClose, but it holds only if I vanish now. key 1: I take it back.
+    kLeave,        // offset: the anchor's length. value: where your replay should start.
+  };
+  static constexpr size_t kSize = 38;
+
+  Type type{};
+  bool flag = false;
+  uint32_t key = 0;
+  uint64_t offset = 0;
+  uint64_t value = 0;
+  Token token{};
+
+  std::array<std::byte, kSize> encode() const;
+  static std::optional<Control> decode(std::span<const std::byte> bytes);
+};
+
+// Opens the replay on the anchor when a stream comes back to it.
+//
+// The link may have died before the reader learnt that the stream ever left, and then it would take
+// a header for data. So a sender that has no sign of that knowledge replays from offset 0 with no
+// header, and `marker`, the complement of the byte at offset 0, tells the reader which it got.
+struct ReplayHeader {
+  static constexpr size_t kSize = 37;
+
+  std::byte marker{};
+  Token secret{};
+  uint32_t epoch = 0;
+  uint64_t offset = 0;
+  uint64_t end = 0;
+
+  std::array<std::byte, kSize> encode() const;
+  static ReplayHeader decode(std::span<const std::byte, kSize> bytes);
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "provider/stream/byte_queue.hpp"
+#include "provider/stream/io_cursor.hpp"
+
+namespace ibwsd {
+
+inline constexpr size_t kSmallestRing = 4 << 10;
+// About what Linux TCP buffers for a reader that does not read, which programs depend on.
+inline constexpr size_t kLargestRing = 4 << 20;
+
+// Memory that a link can carry bytes from or into. `key` means something to that link only.
+struct Block {
+  virtual ~Block() = default;
+  std::span<std::byte> bytes;
+  uint32_t key = 0;
+};
+
+// A window on a stream: the byte at `offset` lives at `offset % capacity`. No headers are mixed in.
+class Ring {
+ public:
+  Ring() = default;
+  // The block's size is a power of two.
+  explicit Ring(std::unique_ptr<Block> block)
+      : bytes_(block ? block->bytes : std::span<std::byte>()), block_(std::move(block)) {}
+
+  explicit operator bool() const { return block_ != nullptr; }
+  size_t capacity() const { return bytes_.size(); }
+  const Block& block() const { return *block_; }
+  std::unique_ptr<Block> release() {
+    bytes_ = {};
+    return std::move(block_);
+  }
+
+  size_t position(uint64_t offset) const { return offset & (capacity() - 1); }
+  // The bytes from `offset` up to `end` or the point where the ring wraps, whichever is nearer.
+  std::span<std::byte> run(uint64_t offset, uint64_t end) const {
+    const size_t start = position(offset);
+    return bytes_.subspan(start, std::min<size_t>(end - offset, capacity() - start));
+  }
+
+  void put(uint64_t offset, size_t size, IoCursor& from) {
+    each_run(offset, offset + size, [&](std::span<std::byte> part) { from.copy_to(part); });
+  }
+  void get(uint64_t offset, size_t size, IoCursor& into) const {
+    each_run(offset, offset + size, [&](std::span<std::byte> part) { into.fill_from(part); });
+  }
+  void copy_to(ByteQueue& queue, uint64_t offset, uint64_t end) const {
+    each_run(offset, end, [&](std::span<std::byte> part) { queue.push(part); });
+  }
+  void copy_to(Ring& other, uint64_t offset, uint64_t end) const {
+    each_run(offset, end, [&](std::span<std::byte> part) {
+      IoCursor from(part);
+      other.put(offset, part.size(), from);
+      offset += part.size();
+    });
+  }
+
+ private:
+  template <typename Visit>
+  void each_run(uint64_t offset, uint64_t end, Visit visit) const {
+    while (offset < end) {
+      const std::span<std::byte> part = run(offset, end);
+      visit(part);
+      offset += part.size();
+    }
+  }
+
+  std::span<std::byte> bytes_;
+  std::unique_ptr<Block> block_;
+};
+
+}  // namespace ibwsd

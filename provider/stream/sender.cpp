@@ -1,0 +1,119 @@
+#include "provider/stream/sender.hpp"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+
+namespace ibwsd {
+
+IoResult Sender::write_to_anchor(IoCursor& from, int flags) {
+  if (const int error = drain(); error != 0) {
+    return -error;
+  }
+  if (!drained()) {
+    return -EAGAIN;
+  }
+  const IoResult sent = anchor_.send(from, flags);
+  anchor_length_ += std::max<IoResult>(sent, 0);
+  return sent;
+}
+
+void Sender::inject(std::span<const std::byte> bytes) {
+  backlog_.push(bytes);
+  anchor_length_ += bytes.size();
+}
+
+int Sender::drain() {
+  while (!backlog_.empty()) {
+    IoCursor from(backlog_.front());
+    const IoResult sent = anchor_.send(from, 0);
+    if (sent == -EAGAIN) {
+      return 0;
+    }
+    if (sent < 0) {
+      backlog_ = {};
+      return static_cast<int>(-sent);
+    }
+    backlog_.drop(sent);
+    if (backlog_.empty()) {
+      anchor_.push();
+    }
+  }
+  if (finished_ && !on_link() && !fin_sent_) {
+    fin_sent_ = true;
+    anchor_.shut_down(SHUT_WR);
+  }
+  return 0;
+}
+
+bool Sender::open(Link& link, const Control& ring) {
+  kept_ = Ring(link.allocate(ring.value, Link::Use::kSending));
+  if (!kept_) {
+    return false;
+  }
+  link_ = &link;
+  remote_ = {ring.offset, ring.key};
+  secret_ = ring.token;
+  link.send({.type = Control::Type::kOpen, .key = ++epoch_, .offset = anchor_length_});
+  return true;
+}
+
+bool Sender::ask_for_room(bool urgent) {
+  if (!larger_) {
+    const size_t size = std::min(kept_.capacity() * 4, kLargestRing);
+    larger_ = Ring(link_->allocate(size, Link::Use::kSending));
+  }
+  if (larger_) {
+    link_->send({.type = Control::Type::kWantRoom, .flag = urgent, .value = larger_.capacity()});
+  }
+  return growing();
+}
+
+bool Sender::switch_ring(const Control& ring) {
+  if (!larger_ || ring.value != larger_.capacity()) {
+    return false;
+  }
+  kept_.copy_to(larger_, consumed_, written_);
+  link_->retire(kept_.release());
+  kept_ = Ring(larger_.release());
+  remote_ = {ring.offset, ring.key};
+  link_->send({.type = Control::Type::kSwitch});
+  return true;
+}
+
+bool Sender::skip_replay_to(uint64_t offset) {
+  if (offset > posted_) {
+    return false;
+  }
+  replay_floor_ = offset;
+  return true;
+}
+
+void Sender::return_to_anchor() {
+  if (!on_link()) {
+    return;
+  }
+  const uint64_t start = std::max(consumed_, replay_floor_);
+  if (start > 0) {
+    inject(ReplayHeader{~first_byte_, secret_, ++epoch_, start, written_}.encode());
+  }
+  kept_.copy_to(backlog_, start, written_);
+  anchor_length_ += written_ - start;
+  release_link();
+}
+
+void Sender::abandon() {
+  backlog_ = {};
+  release_link();
+}
+
+void Sender::release_link() {
+  if (on_link()) {
+    link_->retire(kept_.release());
+  }
+  larger_ = {};
+  link_ = nullptr;
+  posted_ = written_;
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,114 @@
+#pragma once
+
+#include "provider/stream/carriers.hpp"
+
+namespace ibwsd {
+
+// The outgoing direction. It starts on the anchor, may move to a link, and may come back. Offsets
+// count from the first byte that went to the link; those bytes are kept until the peer's program
+// has read them, so that the way back can replay them.
+class Sender {
+ public:
+  Sender(Anchor& anchor, uint64_t anchor_length) : anchor_(anchor), anchor_length_(anchor_length) {}
+
+  // On the anchor.
+  IoResult write_to_anchor(IoCursor& from, int flags);
+  // Queues bytes of the protocol's, which drain() sends ahead of any more of the program's.
+  void inject(std::span<const std::byte> bytes);
+  // Returns the anchor's errno if it is broken, else 0.
+  int drain();
+  bool drained() const { return backlog_.empty(); }
+  uint64_t anchor_length() const { return anchor_length_; }
+
+  // Moves to the link, given the peer's first kRing. False if there is no memory for that.
+  bool open(Link& link, const Control& ring);
+  bool on_link() const { return link_ != nullptr; }
+
+  // On the link.
+  size_t room() const { return kept_.capacity() - (written_ - consumed_); }
+  bool writable() const { return room() >= kept_.capacity() / 4; }
+  size_t accept(IoCursor& from) {
+    // In pieces, so that the peer copies one out while the next is copied in.
+    constexpr size_t kPiece = 64 << 10;
+    const size_t size = std::min({from.remaining(), room(), kPiece});
+    kept_.put(written_, size, from);
+    if (written_ == 0 && size > 0) [[unlikely]] {
+      first_byte_ = kept_.run(0, 1)[0];
+    }
+    written_ += size;
+    return size;
+  }
+  // Gives the link what it will take of the accepted bytes. True if it took any.
+  bool post(Stamp stamp) {
+    const uint64_t before = posted_;
+    while (posted_ < written_) {
+      const std::span<const std::byte> run = kept_.run(posted_, written_);
+      if (!link_->write(run, kept_.block().key, remote_, kept_.position(posted_), stamp)) {
+        break;
+      }
+      posted_ += run.size();
+    }
+    return posted_ != before;
+  }
+  size_t unposted() const { return written_ - posted_; }
+  size_t unsent() const { return unposted() + backlog_.size(); }
+  uint64_t written() const { return written_; }
+  uint64_t consumed() const { return consumed_; }
+  // False if the peer claims to have read what was never sent.
+  bool take_credit(uint32_t credit) {
+    const uint64_t gain = (credit - consumed_) & Stamp::kCreditMask;
+    if (gain > posted_ - consumed_) {
+      return false;
+    }
+    consumed_ += gain;
+    return true;
+  }
+
+  size_t capacity() const { return kept_.capacity(); }
+  bool growing() const { return static_cast<bool>(larger_); }
+  // False if there is no memory for a larger ring.
+  bool ask_for_room(bool urgent);
+  // Takes a later kRing. False if it is not the one asked for.
+  bool switch_ring(const Control& ring);
+
+  // Ends the direction. On a link the caller announces it; on the anchor a FIN follows the backlog.
+  void finish() { finished_ = true; }
+  bool finished() const { return finished_; }
+
+  // The peer needs no replay below `offset`. False if that was never sent.
+  bool skip_replay_to(uint64_t offset);
+  bool needs_replay() const { return std::max(consumed_, replay_floor_) < written_; }
+  void return_to_anchor();
+  // Forgets the link and all unsent bytes: nobody is left to read them.
+  void abandon();
+
+  // The state that is left once there is no link.
+  template <typename Codec>
+  void fields(Codec& codec) {
+    codec(anchor_length_, finished_, fin_sent_);
+    backlog_.fields(codec);
+  }
+
+ private:
+  void release_link();
+
+  Link* link_ = nullptr;
+  Ring kept_;
+  RemoteRing remote_;
+  uint64_t written_ = 0;   // Accepted from the program.
+  uint64_t posted_ = 0;    // Given to the link.
+  uint64_t consumed_ = 0;  // Read by the peer's program, as far as we know.
+  uint64_t replay_floor_ = 0;
+  Ring larger_;
+  std::byte first_byte_{};
+  Token secret_{};
+  uint32_t epoch_ = 0;
+
+  Anchor& anchor_;
+  uint64_t anchor_length_;  // The backlog included.
+  ByteQueue backlog_;
+  bool finished_ = false;
+  bool fin_sent_ = false;
+};
+
+}  // namespace ibwsd

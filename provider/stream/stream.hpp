@@ -1,0 +1,169 @@
+#pragma once
+
+#include <poll.h>
+
+#include <cerrno>
+#include <chrono>
+#include <optional>
+#include <utility>
+
+#include "ibwsd/ibwsd.h"
+#include "provider/stream/proof.hpp"
+
+namespace ibwsd {
+
+inline constexpr uint32_t kReadable = POLLIN | POLLRDNORM;
+inline constexpr uint32_t kWritable = POLLOUT | POLLWRNORM;
+inline constexpr uint32_t kAnyEvent = ~0U;
+
+// A TCP connection's two directions as they move between the anchor and a link, with the results,
+// errors and readiness of a Linux socket. It does no I/O of its own, reads no clock and takes no
+// lock: the owner feeds it events, and calls tick() every kTick while needs_tick() says so.
+class Stream {
+ public:
+  static constexpr std::chrono::milliseconds kTick{4};
+
+  // `strict`: no byte of the program's may go to the anchor.
+  Stream(Anchor& anchor, uint64_t anchor_sent, uint64_t anchor_read, bool strict)
+      : sender_(anchor, anchor_sent),
+        receiver_(anchor, anchor_read),
+        anchor_(anchor),
+        strict_(strict) {}
+  Stream(const Stream&) = delete;
+
+  // The program's calls. With `gather`, bytes for the link wait for flush() or a later write.
+  IoResult write(IoCursor& from, int flags, bool gather);
+  IoResult read(IoCursor& into, bool peek);
+  size_t available(size_t enough) { return receiver_.available(enough); }
+  uint32_t events(size_t low_water);
+  int shut_down(int how);
+  bool has_error() const { return error_ != 0; }
+  int take_error() { return std::exchange(error_, 0); }
+  void flush() { pump(); }
+  // The last descriptor is closed. The anchor must stay open until may_release().
+  void close(bool abortive);
+  bool may_release();
+  // The process is about to exit or exec. Wait for delivered().
+  void say_farewell(bool abortive);
+  void take_back_farewell();
+  bool delivered();
+
+  // Moves. A stream has one link in its life.
+  void attach(Link& link, Role role, const Secrets& secrets);
+  void start_proof();
+  // Moves both directions back to the anchor. With `refill`, the peer replays what is unread here.
+  void leave(ibwsd_reason reason, bool refill);
+  // Ends the link without waiting for the peer.
+  void close_link();
+  // Fails the connection at both ends.
+  void abort(int error, ibwsd_reason reason);
+
+  // The link's events.
+  void on_data(size_t size, Stamp stamp);
+  void on_control(const Control& control);
+  void on_link_ready() { pump(); }
+  void on_link_closed(bool fault);
+  void on_anchor_ready();
+  void tick();
+
+  bool needs_tick() const;
+  // Nothing moves on until the link reports a completion.
+  bool waits_for_link() const { return link_ != nullptr && (congested_ || link_->backed_up()); }
+  // The poll events that may have come true since the last call.
+  uint32_t take_changes() { return std::exchange(changes_, 0); }
+  // What the peer did wrong, once; else null.
+  const char* take_violation() { return std::exchange(violation_, nullptr); }
+
+  bool has_link() const { return link_ != nullptr; }
+  bool was_attached() const { return was_attached_; }
+  bool offloaded() const { return sender_.on_link() && receiver_.on_link(); }
+  // A send that gave EAGAIN will go through in a moment, whatever the peer's program does.
+  bool briefly_held() const { return proof_ && proof_->holds_sends() && !strict_; }
+  // The kernel's socket alone now behaves as this stream would.
+  bool plain() const;
+  // Whether plain() can come true without either program's help.
+  bool may_become_plain() const;
+  // The peer has closed, all is read, and the anchor shows just that.
+  bool ended_as_anchor_did();
+  // Makes the anchor's state that of the stream, before the stream is dropped.
+  void hand_to_kernel();
+  bool shut() const { return read_shut_ || sender_.finished(); }
+  ibwsd_reason reason() const { return reason_; }
+  const Sender& sender() const { return sender_; }
+  const Receiver& receiver() const { return receiver_; }
+
+  // The state that is left once there is no link, for another process to go on from.
+  template <typename Codec>
+  void fields(Codec& codec) {
+    codec(was_attached_, read_shut_, peer_closed_, reset_, error_, reason_);
+    sender_.fields(codec);
+    receiver_.fields(codec);
+  }
+
+ private:
+  IoResult write_to_link(IoCursor& from, bool gather);
+  IoResult write_elsewhere(IoCursor& from, int flags);
+  IoResult end_of_input(IoResult result);
+  void pump();
+  void pump_records();
+  void send_ending(Control::Type type, bool reset);
+  void drain_anchor();
+  void follow_receiver();
+  const char* handle(const Control& control);
+  const char* on_ring(const Control& ring);
+  const char* on_want_room(const Control& want);
+  const char* on_leave(const Control& leave);
+  void on_peer_closed(const Control& close);
+  void violated(const char* what);
+  void reset_with(int error);
+  void tick_sender();
+  bool anchor_may_close();
+  bool holds_sends() const { return strict_ || briefly_held(); }
+
+  Sender sender_;
+  Receiver receiver_;
+  Anchor& anchor_;
+  Link* link_ = nullptr;
+  std::optional<Proof> proof_;  // Until the sender is on the link, or set-up is given up.
+  std::optional<Control> first_ring_;
+  Token move_secret_{};
+  uint32_t changes_ = 0;
+  uint64_t credit_sent_ = 0;
+
+  // What a Linux socket would hold.
+  bool strict_;
+  bool read_shut_ = false;
+  bool peer_closed_ = false;
+  bool reset_ = false;
+  int error_ = 0;
+
+  // Records that wait their turn behind the data.
+  bool congested_ = false;
+  bool quiet_due_ = false;
+  bool finish_due_ = false;
+  bool close_due_ = false;
+  bool farewell_due_ = false;
+  bool leave_due_ = false;
+
+  bool was_attached_ = false;
+  bool closed_ = false;
+  bool closed_abortively_ = false;
+  bool close_sent_ = false;
+  bool close_delivered_ = false;
+  bool leaving_ = false;
+  bool refill_ = false;
+  bool peer_left_ = false;
+  bool link_closing_ = false;
+  std::optional<Control> peer_farewell_;
+  ibwsd_reason reason_ = IBWSD_REASON_NONE;
+  const char* violation_ = nullptr;
+
+  uint64_t written_at_tick_ = 0;
+  uint64_t consumed_at_tick_ = 0;
+  bool growth_refused_ = false;
+  int stalled_ticks_ = 0;
+  int link_ticks_left_ = 0;
+  int token_ticks_left_ = 0;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,251 @@
+// The stream as the program sees it. stream_moves.cpp has what the peer and the link see.
+#include <sys/socket.h>
+
+#include "provider/stream/stream.hpp"
+
+namespace ibwsd {
+namespace {
+
+// Up to this size a ring grows as soon as it fills; past it, only for a reader that has stopped.
+constexpr size_t kFreelyGrownRing = 1 << 20;
+
+constexpr int kTicksBeforeUrgent = 50;
+
+}  // namespace
+
+IoResult Stream::write(IoCursor& from, int flags, bool gather) {
+  if (sender_.on_link() && !sender_.finished()) [[likely]] {
+    return write_to_link(from, gather);
+  }
+  return write_elsewhere(from, flags);
+}
+
+IoResult Stream::write_to_link(IoCursor& from, bool gather) {
+  IoResult total = 0;
+  while (from.remaining() > 0 && sender_.room() > 0) {
+    total += static_cast<IoResult>(sender_.accept(from));
+    quiet_due_ = true;
+    if (!gather) {
+      pump();
+    }
+  }
+  if (!sender_.writable()) [[unlikely]] {
+    pump();
+    if (sender_.capacity() < kFreelyGrownRing && !sender_.growing() && !growth_refused_) {
+      growth_refused_ = !sender_.ask_for_room(false);
+    }
+  }
+  return total > 0 || from.remaining() == 0 ? total : -EAGAIN;
+}
+
+IoResult Stream::write_elsewhere(IoCursor& from, int flags) {
+  if (error_ != 0) {
+    return -take_error();
+  }
+  if (reset_ || sender_.finished()) {
+    return -EPIPE;
+  }
+  const size_t size = from.remaining();
+  if (size == 0) {
+    return 0;
+  }
+  if (peer_closed_) {
+    // As on Linux, the first write succeeds, and the reset that it draws fails the next.
+    from.skip(size);
+    reset_with(EPIPE);
+    return static_cast<IoResult>(size);
+  }
+  if (holds_sends()) {
+    return -EAGAIN;
+  }
+  const IoResult sent = sender_.write_to_anchor(from, flags);
+  if (sent < 0 && sent != -EAGAIN && sent != -EFAULT) {
+    reset_with(0);
+  }
+  return sent;
+}
+
+IoResult Stream::read(IoCursor& into, bool peek) {
+  if (into.remaining() == 0) [[unlikely]] {
+    const IoResult next = receiver_.probe();
+    return next > 0 ? 0 : end_of_input(next);
+  }
+  const bool moving = !receiver_.on_ring();
+  const IoResult got = peek ? receiver_.peek(into) : receiver_.read(into);
+  if (moving) [[unlikely]] {
+    follow_receiver();
+  }
+  if (got <= 0) {
+    return end_of_input(got);
+  }
+  if (receiver_.consumed() - credit_sent_ >= receiver_.capacity() / 4) [[unlikely]] {
+    pump();
+  }
+  return got;
+}
+
+IoResult Stream::end_of_input(IoResult result) {
+  if (result == -EFAULT || (result == -EAGAIN && !reset_ && !read_shut_)) {
+    return result;
+  }
+  // EPIPE is the mark of a reset that came after the end, and reads still report that end.
+  return error_ != 0 && error_ != EPIPE ? -take_error() : 0;
+}
+
+uint32_t Stream::events(size_t low_water) {
+  bool readable = receiver_.unread_in_ring() >= low_water;
+  if (!receiver_.on_ring()) {
+    readable = low_water > 1 ? receiver_.available(low_water) >= low_water : receiver_.probe() > 0;
+    follow_receiver();
+  }
+  const bool input_shut = read_shut_ || reset_ || receiver_.ended();
+  const bool output_shut = reset_ || sender_.finished();
+
+  uint32_t events = (readable ? kReadable : 0) | (error_ != 0 ? POLLERR : 0);
+  if (input_shut) {
+    events |= kReadable | POLLRDHUP | (output_shut ? POLLHUP : 0);
+  }
+  if (output_shut || peer_closed_) {
+    events |= kWritable;
+  } else if (sender_.on_link()) {
+    events |= sender_.writable() ? kWritable : 0;
+  } else if (!strict_ && sender_.drained()) {
+    events |= anchor_.events() & (kWritable | POLLERR | POLLHUP);
+  }
+  return events;
+}
+
+int Stream::shut_down(int how) {
+  const bool was_over = reset_ || (sender_.finished() && receiver_.ended());
+  read_shut_ = read_shut_ || how != SHUT_WR;
+  changes_ = kAnyEvent;
+  if (how != SHUT_RD && !sender_.finished()) {
+    sender_.finish();
+    finish_due_ = sender_.on_link();
+    if (!sender_.on_link()) {
+      leave(IBWSD_REASON_CLOSING, false);
+      drain_anchor();
+    }
+    pump();
+  }
+  return was_over ? ENOTCONN : 0;
+}
+
+void Stream::close(bool abortive) {
+  closed_ = true;
+  closed_abortively_ = abortive || receiver_.probe() > 0;
+  if (sender_.on_link() && !leaving_) {
+    close_due_ = true;
+    sender_.finish();
+    link_ticks_left_ = static_cast<int>(std::chrono::seconds(1) / kTick);
+    pump();
+  } else if (closed_abortively_) {
+    leave(IBWSD_REASON_CLOSING, false);
+  } else {
+    shut_down(SHUT_WR);
+  }
+}
+
+bool Stream::may_release() {
+  if (close_delivered_ || peer_closed_ || (close_sent_ && link_ && link_->acknowledged())) {
+    return true;
+  }
+  if (sender_.on_link()) {
+    return false;
+  }
+  if (closed_abortively_ || receiver_.probe() > 0) {
+    anchor_.reset();
+    return true;
+  }
+  return reset_ || (sender_.drained() && anchor_may_close());
+}
+
+// A token or a header that reached a closed socket would draw a reset, and with it the kernel would
+// drop the bytes that it has yet to deliver for us.
+bool Stream::anchor_may_close() {
+  return receiver_.on_anchor_only() || receiver_.ended() || anchor_.unacknowledged() == 0;
+}
+
+void Stream::say_farewell(bool abortive) {
+  if (!sender_.on_link()) {
+    leave(IBWSD_REASON_CLOSING, false);
+  } else if (!closed_) {
+    farewell_due_ = true;
+    closed_abortively_ = abortive;
+    pump();
+  }
+}
+
+void Stream::take_back_farewell() {
+  if (sender_.on_link() && !std::exchange(farewell_due_, false)) {
+    link_->send({.type = Control::Type::kFarewell, .key = 1});
+  }
+}
+
+bool Stream::delivered() {
+  if (peer_closed_ || reset_ || close_delivered_) {
+    return true;
+  }
+  if (sender_.on_link()) {
+    return !leaving_ && !congested_ && link_->acknowledged();
+  }
+  return sender_.drained() && anchor_may_close();
+}
+
+void Stream::pump() {
+  if (link_ == nullptr) {
+    return;
+  }
+  if (sender_.unposted() > 0 && sender_.post(Stamp::of(receiver_.consumed()))) {
+    credit_sent_ = receiver_.consumed();
+  }
+  congested_ = sender_.unposted() > 0;
+  const uint64_t credit = receiver_.consumed() - credit_sent_;
+  if (credit > 0 && credit >= receiver_.capacity() / 4) [[unlikely]] {
+    if (link_->write({}, 0, {}, 0, Stamp::of(receiver_.consumed()))) {
+      credit_sent_ = receiver_.consumed();
+    } else {
+      congested_ = true;
+    }
+  }
+  if (finish_due_ || close_due_ || farewell_due_ || leaving_) [[unlikely]] {
+    pump_records();
+  }
+}
+
+void Stream::tick_sender() {
+  const bool idle = std::exchange(written_at_tick_, sender_.written()) == sender_.written();
+  const bool unread = std::exchange(consumed_at_tick_, sender_.consumed()) == sender_.consumed();
+  if (quiet_due_ && idle && !congested_ &&
+      link_->write({}, 0, {}, 0, Stamp::of(receiver_.consumed(), true))) {
+    quiet_due_ = false;
+    credit_sent_ = receiver_.consumed();
+  }
+
+  const bool stalled = unread && !sender_.writable() && sender_.capacity() < kLargestRing;
+  stalled_ticks_ = stalled ? stalled_ticks_ + 1 : 0;
+  if (stalled_ticks_ == 1 && !sender_.growing() && !growth_refused_) {
+    growth_refused_ = !sender_.ask_for_room(false);
+  } else if (stalled_ticks_ == kTicksBeforeUrgent && !sender_.ask_for_room(true)) {
+    // The program may rely on the room that the kernel would give it.
+    leave(IBWSD_REASON_NO_RESOURCES, false);
+  }
+}
+
+bool Stream::needs_tick() const {
+  if (sender_.on_link()) {
+    if (quiet_due_ && !(congested_ && written_at_tick_ == sender_.written())) [[likely]] {
+      return true;
+    }
+    if (!sender_.writable() && sender_.capacity() < kLargestRing &&
+        stalled_ticks_ < kTicksBeforeUrgent) {
+      return true;
+    }
+  }
+  // No event tells when the anchor's last bytes are acknowledged.
+  const bool awaits_anchor = closed_ && sender_.drained();
+  return link_ticks_left_ > 0 || token_ticks_left_ > 0 || awaits_anchor ||
+         (proof_ && proof_->needs_tick());
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,383 @@
+// The stream as the peer and the link see it. stream_io.cpp has what the program sees.
+#include <sys/socket.h>
+
+#include <bit>
+
+#include "provider/stream/stream.hpp"
+
+namespace ibwsd {
+namespace {
+
+using Type = Control::Type;
+
+bool is_ring_size(uint64_t size) {
+  return std::has_single_bit(size) && size >= kSmallestRing && size <= kLargestRing;
+}
+
+}  // namespace
+
+void Stream::attach(Link& link, Role role, const Secrets& secrets) {
+  link_ = &link;
+  was_attached_ = true;
+  move_secret_ = secrets.move_secret;
+  proof_.emplace(role, secrets, link, sender_, receiver_);
+}
+
+void Stream::start_proof() {
+  if (proof_) {
+    proof_->start();
+  }
+}
+
+void Stream::leave(ibwsd_reason reason, bool refill) {
+  if (refill) {
+    refill_ = true;
+    receiver_.prefer_anchor();
+    receiver_.advance();
+  }
+  if (link_ == nullptr || leaving_ || (closed_ && sender_.on_link())) {
+    return;
+  }
+  leaving_ = true;
+  leave_due_ = true;
+  reason_ = reason;
+  proof_.reset();
+  changes_ |= sender_.on_link() ? 0 : kWritable;
+  link_ticks_left_ = static_cast<int>(std::chrono::milliseconds(200) / kTick);
+  pump();
+}
+
+void Stream::abort(int error, ibwsd_reason reason) {
+  reason_ = reason;
+  reset_with(error);
+  anchor_.reset();
+}
+
+void Stream::reset_with(int error) {
+  if (!std::exchange(reset_, true)) {
+    error_ = error;
+    changes_ = kAnyEvent;
+  }
+  proof_.reset();
+  sender_.abandon();
+  close_link();
+}
+
+void Stream::close_link() {
+  link_ticks_left_ = 0;
+  if (link_ != nullptr && !std::exchange(link_closing_, true)) {
+    link_->close();
+  }
+}
+
+void Stream::pump_records() {
+  if (sender_.unposted() > 0) {
+    return;
+  }
+  if (std::exchange(finish_due_, false)) {
+    link_->send({.type = Type::kFinish, .offset = sender_.written()});
+  }
+  if (std::exchange(farewell_due_, false)) {
+    send_ending(Type::kFarewell, closed_abortively_ || receiver_.probe() > 0);
+  }
+  if (std::exchange(close_due_, false)) {
+    send_ending(Type::kClose, closed_abortively_);
+    close_sent_ = true;
+  }
+  if (std::exchange(leave_due_, false)) {
+    link_->send({.type = Type::kLeave,
+                 .offset = sender_.anchor_length(),
+                 .value = refill_ ? receiver_.consumed() : receiver_.received()});
+  }
+  if (leaving_ && peer_left_ && link_->acknowledged()) {
+    close_link();
+  }
+}
+
+void Stream::send_ending(Type type, bool reset) {
+  quiet_due_ = false;
+  link_->send(
+      {.type = type, .flag = reset, .offset = sender_.written(), .value = receiver_.consumed()});
+}
+
+void Stream::on_data(size_t size, Stamp stamp) {
+  if (reset_ || peer_closed_) [[unlikely]] {
+    return;
+  }
+  const bool was_writable = sender_.writable();
+  if (!sender_.take_credit(stamp.credit)) [[unlikely]] {
+    violated("credit for bytes that were never sent");
+    return;
+  }
+  changes_ |= sender_.writable() && !was_writable ? kWritable : 0;
+  if (!receiver_.on_data(size, stamp.quiet)) [[unlikely]] {
+    violated("data that the ring has no room for");
+    return;
+  }
+  if (size > 0) {
+    changes_ |= kReadable;
+    peer_farewell_.reset();
+    if (read_shut_ && sender_.finished() && !closed_ && sender_.on_link()) [[unlikely]] {
+      send_ending(Type::kClose, true);
+      reset_with(ECONNRESET);
+    }
+  }
+}
+
+void Stream::on_control(const Control& control) {
+  if (reset_ || peer_closed_) {
+    return;
+  }
+  if (const char* violation = handle(control)) {
+    violated(violation);
+  }
+}
+
+// A peer that has not proved itself may be anybody, and must not be able to hurt the connection.
+// Nor has a link that never carried data put any at risk.
+void Stream::violated(const char* what) {
+  if (link_closing_) {
+    return;
+  }
+  violation_ = what;
+  if (receiver_.on_link()) {
+    abort(ECONNRESET, IBWSD_REASON_LINK_FAILED);
+  } else {
+    reason_ = IBWSD_REASON_PROOF_FAILED;
+    proof_.reset();
+    close_link();
+  }
+}
+
+const char* Stream::handle(const Control& control) {
+  switch (control.type) {
+    case Type::kPropose:
+      if (proof_ && !proof_->on_propose(control)) {
+        return "a proposal out of turn";
+      }
+      return nullptr;
+    case Type::kExpecting:
+      if (proof_ && !proof_->on_expecting(control)) {
+        return "an answer to no proposal";
+      }
+      changes_ |= kWritable;
+      drain_anchor();
+      return nullptr;
+    case Type::kRing:
+      return on_ring(control);
+    case Type::kOpen:
+      if (!receiver_.on_open(control)) {
+        close_link();
+      }
+      return nullptr;
+    case Type::kWantRoom:
+      return on_want_room(control);
+    case Type::kSwitch:
+      return receiver_.on_switch() ? nullptr : "a switch to a ring that was not offered";
+    case Type::kFinish:
+      changes_ = kAnyEvent;
+      return receiver_.on_end(control.offset) ? nullptr : "an end at the wrong offset";
+    case Type::kClose:
+    case Type::kFarewell:
+      if (!receiver_.on_link() || (control.key == 0 && control.offset != receiver_.received())) {
+        return "a close at the wrong offset";
+      }
+      if (control.type == Type::kClose) {
+        on_peer_closed(control);
+      } else {
+        peer_farewell_ = control.key == 0 ? std::optional(control) : std::nullopt;
+      }
+      return nullptr;
+    case Type::kLeave:
+      return on_leave(control);
+  }
+  return "an unknown record";
+}
+
+const char* Stream::on_ring(const Control& ring) {
+  if (!is_ring_size(ring.value)) {
+    return "a ring of an illegal size";
+  }
+  if (sender_.on_link()) {
+    if (!sender_.switch_ring(ring)) {
+      return "a ring that was not asked for";
+    }
+    stalled_ticks_ = 0;
+    changes_ |= kWritable;
+    return nullptr;
+  }
+  if (!proof_) {
+    return nullptr;
+  }
+  if (!proof_->token_written()) {
+    return "a ring before the proof";
+  }
+  first_ring_ = ring;
+  follow_receiver();
+  return nullptr;
+}
+
+const char* Stream::on_want_room(const Control& want) {
+  if (!receiver_.on_link() || !is_ring_size(want.value)) {
+    return "a request for a ring of an illegal size";
+  }
+  // An urgent request may repeat one that has been granted.
+  if (!receiver_.offering() && want.value > receiver_.capacity() &&
+      !receiver_.offer_ring(*link_, want.value, move_secret_) && want.flag) {
+    leave(IBWSD_REASON_NO_RESOURCES, false);
+  }
+  return nullptr;
+}
+
+const char* Stream::on_leave(const Control& leave_record) {
+  if (!sender_.skip_replay_to(leave_record.value)) {
+    return "a replay from an offset that was never sent";
+  }
+  peer_left_ = true;
+  peer_farewell_.reset();
+  receiver_.expect_nothing_from(leave_record.offset);
+  changes_ |= receiver_.on_ring() ? 0 : kReadable;
+  leave(IBWSD_REASON_PEER_LEFT, false);
+  pump();
+  return nullptr;
+}
+
+void Stream::on_peer_closed(const Control& close) {
+  const bool had_end = receiver_.has_end();
+  peer_closed_ = true;
+  reason_ = IBWSD_REASON_CLOSING;
+  changes_ = kAnyEvent;
+  receiver_.on_end(close.offset);
+  proof_.reset();
+  if (close.flag || close.value < sender_.written()) {
+    // The link stays until the peer ends it, so that the peer gets its acknowledgement.
+    reset_ = true;
+    error_ = close.flag && !had_end ? ECONNRESET : EPIPE;
+  }
+  sender_.abandon();
+}
+
+void Stream::follow_receiver() {
+  receiver_.advance();
+  if (proof_ && proof_->check() &&
+      !receiver_.offer_ring(*link_, link_->first_ring_size(), move_secret_)) {
+    leave(IBWSD_REASON_NO_RESOURCES, false);
+  }
+  // No byte goes to a peer that has not proved itself, even if its ring is known.
+  if (proof_ && proof_->peer_proven() && first_ring_) {
+    if (sender_.open(*link_, *first_ring_)) {
+      proof_.reset();
+      changes_ |= kWritable;
+    } else {
+      leave(IBWSD_REASON_NO_RESOURCES, false);
+    }
+  }
+  if (const int failure = receiver_.failure(); failure == EPROTO && !reset_) {
+    violation_ = "a replay with a wrong header";
+    abort(ECONNRESET, IBWSD_REASON_LINK_FAILED);
+  } else if (failure != 0) {
+    reset_with(failure);
+  } else if (receiver_.peer_vanished() && !std::exchange(peer_closed_, true)) {
+    sender_.abandon();
+    changes_ = kAnyEvent;
+  }
+}
+
+void Stream::drain_anchor() {
+  if (reset_ || peer_closed_) {
+    return;
+  }
+  if (const int error = sender_.drain(); error != 0) {
+    // If the peer is gone, it was our own header that drew this reset.
+    follow_receiver();
+    if (!peer_closed_) {
+      reset_with(error);
+    }
+  }
+}
+
+void Stream::on_link_closed(bool fault) {
+  using Parting = Receiver::Parting;
+  close_delivered_ = close_sent_ && link_->acknowledged();
+  if (peer_farewell_ && !fault && !leaving_ && !peer_closed_ && !reset_) {
+    on_peer_closed(*peer_farewell_);
+  }
+  Parting parting = leaving_ ? Parting::kAgreed : Parting::kUnexplained;
+  if (peer_closed_ || reset_) {
+    parting = Parting::kFinal;
+  } else if (fault) {
+    parting = Parting::kFault;
+  }
+  if (reason_ == IBWSD_REASON_NONE) {
+    reason_ = fault ? IBWSD_REASON_LINK_FAILED : IBWSD_REASON_PEER_LEFT;
+  }
+
+  proof_.reset();
+  link_closing_ = true;
+  link_ticks_left_ = 0;
+  token_ticks_left_ = receiver_.expecting() ? static_cast<int>(std::chrono::seconds(1) / kTick) : 0;
+  receiver_.on_link_closed(parting);
+  follow_receiver();
+  if (close_delivered_) {
+    sender_.abandon();
+  } else if (strict_ && sender_.on_link() && (fault || sender_.needs_replay())) {
+    abort(fault ? ETIMEDOUT : ECONNRESET, reason_);
+  }
+  sender_.return_to_anchor();
+  link_ = nullptr;
+  drain_anchor();
+  changes_ = kAnyEvent;
+}
+
+void Stream::on_anchor_ready() {
+  if (link_ != nullptr && receiver_.anchor_spoke()) {
+    close_link();
+  }
+  changes_ |=
+      (receiver_.on_ring() ? 0 : kReadable | POLLRDHUP) | (sender_.on_link() ? 0 : kWritable);
+  follow_receiver();
+  drain_anchor();
+}
+
+void Stream::tick() {
+  pump();
+  if (sender_.on_link()) {
+    tick_sender();
+  }
+  if (proof_) {
+    const bool held = proof_->holds_sends();
+    proof_->tick();
+    changes_ |= held && !proof_->holds_sends() ? kWritable : 0;
+    follow_receiver();
+  }
+  if (link_ticks_left_ > 0 && --link_ticks_left_ == 0) {
+    close_link();
+  }
+  if (token_ticks_left_ > 0 && --token_ticks_left_ == 0) {
+    receiver_.doubt_token();
+    changes_ |= kReadable;
+  }
+}
+
+bool Stream::plain() const {
+  return link_ == nullptr && !reset_ && !peer_closed_ && sender_.drained() &&
+         receiver_.on_anchor_only();
+}
+
+bool Stream::may_become_plain() const {
+  return !reset_ && !peer_closed_ && receiver_.may_reach_anchor();
+}
+
+bool Stream::ended_as_anchor_did() {
+  return peer_closed_ && !reset_ && receiver_.probe() == 0 && anchor_.unread() == 0 &&
+         (anchor_.events() & POLLRDHUP) != 0;
+}
+
+void Stream::hand_to_kernel() {
+  sender_.drain();
+  if (read_shut_) {
+    anchor_.shut_down(SHUT_RD);
+  }
+}
+
+}  // namespace ibwsd

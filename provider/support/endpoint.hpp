@@ -1,0 +1,36 @@
+#pragma once
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <compare>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace ibwsd {
+
+// An IP address and port. IPv4-mapped IPv6 addresses count as the IPv4 ones they are on the wire.
+struct Endpoint {
+  sa_family_t family = AF_UNSPEC;
+  uint16_t port = 0;
+  std::array<uint8_t, 16> address{};
+  uint32_t scope = 0;
+
+  static std::optional<Endpoint> from(const sockaddr_storage& storage);
+  static std::optional<Endpoint> local_of(int socket);
+  static std::optional<Endpoint> peer_of(int socket);
+
+  sockaddr_storage to_sockaddr() const;
+  Endpoint with_port(uint16_t other) const { return {family, other, address, scope}; }
+  std::string text() const;
+
+  auto operator<=>(const Endpoint&) const = default;
+};
+
+inline sockaddr* as_sockaddr(sockaddr_storage& storage) {
+  return reinterpret_cast<sockaddr*>(&storage);
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,175 @@
+#include "provider/support/event_loop.hpp"
+
+#include <pthread.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <csignal>
+#include <cstring>
+
+#include "provider/support/log.hpp"
+#include "provider/support/thread_state.hpp"
+
+namespace ibwsd {
+namespace {
+
+constexpr uint64_t kDoorbell = 0;
+
+void apply_affinity() {
+  const auto& mask = settings().service_cpus;
+  if (std::all_of(mask.begin(), mask.end(), [](uint64_t word) { return word == 0; })) {
+    return;
+  }
+  cpu_set_t cpus{};
+  static_assert(sizeof cpus == sizeof mask);
+  std::memcpy(&cpus, mask.data(), sizeof cpus);
+  if (sched_setaffinity(0, sizeof cpus, &cpus) != 0) {
+    log_always(Level::kWarning,
+               "IBWSD_POLL_THREAD_AFFINITY_MASK names no CPU that this process may use");
+  }
+}
+
+}  // namespace
+
+Result<std::unique_ptr<EventLoop::Watch>> EventLoop::Watch::start(EventLoop& loop, int fd,
+                                                                  uint32_t events, Task handler) {
+  std::unique_ptr<Watch> watch(new Watch(loop, fd, events));
+  {
+    const Guard guard(loop.inbox_);
+    watch->id_ = ++loop.last_watch_;
+    loop.handlers_.emplace(watch->id_, std::make_shared<Task>(std::move(handler)));
+  }
+  epoll_event event{.events = events, .data = {.u64 = watch->id_}};
+  if (epoll_ctl(loop.epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) {
+    return system_error("watching a descriptor", errno);
+  }
+  return watch;
+}
+
+EventLoop::Watch::~Watch() {
+  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr);
+  const Guard guard(loop_.inbox_);
+  loop_.handlers_.erase(id_);
+}
+
+void EventLoop::Watch::mute(bool muted) {
+  epoll_event event{.events = muted ? 0 : events_, .data = {.u64 = id_}};
+  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_MOD, fd_, &event);
+}
+
+void EventLoop::Timer::set(Duration delay, Task task) {
+  cancel();
+  key_ = {Clock::now() + delay, ++loop_.last_timer_};
+  loop_.timers_.emplace(key_, std::move(task));
+}
+
+Status EventLoop::open() {
+  epoll_ = PrivateFd(epoll_create1(EPOLL_CLOEXEC));
+  doorbell_ = PrivateFd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  // Edge-triggered, so that the counter need never be read.
+  epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.u64 = kDoorbell}};
+  if (!epoll_ || !doorbell_ ||
+      epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, doorbell_.get(), &event) != 0) {
+    return system_error("opening the service thread's descriptors", errno);
+  }
+  return kOk;
+}
+
+Status EventLoop::start() {
+  sigset_t all{};
+  sigset_t before{};
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread{};
+  const int failure = pthread_create(
+      &thread, nullptr,
+      [](void* loop) -> void* {
+        static_cast<EventLoop*>(loop)->run();
+        return nullptr;
+      },
+      this);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (failure != 0) {
+    return system_error("starting the service thread", failure);
+  }
+  pthread_detach(thread);
+  return kOk;
+}
+
+void EventLoop::post(Task task) {
+  Lock lock(inbox_);
+  posted_.push_back(std::move(task));
+  const bool first = posted_.size() == 1;
+  lock.unlock();
+  if (first) {
+    eventfd_write(doorbell_.get(), 1);
+  }
+}
+
+void EventLoop::post_after(Duration delay, Task task) {
+  post([this, when = Clock::now() + delay, task = std::move(task)] {
+    timers_.emplace(std::pair(when, ++last_timer_), task);
+  });
+}
+
+void EventLoop::run() {
+  this_thread.inside = true;
+  pthread_setname_np(pthread_self(), "ibwsd");
+  apply_affinity();
+  for (;;) {
+    try {
+      run_once();
+    } catch (const std::bad_alloc&) {
+      // The step that failed is given up; its own timer ends what it belonged to.
+    }
+  }
+}
+
+void EventLoop::run_once() {
+  std::array<epoll_event, 64> events{};
+  const int count = epoll_wait(epoll_.get(), events.data(), events.size(), wait_time_ms());
+  const Guard guard(control_);
+  for (int i = 0; i < count; ++i) {
+    run_handler(events[i].data.u64);
+  }
+  run_posted();
+  run_timers();
+}
+
+int EventLoop::wait_time_ms() {
+  const Guard guard(control_);
+  if (timers_.empty()) {
+    return -1;
+  }
+  const Duration left =
+      std::min<Duration>(time_left(timers_.begin()->first.first), std::chrono::hours(1));
+  return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(left).count());
+}
+
+void EventLoop::run_handler(uint64_t id) {
+  Lock lock(inbox_);
+  const auto found = handlers_.find(id);
+  if (found != handlers_.end()) {
+    const std::shared_ptr<Task> handler = found->second;
+    lock.unlock();
+    (*handler)();
+  }
+}
+
+void EventLoop::run_posted() {
+  Lock lock(inbox_);
+  const std::vector<Task> tasks = std::exchange(posted_, {});
+  lock.unlock();
+  for (const Task& task : tasks) {
+    task();
+  }
+}
+
+void EventLoop::run_timers() {
+  const Deadline now = Clock::now();
+  while (!timers_.empty() && timers_.begin()->first.first <= now) {
+    timers_.extract(timers_.begin()).mapped()();
+  }
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "provider/support/clock.hpp"
+#include "provider/support/mutex.hpp"
+#include "provider/support/private_fd.hpp"
+#include "provider/support/result.hpp"
+
+namespace ibwsd {
+
+// The service thread. It runs until the process ends, with all signals blocked, and holds the
+// control lock while it runs a task, a timer or a descriptor's handler.
+class EventLoop {
+ public:
+  using Task = std::function<void()>;
+
+  // Runs its handler whenever a descriptor is ready. For any thread; a handler that is already
+  // running on the service thread finishes after the watch is gone.
+  class Watch {
+   public:
+    static Result<std::unique_ptr<Watch>> start(EventLoop& loop, int fd, uint32_t events,
+                                                Task handler);
+    Watch(const Watch&) = delete;
+    ~Watch();
+    void mute(bool muted);
+
+   private:
+    Watch(EventLoop& loop, int fd, uint32_t events) : loop_(loop), fd_(fd), events_(events) {}
+
+    EventLoop& loop_;
+    int fd_;
+    uint32_t events_;
+    uint64_t id_ = 0;
+  };
+
+  // For the service thread only.
+  class Timer {
+   public:
+    explicit Timer(EventLoop& loop) : loop_(loop) {}
+    Timer(const Timer&) = delete;
+    ~Timer() { cancel(); }
+    // Replaces what was set before.
+    void set(Duration delay, Task task);
+    void cancel() { loop_.timers_.erase(key_); }
+    bool pending() const { return loop_.timers_.contains(key_); }
+
+   private:
+    EventLoop& loop_;
+    std::pair<Deadline, uint64_t> key_;
+  };
+
+  // Watches may be added between the two.
+  Status open();
+  Status start();
+  // For any thread.
+  void post(Task task);
+  void post_after(Duration delay, Task task);
+  Mutex& control() { return control_; }
+
+ private:
+  void run();
+  void run_once();
+  int wait_time_ms();
+  void run_handler(uint64_t id);
+  void run_posted();
+  void run_timers();
+
+  Mutex control_;
+  PrivateFd epoll_;
+  PrivateFd doorbell_;
+  std::map<std::pair<Deadline, uint64_t>, Task> timers_;
+  uint64_t last_timer_ = 0;
+
+  Mutex inbox_;  // Guards the rest. Nothing is locked under it.
+  std::vector<Task> posted_;
+  std::unordered_map<uint64_t, std::shared_ptr<Task>> handlers_;
+  uint64_t last_watch_ = 0;
+};
+
+}  // namespace ibwsd

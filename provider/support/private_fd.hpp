@@ -1,0 +1,41 @@
+#pragma once
+
+#include <utility>
+
+namespace ibwsd {
+
+// Descriptors are tracked below this number, which is Linux's default ceiling.
+inline constexpr int kMaxDescriptors = 1 << 20;
+
+// Moves a descriptor that the library or rdma-core just opened away from the numbers the program
+// uses, and records it as private. Returns its new number. Passes a negative number through.
+int make_private(int fd);
+// For a private descriptor that is about to be closed.
+void forget_private(int fd);
+bool is_private(int fd);
+// The lowest private descriptor at or above `from`, or -1.
+int next_private(int from);
+
+// A descriptor of the library's own.
+class PrivateFd {
+ public:
+  PrivateFd() = default;
+  explicit PrivateFd(int fd) : fd_(make_private(fd)) {}
+  static PrivateFd duplicate(int fd);
+
+  PrivateFd(PrivateFd&& other) noexcept : fd_(other.release()) {}
+  PrivateFd& operator=(PrivateFd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~PrivateFd();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+  int release() { return std::exchange(fd_, -1); }
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,206 @@
+#include "provider/support/settings.hpp"
+
+#include <pthread.h>
+#include <strings.h>
+
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+#include <optional>
+
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+namespace {
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
+  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+}
+
+bool is_word(std::string_view text, std::string_view word) {
+  return text.size() == word.size() && strncasecmp(text.data(), word.data(), word.size()) == 0;
+}
+
+bool strip_hex_prefix(std::string_view& text) {
+  const bool hex = is_word(text.substr(0, 2), "0x");
+  text.remove_prefix(hex ? 2 : 0);
+  return hex;
+}
+
+std::optional<int64_t> whole_number(std::string_view text, int base) {
+  int64_t value = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, value, base);
+  return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(value) : std::nullopt;
+}
+
+template <bool Settings::*kField>
+struct Switch {
+  static std::string legal() { return "0 or 1 (also false/true, no/yes, off/on)"; }
+  static bool parse(std::string_view text, Settings& settings) {
+    constexpr std::array kWords{"0", "1", "false", "true", "no", "yes", "off", "on"};
+    for (size_t i = 0; i < kWords.size(); ++i) {
+      if (is_word(text, kWords[i])) {
+        settings.*kField = i % 2 == 1;
+        return true;
+      }
+    }
+    return false;
+  }
+};
+
+template <int Settings::*kField, int kLeast, int kMost>
+struct Number {
+  static std::string legal() { return std::to_string(kLeast) + " to " + std::to_string(kMost); }
+  static bool parse(std::string_view text, Settings& settings) {
+    text.remove_prefix(text.starts_with('+') && !text.starts_with("+-") ? 1 : 0);
+    const int base = strip_hex_prefix(text) ? 16 : 10;
+    const auto value = whole_number(text, base);
+    if (!value || *value < kLeast || *value > kMost) {
+      return false;
+    }
+    settings.*kField = static_cast<int>(*value);
+    return true;
+  }
+};
+
+template <std::chrono::microseconds Settings::*kField, int64_t kLeastMs, int64_t kMostMs>
+struct Time {
+  static std::string legal() {
+    return std::to_string(kLeastMs) + " to " + std::to_string(kMostMs) +
+           " ms (the unit may be given: us, ms or s)";
+  }
+  static bool parse(std::string_view text, Settings& settings) {
+    const size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
+    const std::string_view unit = trimmed(text.substr(digits));
+    const auto count = whole_number(text.substr(0, digits), 10);
+    int64_t microseconds_each = 1000;
+    if (is_word(unit, "us")) {
+      microseconds_each = 1;
+    } else if (is_word(unit, "s")) {
+      microseconds_each = 1'000'000;
+    } else if (!unit.empty() && !is_word(unit, "ms")) {
+      return false;
+    }
+    if (!count || *count > kMostMs * 1000 / microseconds_each ||
+        *count * microseconds_each < kLeastMs * 1000) {
+      return false;
+    }
+    settings.*kField = std::chrono::microseconds(*count * microseconds_each);
+    return true;
+  }
+};
+
+struct CpuMask {
+  static std::string legal() { return "a hexadecimal mask of up to 1024 CPUs, as for taskset"; }
+  static bool parse(std::string_view text, Settings& settings) {
+    strip_hex_prefix(text);
+    decltype(settings.service_cpus) mask{};
+    if (text.empty() || text.size() > mask.size() * 16) {
+      return false;
+    }
+    for (size_t i = 0; i < text.size(); ++i) {
+      const auto digit = whole_number(text.substr(text.size() - 1 - i, 1), 16);
+      if (!digit) {
+        return false;
+      }
+      mask[i / 16] |= static_cast<uint64_t>(*digit) << (4 * (i % 16));
+    }
+    settings.service_cpus = mask;
+    return true;
+  }
+};
+
+struct LogPath {
+  static std::string legal() { return "a path of up to 4095 bytes"; }
+  static bool parse(std::string_view text, Settings& settings) {
+    if (text.size() >= settings.log_file.size()) {
+      return false;
+    }
+    settings.log_file[text.copy(settings.log_file.data(), text.size())] = '\0';
+    return true;
+  }
+};
+
+template <typename Kind>
+constexpr SettingRow row(const char* name, const char* default_value, const char* help) {
+  return {name, default_value, help, Kind::legal, Kind::parse};
+}
+
+constexpr std::array kRows{
+    row<Switch<&Settings::use_apm>>(
+        "IBWSD_USE_APM", "0",
+        "Load an alternate path and fail over to it. Needed at both ends. `ibwsd run --apm`."),
+    row<Switch<&Settings::no_ipoib>>(
+        "IBWSD_NO_IPOIB", "0", "Fail instead of falling back to kernel TCP. `ibwsd run --strict`."),
+    row<Time<&Settings::offload_after, 0, 3'600'000>>(
+        "IBWSD_OFFLOAD_AFTER", "2",
+        "Set-up starts at a connection's first I/O past this age. 0: at connect."),
+    row<Number<&Settings::sa_retry, 0, 100>>("IBWSD_SA_RETRY", "4",
+                                             "Repeats of a path query that got no answer."),
+    row<Time<&Settings::sa_timeout, 1, 60'000>>("IBWSD_SA_TIMEOUT", "500",
+                                                "Wait for the answer to one path query."),
+    row<Number<&Settings::cm_retry, 4, 15>>(
+        "IBWSD_CM_RETRY", "4", "Connection requests sent, 2 s apart, before giving up."),
+    row<Number<&Settings::qp_retry, 0, 7>>("IBWSD_QP_RETRY", "6",
+                                           "Resends of a packet before its path counts as broken."),
+    row<Number<&Settings::pkt_life, -31, 31>>(
+        "IBWSD_PKT_LIFE", "0",
+        "Added to the path's packet lifetime; the sum is clamped to 0..31. Each step doubles or "
+        "halves the ack time-out, which is first capped at 14 (67 ms)."),
+    row<Number<&Settings::max_inline, 0, 1024>>(
+        "IBWSD_INLINE", "1024",
+        "Largest send, in bytes, that travels inside its work request. The queue pair's own limit "
+        "applies too."),
+    row<Number<&Settings::signal_every, 1, kSendQueueDepth / 2>>(
+        "IBWSD_SIGNAL_EVERY", "16", "Ask for a completion on every Nth send."),
+    row<Number<&Settings::poll, 0, 1'000'000'000>>(
+        "IBWSD_POLL", "500", "Most empty polls before a waiting thread sleeps. 0 never spins."),
+    row<CpuMask>("IBWSD_POLL_THREAD_AFFINITY_MASK", "0",
+                 "CPUs of the service thread. 0: those of the process."),
+    row<Number<&Settings::dbg_level, 0, 4>>(
+        "IBWSD_DBG_LEVEL", "1",
+        "What to log: 0 nothing, 1 errors, 2 warnings, 3 each connection's moves, 4 every step."),
+    row<Number<&Settings::dbg_flags, 0, 15>>(
+        "IBWSD_DBG_FLAGS", "15",
+        "Parts that log below the error level, summed: 1 sockets, 2 set-up, 4 devices and paths, "
+        "8 queue pairs."),
+    row<LogPath>("IBWSD_LOG_FILE", "", "Append the log to this file instead of standard error."),
+};
+
+}  // namespace
+
+std::span<const SettingRow> setting_rows() {
+  return kRows;
+}
+
+Settings read_settings(std::vector<BadSetting>& bad) {
+  Settings result{};
+  for (const SettingRow& setting : kRows) {
+    setting.parse(setting.default_value, result);
+    const char* given = secure_getenv(setting.name);
+    const std::string_view text = trimmed(given != nullptr ? given : "");
+    if (!text.empty() && !setting.parse(text, result)) {
+      const char* fallback = *setting.default_value != '\0' ? setting.default_value : "none";
+      bad.push_back({setting.name, std::string(setting.name) + "=" + std::string(text) +
+                                       " is not legal: expected " + setting.legal() +
+                                       "; using the default, " + fallback});
+    }
+  }
+  return result;
+}
+
+void load_settings() {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] {
+    std::vector<BadSetting> bad;
+    loaded_settings = read_settings(bad);
+    for (const BadSetting& setting : bad) {
+      log_always(Level::kWarning, setting.message);
+    }
+  });
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ibwsd {
+
+inline constexpr uint32_t kSendQueueDepth = 64;
+
+// Defaults come from the table in settings.cpp.
+struct Settings {
+  bool use_apm;
+  bool no_ipoib;
+  int sa_retry;
+  std::chrono::microseconds sa_timeout;
+  int cm_retry;
+  int qp_retry;
+  int pkt_life;
+  int max_inline;
+  int signal_every;
+  int poll;
+  std::array<uint64_t, 16> service_cpus;  // All zero: the process's own.
+  std::chrono::microseconds offload_after;
+  int dbg_level;
+  int dbg_flags;
+  std::array<char, 4096> log_file;
+};
+
+struct SettingRow {
+  const char* name;
+  const char* default_value;
+  const char* help;
+  std::string (*legal)();
+  // Leaves `settings` alone and returns false if the text is not legal.
+  bool (*parse)(std::string_view text, Settings& settings);
+};
+
+struct BadSetting {
+  const char* name;
+  std::string message;
+};
+
+std::span<const SettingRow> setting_rows();
+
+// Reads the environment. An empty variable counts as unset; a bad one gets its default.
+Settings read_settings(std::vector<BadSetting>& bad);
+
+// The process's settings. load_settings() fills them, once, and warns about the bad ones.
+inline constinit Settings loaded_settings{};
+inline const Settings& settings() {
+  return loaded_settings;
+}
+void load_settings();
+
+}  // namespace ibwsd

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace ibwsd {
+
+class Waiter;
+
+struct ThreadState {
+  // The thread runs library code, so the libc calls it makes are the library's own.
+  bool inside = false;
+  // A signal waits to be handled: a blocking call must come out.
+  std::atomic<bool> interrupted = false;
+  // Counts the thread's reads and waits, each of which ends a burst of sends.
+  uint32_t turns = 0;
+  Waiter* waiter = nullptr;
+};
+
+[[gnu::tls_model("initial-exec")]] inline constinit thread_local ThreadState this_thread;
+
+}  // namespace ibwsd
