@@ -1,0 +1,29 @@
+add_library(ibwsd-stream STATIC
+  stream/proof.cpp stream/receiver.cpp stream/records.cpp stream/sender.cpp stream/stream_io.cpp
+  stream/stream_moves.cpp)
+target_include_directories(ibwsd-stream PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+
+add_library(ibwsd-support STATIC
+  support/endpoint.cpp support/event_loop.cpp support/log.cpp support/mutex.cpp
+  support/private_fd.cpp support/result.cpp support/settings.cpp support/words.cpp)
+target_include_directories(ibwsd-support PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(ibwsd-support PUBLIC Threads::Threads)
+
+# rdma-core's headers only: its libraries are loaded on first need.
+add_library(ibwsd-provider STATIC
+  cm/acceptor.cpp cm/connector.cpp cm/door.cpp cm/engine.cpp cm/listener.cpp cm/lobby.cpp
+  cm/session.cpp cm/switchboard.cpp cm/wire.cpp
+  fabric/apm.cpp fabric/cm_channel.cpp fabric/device.cpp fabric/path.cpp fabric/path_resolver.cpp
+  fabric/rdma_api.cpp
+  link/completion_queue.cpp link/kernel_anchor.cpp link/memory_pool.cpp link/progress.cpp
+  link/rdma_link.cpp
+  socket/connection.cpp socket/connection_io.cpp socket/connection_parting.cpp
+  socket/connection_sharing.cpp socket/relay.cpp socket/services.cpp socket/share.cpp
+  socket/waiter.cpp)
+target_link_libraries(ibwsd-provider PUBLIC ibwsd-stream ibwsd-support ${CMAKE_DL_LIBS})
+
+# What a program links to call the public header. The preload, where present, answers in its place.
+add_library(ibwsd SHARED support/words.cpp support/without_preload.cpp)
+target_include_directories(ibwsd PUBLIC ${PROJECT_SOURCE_DIR}/include)
+set_target_properties(ibwsd PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+target_link_options(ibwsd PRIVATE LINKER:--as-needed)

@@ -1,0 +1,218 @@
+#include "provider/cm/connector.hpp"
+
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+namespace {
+
+constexpr int kResolveTimeoutMs = 2000;
+
+}  // namespace
+
+void Connector::start(Switchboard& board, const std::shared_ptr<Connection>& connection) {
+  if (board.session_of(*connection) != nullptr) {
+    return;
+  }
+  const auto self = std::make_shared<Connector>(board, connection);
+  board.add(*connection, self);
+  self->ends_ = connection->ends().value_or(Ends{});
+  self->rdma_port_ = self->ends_.peer.port;
+  self->review();
+  if (!self->ended_) {
+    self->resolve_address();
+  }
+}
+
+void Connector::resolve_address() {
+  auto id = board_.channel().create_id([this](const CmEvent& event) { on_event(event); });
+  if (!id) {
+    end(IBWSD_REASON_NO_RESOURCES, id.error().message);
+    return;
+  }
+  id_ = std::move(*id);
+  // The source is named, since the peer takes set-up only from the TCP connection's address.
+  sockaddr_storage source = ends_.local.with_port(0).to_sockaddr();
+  sockaddr_storage destination = ends_.peer.with_port(rdma_port_).to_sockaddr();
+  if (rdma.rdma_resolve_addr(id_->get(), as_sockaddr(source), as_sockaddr(destination),
+                             kResolveTimeoutMs) != 0) {
+    end(IBWSD_REASON_NO_ROUTE, system_error("rdma_resolve_addr", errno).message);
+  }
+}
+
+void Connector::on_event(const CmEvent& event) {
+  log(Level::kDebug, Part::kSetup, ends_.local.text(), " > ", ends_.peer.text(), ": ",
+      event.text());
+  switch (event.type) {
+    case RDMA_CM_EVENT_ADDR_RESOLVED:
+      return on_address_resolved();
+    case RDMA_CM_EVENT_ADDR_ERROR:
+    case RDMA_CM_EVENT_ROUTE_ERROR:
+      return end(IBWSD_REASON_NO_ROUTE, event.text());
+    case RDMA_CM_EVENT_ROUTE_RESOLVED:
+      return on_route_resolved();
+    case RDMA_CM_EVENT_CONNECT_RESPONSE:
+      return on_reply(event);
+    case RDMA_CM_EVENT_REJECTED:
+      return established_ ? on_cm_failure(event) : on_rejected(event);
+    default:
+      return on_cm_failure(event);
+  }
+}
+
+void Connector::on_address_resolved() {
+  const auto adapter = board_.adapter_of(*id_);
+  if (!adapter) {
+    end(IBWSD_REASON_NO_RESOURCES, adapter.error().message);
+    return;
+  }
+  adapter_ = *adapter;
+  route_.port = id_->get()->port_num;
+  if (!adapter_->device->port(route_.port).infiniband) {
+    // RoCE has no subnet administrator: the kernel makes the path up from the IP route.
+    if (rdma.rdma_resolve_route(id_->get(), kResolveTimeoutMs) != 0) {
+      end(IBWSD_REASON_NO_ROUTE, system_error("rdma_resolve_route", errno).message);
+    }
+    return;
+  }
+  query_ = board_.resolver().resolve(id_->path(), [this](const Result<Path>& path) {
+    if (!path) {
+      end(IBWSD_REASON_SA_FAILED, path.error().message);
+    } else if (const Status set = id_->set_path(*path); !set) {
+      end(IBWSD_REASON_NO_ROUTE, set.error().message);
+    }
+  });
+}
+
+void Connector::on_route_resolved() {
+  route_.path = id_->path();
+  route_.path.mtu = std::min(route_.path.mtu, adapter_->device->best_mtu());
+  connection_->on_path_found();
+  request_ = {
+      .client_port = ends_.local.port, .server_port = ends_.peer.port, .mtu = route_.path.mtu};
+  if (settings().use_apm) {
+    find_alternate();
+  } else {
+    send_request();
+  }
+}
+
+// Nothing that goes wrong here is an error: the connection just has no alternate.
+void Connector::find_alternate() {
+  const Device& device = *adapter_->device;
+  request_.failover = Request::Failover::kNoPath;
+  other_port_ = device.sibling_of(route_.port);
+  const Port other = other_port_ ? device.port(*other_port_) : Port{};
+  if (!other.active) {
+    send_request();
+    return;
+  }
+  request_.failover = Request::Failover::kPortOnly;
+  request_.alternate = {
+      .local = other.gid,
+      .remote = {other.gid.prefix, board_.resolver().sibling_of(route_.path.remote.guid)},
+      .pkey = route_.path.pkey};
+  query_ = board_.resolver().resolve(request_.alternate, [this](const Result<Path>& path) {
+    if (path && usable_alternate(*adapter_->device, *other_port_, *path, route_.path)) {
+      request_.failover = Request::Failover::kOffered;
+      request_.alternate = *path;
+    }
+    send_request();
+  });
+}
+
+void Connector::send_request() {
+  if (!create_link()) {
+    return;
+  }
+  const std::vector<std::byte> data = encode(request_);
+  rdma_conn_param how = parameters(data);
+  if (rdma.rdma_connect(id_->get(), &how) != 0) {
+    end(IBWSD_REASON_NO_RESOURCES, system_error("rdma_connect", errno).message);
+    return;
+  }
+  // The kernel would wait a minute.
+  timer_.set(kRequestTimeout, [this] {
+    board_.resolver().forget(route_.path);
+    try_again({}, IBWSD_REASON_SETUP_TIMED_OUT, concat(attempts_ + 1, " requests"));
+  });
+}
+
+void Connector::try_again(Duration delay, ibwsd_reason reason, const std::string& detail) {
+  id_.reset();
+  drop_link();
+  if (++attempts_ >= settings().cm_retry) {
+    end(reason, detail);
+    return;
+  }
+  rdma_port_ = ends_.peer.port;
+  timer_.set(delay, [this] { resolve_address(); });
+}
+
+void Connector::on_rejected(const CmEvent& event) {
+  constexpr int kRejectedByProgram = 28;
+  const auto rejection = decode_rejection(event.private_data);
+  const Duration pause = std::chrono::milliseconds(20) * (1 << 2 * std::min(attempts_, 3));
+  if (event.status != kRejectedByProgram || (!rejection && rejection.error().code == ENOMSG)) {
+    if (rdma_port_ != ends_.peer.port) {
+      return try_again(pause, IBWSD_REASON_PEER_REFUSED,
+                       "the process that held the socket is gone");
+    }
+    return end(IBWSD_REASON_PLAIN_PEER, "");
+  }
+  if (!rejection) {
+    return end(IBWSD_REASON_PEER_REFUSED, rejection.error().message);
+  }
+  switch (rejection->cause) {
+    case Rejection::Cause::kDeclined:
+      return end(IBWSD_REASON_PEER_REFUSED, ibwsd_reason_text(rejection->detail));
+    case Rejection::Cause::kVersion:
+      return end(IBWSD_REASON_PEER_REFUSED, concat("it speaks version ", rejection->detail));
+    case Rejection::Cause::kDuplicate:
+    case Rejection::Cause::kStale:
+      return try_again(pause, IBWSD_REASON_PEER_REFUSED, "it has another link for the connection");
+    case Rejection::Cause::kFull:
+      return try_again(pause, IBWSD_REASON_PEER_REFUSED, "its queue of requests is full");
+    case Rejection::Cause::kRedirect:
+      // Following the door's redirect is part of the same attempt.
+      attempts_ -= rdma_port_ == ends_.peer.port && rejection->detail != rdma_port_ ? 1 : 0;
+      try_again({}, IBWSD_REASON_PEER_REFUSED, "it redirects without end");
+      rdma_port_ = rejection->detail;
+      return;
+  }
+}
+
+std::optional<Route> Connector::take_failover_answer(const Reply& reply) {
+  if (!settings().use_apm) {
+    return std::nullopt;
+  }
+  apm_state_ = reply.failover == Reply::Failover::kOff ? IBWSD_APM_REFUSED : IBWSD_APM_NO_PATH;
+  if (reply.alternate.local.guid != Guid{}) {
+    board_.resolver().learn_sibling(route_.path.remote.guid, reply.alternate.local.guid);
+  }
+  if (reply.failover != Reply::Failover::kAccepted || !other_port_) {
+    return std::nullopt;
+  }
+  return usable_alternate(*adapter_->device, *other_port_, reply.alternate.reversed(), route_.path);
+}
+
+void Connector::on_reply(const CmEvent& event) {
+  const auto reply = decode_reply(event.private_data);
+  if (!reply) {
+    end(reply.error().code == ENOMSG ? IBWSD_REASON_PLAIN_PEER : IBWSD_REASON_PEER_REFUSED,
+        reply.error().message);
+    return;
+  }
+  route_.path.mtu = std::min(route_.path.mtu, reply->mtu);
+  const std::optional<Route> alternate = take_failover_answer(*reply);
+  if (!attach({random_token(), reply->challenge, random_token()}) || !make_ready(alternate)) {
+    return;
+  }
+  if (rdma.rdma_establish(id_->get()) != 0) {
+    end(IBWSD_REASON_LINK_FAILED, system_error("rdma_establish", errno).message);
+    return;
+  }
+  connection_->start_proof();
+  on_established();
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,165 @@
+#include "provider/cm/engine.hpp"
+
+#include <unistd.h>
+
+#include "provider/cm/connector.hpp"
+#include "provider/cm/listener.hpp"
+
+namespace ibwsd {
+namespace {
+
+constinit Mutex start_mutex;
+constinit Error* last_failure = nullptr;
+constinit Deadline next_try{};
+// Parents' engines, kept reachable for leak checkers.
+constinit std::vector<Engine*>* inherited = nullptr;
+
+class EngineOffloader final : public Offloader {
+ public:
+  Result<Services*> services() override {
+    const auto engine = Engine::get();
+    return engine ? Result<Services*>(&(*engine)->services()) : engine.error();
+  }
+
+  void connect(std::shared_ptr<Connection> connection) override {
+    post([connection = std::move(connection)](Engine& engine) {
+      Connector::start(engine.board(), connection);
+    });
+  }
+
+  bool hold_door(Listener& listener) override { return listener.hold_door(); }
+
+  void expect(const Ends& ends, std::weak_ptr<Connection> connection) override {
+    Engine::running()->lobby().expect(ends, std::move(connection));
+  }
+
+  void claim(const Listener& listener, const Ends& ends) override {
+    post([address = listener.address(), ends](Engine& engine) {
+      engine.lobby().claim(address, ends);
+    });
+  }
+
+  void forget(const Ends& ends, const Connection& connection) override {
+    if (Engine* engine = Engine::running()) {
+      engine->lobby().forget(ends, connection);
+    }
+  }
+
+  void review(std::shared_ptr<Connection> connection) override {
+    post([connection = std::move(connection)](Engine& engine) {
+      if (Session* session = engine.board().session_of(*connection)) {
+        session->review();
+      }
+    });
+  }
+
+ private:
+  static void post(std::function<void(Engine&)> task) {
+    if (Engine* engine = Engine::running()) {
+      engine->loop().post([engine, task = std::move(task)] { task(*engine); });
+    }
+  }
+};
+
+constinit EngineOffloader engine_offloader;
+
+}  // namespace
+
+Offloader& Engine::offloader() {
+  return engine_offloader;
+}
+
+Result<Engine*> Engine::get() {
+  if (Engine* engine = running()) {
+    return engine;
+  }
+  const Guard guard(start_mutex);
+  if (Engine* engine = running()) {
+    return engine;
+  }
+  // A device may appear later, but looking for one is too slow to do for every connection.
+  if (last_failure != nullptr && Clock::now() < next_try) {
+    return *last_failure;
+  }
+  auto engine = start();
+  if (!engine) {
+    delete std::exchange(last_failure, new Error(engine.error()));
+    next_try = Clock::now() + std::chrono::seconds(10);
+  }
+  return engine;
+}
+
+Result<Engine*> Engine::start() {
+  if (const Status loaded = load_rdma(); !loaded) {
+    return loaded.error();
+  }
+  auto engine = std::make_unique<Engine>();
+  if (const Status opened = engine->loop_.open(); !opened) {
+    return opened.error();
+  }
+  auto channel = CmChannel::open(engine->loop_);
+  if (!channel) {
+    return Error{ENODEV, channel.error().message};
+  }
+  engine->channel_ = std::move(*channel);
+  engine->board_.emplace(engine->loop_, *engine->channel_);
+  engine->lobby_.emplace(*engine->board_);
+  if (const Status started = engine->services_.start(); !started) {
+    return started.error();
+  }
+  if (const Status started = engine->loop_.start(); !started) {
+    return started.error();
+  }
+  running_ = engine.get();
+  return engine.release();
+}
+
+bool Engine::describe(Connection& connection, ibwsd_info& info) {
+  Engine* engine = running();
+  if (engine == nullptr) {
+    return connection.describe(info);
+  }
+  Services::take_turn();
+  Progress::poll();
+  const Guard guard(engine->loop_.control());
+  const bool known = connection.describe(info);
+  if (Session* session = engine->board_->session_of(connection)) {
+    session->describe(info);
+  }
+  return known;
+}
+
+void Engine::before_fork() {
+  start_mutex.lock();
+  if (Engine* engine = running()) {
+    engine->loop_.control().lock();
+  }
+}
+
+void Engine::after_fork_in_parent() {
+  if (Engine* engine = running()) {
+    engine->loop_.control().unlock();
+  }
+  start_mutex.unlock();
+}
+
+void Engine::after_fork_in_child() {
+  start_mutex.reset();
+  Share::after_fork_in_child();
+  Progress::forget_after_fork();
+  Services::forget_after_fork();
+  Waiter::forget_after_fork();
+  if (Engine* engine = running_.exchange(nullptr)) {
+    inherited = inherited != nullptr ? inherited : new std::vector<Engine*>;
+    inherited->push_back(engine);
+  }
+  // Held open here, they would keep the parent's doors, queue pairs and closed sockets alive.
+  for (int fd = next_private(0); fd >= 0; fd = next_private(fd + 1)) {
+    if (fd != Share::bell()) {
+      forget_private(fd);
+      close(fd);
+    }
+  }
+}
+
+}  // namespace ibwsd

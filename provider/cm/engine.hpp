@@ -1,0 +1,42 @@
+#pragma once
+
+#include "provider/cm/lobby.hpp"
+#include "provider/socket/services.hpp"
+
+namespace ibwsd {
+
+// The service thread and all that it runs. A process has at most one; it starts on first need and
+// is never destroyed. The child of fork leaves its parent's untouched and starts its own.
+class Engine {
+ public:
+  // The error's code is ENODEV if the host has no RDMA device.
+  static Result<Engine*> get();
+  static Engine* running() { return running_.load(std::memory_order_acquire); }
+  // For new connections.
+  static Offloader& offloader();
+  // False if the socket is not connected.
+  static bool describe(Connection& connection, ibwsd_info& info);
+
+  // Keep the service thread out of rdma-core and the allocator while the process is copied.
+  static void before_fork();
+  static void after_fork_in_parent();
+  static void after_fork_in_child();
+
+  EventLoop& loop() { return loop_; }
+  Services& services() { return services_; }
+  Switchboard& board() { return *board_; }
+  Lobby& lobby() { return *lobby_; }
+
+ private:
+  static Result<Engine*> start();
+
+  static inline constinit std::atomic<Engine*> running_ = nullptr;
+
+  EventLoop loop_;
+  Services services_{loop_};
+  std::unique_ptr<CmChannel> channel_;
+  std::optional<Switchboard> board_;
+  std::optional<Lobby> lobby_;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,171 @@
+#include "provider/cm/lobby.hpp"
+
+#include "provider/cm/acceptor.hpp"
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+namespace {
+
+using Cause = Rejection::Cause;
+
+constexpr int kLongestQueue = 4096;
+
+}  // namespace
+
+Status Lobby::open_door(const DoorAddress& address, int backlog) {
+  auto held = doors_.find(address.endpoint);
+  if (held == doors_.end()) {
+    auto door = Door::open(board_.loop(), board_.channel(), address,
+                           {[this](CmEvent& event) { on_request(event); },
+                            [this](const Claim& claim) { on_claim(claim); }});
+    if (!door) {
+      return door.error();
+    }
+    held = doors_.emplace(address.endpoint, HeldDoor{std::move(*door)}).first;
+  }
+  ++held->second.users;
+  // The kernel queues one connection more than the backlog, and takes a negative one as the most.
+  held->second.backlog = backlog < 0 ? kLongestQueue : std::min(backlog, kLongestQueue) + 1;
+  return kOk;
+}
+
+void Lobby::close_door(const DoorAddress& address) {
+  const auto held = doors_.find(address.endpoint);
+  if (held != doors_.end() && --held->second.users == 0) {
+    doors_.erase(held);
+  }
+}
+
+size_t Lobby::room_to_wait() const {
+  size_t room = 0;
+  for (const auto& [endpoint, held] : doors_) {
+    room += held.backlog;
+  }
+  return room;
+}
+
+void Lobby::claim(const DoorAddress& address, const Ends& ends) {
+  const Endpoint local = ends.local.with_port(0);
+  auto side_door = side_doors_.find(local);
+  if (side_door == side_doors_.end()) {
+    auto id = listen_for_requests(board_.channel(), {local},
+                                  [this](CmEvent& event) { on_request(event); });
+    if (!id) {
+      log(Level::kWarning, Part::kSetup, id.error().message);
+      return;
+    }
+    side_door = side_doors_.emplace(local, std::move(*id)).first;
+  }
+  if (const auto bound = Endpoint::from(side_door->second->get()->route.addr.src_storage)) {
+    Door::send_claim(address, {ends, bound->port});
+  }
+}
+
+void Lobby::on_claim(const Claim& claim) {
+  if (claims_.size() < kLongestQueue) {
+    claims_[claim.ends] = claim.rdma_port;
+    board_.loop().post_after(2 * kRequestTimeout,
+                             [this, ends = claim.ends] { claims_.erase(ends); });
+    fetch(claim.ends);
+  }
+}
+
+void Lobby::expect(const Ends& ends, std::weak_ptr<Connection> connection) {
+  const Connection* raw = connection.lock().get();
+  {
+    const Guard guard(mutex_);
+    accepted_[ends] = {raw, std::move(connection)};
+  }
+  if (anyone_waits_) {
+    board_.loop().post([this, ends] { fetch(ends); });
+  }
+}
+
+void Lobby::forget(const Ends& ends, const Connection& connection) {
+  const Guard guard(mutex_);
+  const auto found = accepted_.find(ends);
+  if (found != accepted_.end() && found->second.first == &connection) {
+    accepted_.erase(found);
+  }
+}
+
+void Lobby::on_request(CmEvent& event) {
+  if (!event.request) {
+    return;
+  }
+  const rdma_addr& addresses = event.request->get()->route.addr;
+  const auto local = Endpoint::from(addresses.src_storage);
+  const auto peer = Endpoint::from(addresses.dst_storage);
+  const auto request = decode_request(event.private_data);
+  if (!request || !local || !peer) {
+    log(Level::kInfo, Part::kSetup, "rejected a request from ", peer ? peer->text() : "?", ": ",
+        request ? "it has no IP address" : request.error().message);
+    const bool other_version = !request && request.error().code == EPROTONOSUPPORT;
+    reject(*event.request, other_version ? Rejection{Cause::kVersion, kWireVersion}
+                                         : Rejection{Cause::kDeclined, IBWSD_REASON_PLAIN_PEER});
+    return;
+  }
+
+  // The addresses are the connection manager's, so a request from elsewhere matches no socket.
+  const Ends ends{local->with_port(request->server_port), peer->with_port(request->client_port)};
+  if (waiting_.contains(ends)) {
+    reject(*event.request, {Cause::kDuplicate});
+    return;
+  }
+  // Set first: a socket that is accepted during answer() must find the request.
+  anyone_waits_ = true;
+  Waiting waiting{std::move(event.request), *request};
+  if (answer(ends, waiting)) {
+    anyone_waits_ = !waiting_.empty();
+    return;
+  }
+  if (waiting_.size() >= room_to_wait()) {
+    reject(*waiting.id, {Cause::kFull});
+    anyone_waits_ = !waiting_.empty();
+    return;
+  }
+  waiting.id->set_handler([this, ends](const CmEvent& /*given_up*/) { stop_waiting(ends); });
+  waiting.expiry = std::make_unique<EventLoop::Timer>(board_.loop());
+  waiting.expiry->set(2 * kRequestTimeout, [this, ends] { stop_waiting(ends); });
+  waiting_.emplace(ends, std::move(waiting));
+}
+
+void Lobby::stop_waiting(const Ends& ends) {
+  waiting_.erase(ends);
+  anyone_waits_ = !waiting_.empty();
+}
+
+void Lobby::fetch(const Ends& ends) {
+  const auto found = waiting_.find(ends);
+  if (found != waiting_.end() && answer(ends, found->second)) {
+    stop_waiting(ends);
+  }
+}
+
+bool Lobby::answer(const Ends& ends, Waiting& waiting) {
+  Lock lock(mutex_);
+  const auto found = accepted_.find(ends);
+  const auto connection = found != accepted_.end() ? found->second.second.lock() : nullptr;
+  lock.unlock();
+
+  const ibwsd_reason obstacle = connection ? connection->obstacle() : IBWSD_REASON_NONE;
+  if (Session* session = connection ? board_.session_of(*connection) : nullptr) {
+    reject(*waiting.id, {session->carries() ? Cause::kStale : Cause::kDuplicate});
+  } else if (!connection || connection->held_elsewhere()) {
+    const auto claim = claims_.extract(ends);
+    if (claim.empty()) {
+      return false;
+    }
+    reject(*waiting.id, {Cause::kRedirect, claim.mapped()});
+  } else if (obstacle == IBWSD_REASON_SETTING_UP) {
+    // Its stream is still on its way back from an earlier link.
+    reject(*waiting.id, {Cause::kStale});
+  } else if (obstacle != IBWSD_REASON_NONE) {
+    reject(*waiting.id, {Cause::kDeclined, static_cast<uint16_t>(obstacle)});
+  } else {
+    Acceptor::start(board_, connection, std::move(waiting.id), waiting.request);
+  }
+  return true;
+}
+
+}  // namespace ibwsd

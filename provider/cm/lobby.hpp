@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+
+#include "provider/cm/door.hpp"
+#include "provider/cm/switchboard.hpp"
+#include "provider/cm/wire.hpp"
+
+namespace ibwsd {
+
+// Where requests meet the accepted sockets that they are for. A request that comes first waits
+// here, with no queue pair and no buffer, until a process has its socket.
+class Lobby {
+ public:
+  explicit Lobby(Switchboard& board) : board_(board) {}
+
+  // These need the control lock. Each successful open_door() is matched by a close_door().
+  Status open_door(const DoorAddress& address, int backlog);
+  void close_door(const DoorAddress& address);
+  // Has the door's holder, another process, send the request for `ends` here.
+  void claim(const DoorAddress& address, const Ends& ends);
+
+  // For any thread, with a connection's lock held or not.
+  void expect(const Ends& ends, std::weak_ptr<Connection> connection);
+  void forget(const Ends& ends, const Connection& connection);
+
+ private:
+  struct HeldDoor {
+    std::unique_ptr<Door> door;
+    int users = 0;
+    int backlog = 0;
+  };
+  struct Waiting {
+    std::unique_ptr<CmId> id;
+    Request request;
+    std::unique_ptr<EventLoop::Timer> expiry;
+  };
+
+  void on_request(CmEvent& event);
+  void on_claim(const Claim& claim);
+  void fetch(const Ends& ends);
+  // False if the request has to wait.
+  bool answer(const Ends& ends, Waiting& waiting);
+  size_t room_to_wait() const;
+  void stop_waiting(const Ends& ends);
+
+  Switchboard& board_;
+  std::map<Endpoint, HeldDoor> doors_;
+  std::map<Endpoint, std::unique_ptr<CmId>> side_doors_;
+  std::map<Ends, Waiting> waiting_;
+  std::map<Ends, uint16_t> claims_;
+  std::atomic<bool> anyone_waits_ = false;
+
+  Mutex mutex_;  // Guards `accepted_`. Nothing is locked under it.
+  std::map<Ends, std::pair<const Connection*, std::weak_ptr<Connection>>> accepted_;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,100 @@
+#include "provider/cm/wire.hpp"
+
+#include <cerrno>
+
+#include "provider/support/codec.hpp"
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+namespace {
+
+constexpr std::array<char, 4> kMagic{'I', 'W', 'S', 'D'};
+constexpr size_t kRoomInRequest = 56;  // The smallest of the three.
+
+void fields(auto& codec, Request& request) {
+  codec(request.client_port, request.server_port, request.mtu, request.failover);
+  alternate_fields(codec, request.alternate);
+}
+
+void fields(auto& codec, Reply& reply) {
+  codec(reply.challenge, reply.mtu, reply.failover);
+  alternate_fields(codec, reply.alternate);
+}
+
+void fields(auto& codec, Rejection& rejection) {
+  codec(rejection.cause, rejection.detail);
+}
+
+bool is_mtu(uint8_t code) {
+  return code >= 1 && code <= 5;
+}
+
+bool in_range(const Request& request) {
+  return is_mtu(request.mtu) && request.failover <= Request::Failover::kOffered;
+}
+
+bool in_range(const Reply& reply) {
+  return is_mtu(reply.mtu) && reply.failover <= Reply::Failover::kAccepted;
+}
+
+bool in_range(const Rejection& rejection) {
+  return rejection.cause <= Rejection::Cause::kRedirect;
+}
+
+template <typename Message>
+std::vector<std::byte> encode_message(Message message) {
+  std::vector<std::byte> bytes(kRoomInRequest);
+  Encoder encoder(bytes);
+  encoder(kMagic, kWireVersion);
+  fields(encoder, message);
+  bytes.resize(encoder.size());
+  return bytes;
+}
+
+template <typename Message>
+Result<Message> decode_message(std::span<const std::byte> bytes) {
+  Decoder decoder(bytes);
+  std::array<char, 4> magic{};
+  uint8_t version = 0;
+  decoder(magic, version);
+  if (!decoder.ok() || magic != kMagic) {
+    return Error{ENOMSG, "another program has the RDMA port"};
+  }
+  if (version != kWireVersion) {
+    return Error{EPROTONOSUPPORT, concat("it speaks version ", version, ", not ", kWireVersion)};
+  }
+  Message message;
+  fields(decoder, message);
+  if (!decoder.ok() || !in_range(message)) {
+    return Error{EBADMSG, "its message is cut short or has a field out of range"};
+  }
+  return message;
+}
+
+}  // namespace
+
+std::vector<std::byte> encode(const Request& request) {
+  return encode_message(request);
+}
+
+std::vector<std::byte> encode(const Reply& reply) {
+  return encode_message(reply);
+}
+
+std::vector<std::byte> encode(const Rejection& rejection) {
+  return encode_message(rejection);
+}
+
+Result<Request> decode_request(std::span<const std::byte> bytes) {
+  return decode_message<Request>(bytes);
+}
+
+Result<Reply> decode_reply(std::span<const std::byte> bytes) {
+  return decode_message<Reply>(bytes);
+}
+
+Result<Rejection> decode_rejection(std::span<const std::byte> bytes) {
+  return decode_message<Rejection>(bytes);
+}
+
+}  // namespace ibwsd

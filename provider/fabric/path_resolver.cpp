@@ -1,0 +1,103 @@
+#include "provider/fabric/path_resolver.hpp"
+
+#include <infiniband/ib.h>
+
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+namespace {
+
+sockaddr_ib address_of(const Gid& gid, uint16_t pkey) {
+  sockaddr_ib address{};
+  address.sib_family = AF_IB;
+  address.sib_pkey = htobe16(pkey);
+  gid.to_bytes(address.sib_addr.sib_raw);
+  address.sib_sid = htobe64(RDMA_IB_IP_PS_TCP);
+  address.sib_sid_mask = htobe64(RDMA_IB_IP_PS_MASK);
+  return address;
+}
+
+int timeout_ms() {
+  return static_cast<int>(
+      std::chrono::ceil<std::chrono::milliseconds>(settings().sa_timeout).count());
+}
+
+}  // namespace
+
+PathResolver::Ticket PathResolver::resolve(const Path& ends, Callback callback) {
+  auto ticket = std::make_shared<Callback>(std::move(callback));
+  const Key key = key_of(ends);
+  if (const auto known = known_.find(key); known != known_.end()) {
+    answer(ticket, known->second);
+    return ticket;
+  }
+  const auto [query, is_new] = queries_.try_emplace(key);
+  query->second.waiting.push_back(ticket);
+  if (is_new) {
+    ask(key);
+  }
+  return ticket;
+}
+
+Guid PathResolver::sibling_of(const Guid& guid) const {
+  const auto known = siblings_.find(guid);
+  return known != siblings_.end() ? known->second : guess_sibling(guid);
+}
+
+// The umad device is for root. A throwaway identifier between two GIDs makes the kernel ask.
+void PathResolver::ask(const Key& key) {
+  Query& query = queries_.at(key);
+  ++query.attempts;
+  auto id = channel_.create_id([this, key](const CmEvent& event) { on_event(key, event); });
+  if (!id) {
+    finish(key, id.error());
+    return;
+  }
+  query.id = std::move(*id);
+  sockaddr_ib source = address_of(std::get<0>(key), std::get<2>(key));
+  sockaddr_ib destination = address_of(std::get<1>(key), std::get<2>(key));
+  if (rdma.rdma_resolve_addr(query.id->get(), reinterpret_cast<sockaddr*>(&source),
+                             reinterpret_cast<sockaddr*>(&destination), timeout_ms()) != 0) {
+    finish(key, system_error("addressing the path query", errno));
+  }
+}
+
+void PathResolver::on_event(const Key& key, const CmEvent& event) {
+  Query& query = queries_.at(key);
+  if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED) {
+    if (rdma.rdma_resolve_route(query.id->get(), timeout_ms()) != 0) {
+      finish(key, errno == EAGAIN ? Error{EAGAIN, "the port has no subnet manager"}
+                                  : system_error("sending the path query", errno));
+    }
+  } else if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
+    finish(key, known_[key] = query.id->path());
+  } else if (event.status == -ETIMEDOUT && query.attempts <= settings().sa_retry) {
+    ask(key);
+  } else if (event.status == -ETIMEDOUT) {
+    finish(key, Error{ETIMEDOUT, concat("no answer to ", query.attempts, " queries of ",
+                                        timeout_ms(), " ms")});
+  } else if (event.status == -EINVAL) {
+    finish(key, Error{EINVAL, concat("it knows none to ", std::get<1>(key).text())});
+  } else {
+    finish(key, Error{EHOSTUNREACH, event.text()});
+  }
+}
+
+void PathResolver::finish(const Key& key, const Result<Path>& result) {
+  log(Level::kDebug, Part::kFabric, "path from ", std::get<0>(key).text(), " to ",
+      std::get<1>(key).text(), ": ", result ? "found" : result.error().message);
+  const auto query = queries_.extract(key);
+  for (const auto& callback : query.mapped().waiting) {
+    answer(callback, result);
+  }
+}
+
+void PathResolver::answer(std::weak_ptr<Callback> callback, const Result<Path>& result) {
+  loop_.post([callback = std::move(callback), result] {
+    if (const Ticket held = callback.lock()) {
+      (*held)(result);
+    }
+  });
+}
+
+}  // namespace ibwsd

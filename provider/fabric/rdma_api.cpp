@@ -1,0 +1,58 @@
+#include "provider/fabric/rdma_api.hpp"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+
+#include "provider/support/log.hpp"
+#include "provider/support/private_fd.hpp"
+
+namespace ibwsd {
+namespace {
+
+template <typename Function>
+bool find(void* library, const char* name, Function& function) {
+  function = reinterpret_cast<Function>(dlsym(library, name));
+  return function != nullptr;
+}
+
+Error load_error() {
+  const char* why = dlerror();
+  return {ENODEV, concat("loading rdma-core: ", why != nullptr ? why : "failed")};
+}
+
+Status load_functions() {
+  static constinit bool loaded = false;
+  if (loaded) {
+    return kOk;
+  }
+  void* verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* cm = verbs != nullptr ? dlopen("librdmacm.so.1", RTLD_NOW | RTLD_LOCAL) : nullptr;
+#define IBWSD_IN_VERBS(name) &&find(verbs, #name, rdma.name)  // NOLINT(bugprone-macro-parentheses)
+#define IBWSD_IN_CM(name) &&find(cm, #name, rdma.name)        // NOLINT(bugprone-macro-parentheses)
+  loaded = cm != nullptr IBWSD_VERBS_FUNCTIONS(IBWSD_IN_VERBS) IBWSD_RDMACM_FUNCTIONS(IBWSD_IN_CM);
+#undef IBWSD_IN_VERBS
+#undef IBWSD_IN_CM
+  return loaded ? Status(kOk) : load_error();
+}
+
+}  // namespace
+
+Status load_rdma() {
+  if (Status loaded = load_functions(); !loaded) {
+    return loaded;
+  }
+  int count = 0;
+  const DeviceList devices(rdma.ibv_get_device_list(&count));
+  return devices && count > 0 ? Status(kOk) : Error{ENODEV, "libibverbs lists none"};
+}
+
+AdoptedFd::~AdoptedFd() {
+  forget_private(fd_);
+}
+
+void AdoptedFd::adopt(int& field) {
+  fd_ = field = make_private(field);
+  fcntl(fd_, F_SETFL, fcntl(fd_, F_GETFL) | O_NONBLOCK);
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,175 @@
+#include "provider/link/completion_queue.hpp"
+
+#include <sys/epoll.h>
+
+#include <numeric>
+
+#include "provider/link/rdma_link.hpp"
+#include "provider/support/settings.hpp"
+
+namespace ibwsd {
+namespace {
+
+// Only `wr_id` and `qp_num` are valid in a failed completion, so the first marks the receives.
+constexpr uint64_t kReceiveBit = uint64_t{1} << 63;
+
+}  // namespace
+
+Result<std::unique_ptr<CompletionQueue>> CompletionQueue::create(EventLoop& loop, Device& device,
+                                                                 MemoryPool& memory,
+                                                                 const std::atomic<int>& interest) {
+  std::unique_ptr<CompletionQueue> queue(new CompletionQueue(device, interest));
+  if (const Status opened = queue->open(loop, memory); !opened) {
+    return opened.error();
+  }
+  return queue;
+}
+
+Status CompletionQueue::open(EventLoop& loop, MemoryPool& memory) {
+  auto buffers = memory.allocate_local(kReceives * kMessageSize);
+  if (!buffers) {
+    return buffers.error();
+  }
+  buffers_ = std::move(*buffers);
+  channel_.reset(rdma.ibv_create_comp_channel(device_.context()));
+  if (!channel_) {
+    return system_error("ibv_create_comp_channel", errno);
+  }
+  descriptor_.adopt(channel_->fd);
+  cq_.reset(rdma.ibv_create_cq(device_.context(), 2 * kReceives - 1, nullptr, channel_.get(), 0));
+  if (!cq_) {
+    return system_error("ibv_create_cq", errno);
+  }
+  ibv_srq_init_attr wanted{.attr = {.max_wr = kReceives, .max_sge = 1}};
+  srq_.reset(rdma.ibv_create_srq(device_.protection_domain(), &wanted));
+  if (!srq_) {
+    return system_error("ibv_create_srq", errno);
+  }
+  spent_.resize(kReceives);
+  std::iota(spent_.begin(), spent_.end(), uint16_t{0});
+  repost();
+  ask_for_low_event();
+  arm_and_drain();
+
+  auto watch = EventLoop::Watch::start(loop, event_fd(), EPOLLIN, [this] { on_event(); });
+  if (!watch) {
+    return watch.error();
+  }
+  watch_ = std::move(*watch);
+  return kOk;
+}
+
+// A failing queue pair completes every send that it holds, so each needs room for a full queue.
+Status CompletionQueue::add(uint32_t qp_number, RdmaLink& link) {
+  const Guard guard(mutex_);
+  const auto needed = static_cast<int>(kReceives + (links_.size() + 1) * kSendQueueDepth);
+  if (needed > cq_->cqe) {
+    const int larger = std::max(needed, std::min(2 * cq_->cqe + 1, device_.limits().max_cqe));
+    if (const int failure = rdma.ibv_resize_cq(cq(), larger)) {
+      return system_error("enlarging the completion queue", failure);
+    }
+  }
+  links_[qp_number] = &link;
+  last_found_ = {};
+  return kOk;
+}
+
+void CompletionQueue::remove(uint32_t qp_number) {
+  const Guard guard(mutex_);
+  links_.erase(qp_number);
+  last_found_ = {};
+}
+
+RdmaLink* CompletionQueue::find(uint32_t qp_number) {
+  if (last_found_.first != qp_number) {
+    const auto found = links_.find(qp_number);
+    last_found_ = {qp_number, found != links_.end() ? found->second : nullptr};
+  }
+  return last_found_.second;
+}
+
+size_t CompletionQueue::take_batch() {
+  std::array<ibv_wc, kBatch> batch;
+  const int count = ibv_poll_cq(cq(), kBatch, batch.data());
+  for (int i = 0; i < count;) {
+    const uint32_t qp_number = batch[i].qp_num;
+    RdmaLink* link = find(qp_number);
+    const RdmaLink::Delivery delivery(link);
+    for (; i < count && batch[i].qp_num == qp_number; ++i) {
+      const ibv_wc& completion = batch[i];
+      if ((completion.wr_id & kReceiveBit) == 0) {
+        delivery.sent(completion);
+        continue;
+      }
+      const auto buffer = static_cast<uint16_t>(completion.wr_id);
+      delivery.received(completion, buffers_->bytes.subspan(buffer * kMessageSize, kMessageSize));
+      spent_.push_back(buffer);
+    }
+  }
+  // Preferably while nothing waits for this thread.
+  if (spent_.size() >= (count == 0 ? kRepostBatch : 4 * kRepostBatch)) [[unlikely]] {
+    repost();
+  }
+  return std::max(count, 0);
+}
+
+void CompletionQueue::repost() {
+  while (!spent_.empty()) {
+    std::array<ibv_sge, kRepostBatch> pieces;
+    std::array<ibv_recv_wr, kRepostBatch> requests;
+    const size_t count = std::min(spent_.size(), kRepostBatch);
+    for (size_t i = 0; i < count; ++i) {
+      const uint16_t buffer = spent_[spent_.size() - 1 - i];
+      pieces[i] = {reinterpret_cast<uintptr_t>(&buffers_->bytes[buffer * kMessageSize]),
+                   kMessageSize, buffers_->key};
+      requests[i] = {kReceiveBit | buffer, i + 1 < count ? &requests[i + 1] : nullptr, &pieces[i],
+                     1};
+    }
+    ibv_recv_wr* refused = nullptr;
+    if (ibv_post_srq_recv(srq(), requests.data(), &refused) != 0) {
+      spent_.resize(spent_.size() - (refused - requests.data()));
+      return;
+    }
+    spent_.resize(spent_.size() - count);
+  }
+}
+
+void CompletionQueue::arm_and_drain() {
+  const Guard guard(mutex_);
+  const Armed wanted = interest_.load() > 0 ? Armed::kForAll : Armed::kForUrgent;
+  if (armed_ < wanted) {
+    ibv_req_notify_cq(cq(), wanted == Armed::kForUrgent ? 1 : 0);
+    armed_ = wanted;
+  }
+  // Whatever was there before the arming fits in the queue; what comes later raises an event.
+  for (int taken = 0; taken <= cq_->cqe && take_batch() == kBatch; taken += kBatch) {
+  }
+}
+
+void CompletionQueue::on_event() {
+  ibv_cq* which = nullptr;
+  void* unused = nullptr;
+  if (rdma.ibv_get_cq_event(channel_.get(), &which, &unused) != 0) {
+    return;
+  }
+  rdma.ibv_ack_cq_events(which, 1);
+  {
+    const Guard guard(mutex_);
+    armed_ = Armed::kNo;
+  }
+  arm_and_drain();
+}
+
+void CompletionQueue::on_receive_queue_low() {
+  arm_and_drain();
+  ask_for_low_event();
+  // The queue may have run dry before the request, and then no event would follow.
+  arm_and_drain();
+}
+
+void CompletionQueue::ask_for_low_event() {
+  ibv_srq_attr change{.srq_limit = kReceives / 4};
+  rdma.ibv_modify_srq(srq(), &change, IBV_SRQ_LIMIT);
+}
+
+}  // namespace ibwsd

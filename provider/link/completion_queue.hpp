@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <unordered_map>
+
+#include "provider/link/memory_pool.hpp"
+
+namespace ibwsd {
+
+class RdmaLink;
+
+// One device's completion queue and shared receive queue, which all its links use. Any thread may
+// poll, but not with a connection's lock held: the links take theirs as they get their completions.
+class CompletionQueue {
+ public:
+  // The largest record, and so the size of each receive buffer.
+  static constexpr size_t kMessageSize = 64;
+
+  // `interest` counts those who want an event for every completion, not only for urgent ones.
+  static Result<std::unique_ptr<CompletionQueue>> create(EventLoop& loop, Device& device,
+                                                         MemoryPool& memory,
+                                                         const std::atomic<int>& interest);
+
+  ibv_cq* cq() const { return cq_.get(); }
+  ibv_srq* srq() const { return srq_.get(); }
+  int event_fd() const { return channel_->fd; }
+
+  Status add(uint32_t qp_number, RdmaLink& link);
+  void remove(uint32_t qp_number);
+
+  // Takes one batch, unless another thread is at it.
+  void poll() {
+    if (mutex_.try_lock()) {
+      take_batch();
+      mutex_.unlock();
+    }
+  }
+  // Arms the queue as `interest` asks, then takes all that is there.
+  void arm_and_drain();
+  // For whoever saw event_fd() readable.
+  void on_event();
+  // The receive queue is running dry because the program does not call in.
+  void on_receive_queue_low();
+  // While muted, the service thread leaves event_fd() to a thread that sleeps on it.
+  void mute(bool muted) { watch_->mute(muted); }
+
+ private:
+  enum class Armed { kNo, kForUrgent, kForAll };
+  static constexpr size_t kBatch = 16;
+  static constexpr size_t kReceives = 1024;
+  static constexpr size_t kRepostBatch = 32;
+
+  CompletionQueue(const Device& device, const std::atomic<int>& interest)
+      : device_(device), interest_(interest) {}
+  Status open(EventLoop& loop, MemoryPool& memory);
+  size_t take_batch();
+  RdmaLink* find(uint32_t qp_number);
+  void repost();
+  void ask_for_low_event();
+
+  Mutex mutex_;
+  const Device& device_;
+  const std::atomic<int>& interest_;
+  std::unique_ptr<Block> buffers_;
+  RdmaHandle<ibv_comp_channel, &RdmaApi::ibv_destroy_comp_channel> channel_;
+  AdoptedFd descriptor_;
+  RdmaHandle<ibv_cq, &RdmaApi::ibv_destroy_cq> cq_;
+  RdmaHandle<ibv_srq, &RdmaApi::ibv_destroy_srq> srq_;
+  std::unique_ptr<EventLoop::Watch> watch_;
+  Armed armed_ = Armed::kNo;
+  std::unordered_map<uint32_t, RdmaLink*> links_;
+  std::pair<uint32_t, RdmaLink*> last_found_{};
+  std::vector<uint16_t> spent_;  // Receive buffers that wait to be posted again.
+};
+
+}  // namespace ibwsd

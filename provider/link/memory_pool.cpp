@@ -1,0 +1,110 @@
+#include "provider/link/memory_pool.hpp"
+
+#include <sys/mman.h>
+
+#include <bit>
+
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+namespace {
+
+constexpr size_t kSlabSize = 256 << 10;
+static_assert(kSlabSize / kSmallestRing <= 64, "a slab's free slices are the bits of one word");
+
+}  // namespace
+
+struct MemoryPool::Region : Block {
+  Region(MemoryPool& owner, std::span<std::byte> mapping) : pool(owner) {
+    bytes = mapping;
+    pool.pinned_ += bytes.size();
+  }
+  ~Region() override {
+    registration.reset();
+    munmap(bytes.data(), bytes.size());
+    pool.pinned_ -= bytes.size();
+  }
+
+  MemoryPool& pool;
+  RdmaHandle<ibv_mr, &RdmaApi::ibv_dereg_mr> registration;
+};
+
+// Lives as long as any slice of it.
+struct MemoryPool::Slab : std::enable_shared_from_this<Slab> {
+  std::unique_ptr<Region> region;
+  uint64_t all = 0;
+  uint64_t free = 0;
+};
+
+struct MemoryPool::Slice : Block {
+  ~Slice() override {
+    MemoryPool& pool = slab->region->pool;
+    const Guard guard(pool.mutex_);
+    slab->free |= bit;
+    if (slab->free == slab->all) {
+      pool.with_room_.erase({bytes.size(), slab.get()});
+    } else {
+      pool.with_room_.emplace(bytes.size(), slab.get());
+    }
+  }
+
+  std::shared_ptr<Slab> slab;
+  uint64_t bit = 0;
+};
+
+Result<std::unique_ptr<MemoryPool::Region>> MemoryPool::pin(size_t size, int access) {
+  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+  if (address == MAP_FAILED) {
+    return system_error("mapping a ring", errno);
+  }
+  auto region = std::make_unique<Region>(*this, std::span(static_cast<std::byte*>(address), size));
+  // After fork, copy-on-write could leave the pages that the adapter uses to the child.
+  madvise(address, size, MADV_DONTFORK);
+  region->registration.reset(rdma.ibv_reg_mr(device_.protection_domain(), address, size, access));
+  if (!region->registration) {
+    return system_error(concat("pinning ", size / 1024, " KiB (see ulimit -l)").c_str(), errno);
+  }
+  return region;
+}
+
+Result<std::unique_ptr<Block>> MemoryPool::allocate_for_peer(size_t size) {
+  auto region = pin(size, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+  if (!region) {
+    return region.error();
+  }
+  (*region)->key = (*region)->registration->rkey;
+  return std::unique_ptr<Block>(std::move(*region));
+}
+
+Result<std::unique_ptr<Block>> MemoryPool::allocate_local(size_t size) {
+  const Guard guard(mutex_);
+  std::shared_ptr<Slab> slab;
+  const auto found = with_room_.lower_bound({size, nullptr});
+  if (found != with_room_.end() && found->first == size) {
+    slab = found->second->shared_from_this();
+  } else {
+    auto region = pin(std::max(size, kSlabSize), IBV_ACCESS_LOCAL_WRITE);
+    if (!region) {
+      return region.error();
+    }
+    slab = std::make_shared<Slab>();
+    slab->region = std::move(*region);
+    slab->all = slab->free = ~uint64_t{0} >> (64 - slab->region->bytes.size() / size);
+    with_room_.emplace(size, slab.get());
+  }
+
+  const int index = std::countr_zero(slab->free);
+  auto slice = std::make_unique<Slice>();
+  slice->bit = uint64_t{1} << index;
+  slice->bytes = slab->region->bytes.subspan(index * size, size);
+  slice->key = slab->region->registration->lkey;
+  slab->free &= ~slice->bit;
+  if (slab->free == 0) {
+    with_room_.erase({size, slab.get()});
+  }
+  slice->slab = std::move(slab);
+  return std::unique_ptr<Block>(std::move(slice));
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <atomic>
+#include <set>
+
+#include "provider/fabric/device.hpp"
+#include "provider/stream/ring.hpp"
+#include "provider/support/mutex.hpp"
+
+namespace ibwsd {
+
+// The registered memory of one device. For any thread.
+class MemoryPool {
+ public:
+  explicit MemoryPool(const Device& device) : device_(device) {}
+
+  // Cut from regions that all connections share; the key is the local one.
+  Result<std::unique_ptr<Block>> allocate_local(size_t size);
+  // A region of its own, so that the remote key opens nothing but this block.
+  Result<std::unique_ptr<Block>> allocate_for_peer(size_t size);
+  size_t pinned() const { return pinned_.load(std::memory_order_relaxed); }
+
+ private:
+  struct Region;
+  struct Slab;
+  struct Slice;
+
+  Result<std::unique_ptr<Region>> pin(size_t size, int access);
+
+  const Device& device_;
+  std::atomic<size_t> pinned_ = 0;
+  Mutex mutex_;
+  std::set<std::pair<size_t, Slab*>> with_room_;  // By the size of their slices.
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <poll.h>
+
+#include "provider/link/completion_queue.hpp"
+
+namespace ibwsd {
+
+// All the completion queues of the process, for the threads that wait for a connection.
+//
+// The queues are always armed for urgent records, and the service thread takes their events. While
+// a thread sleeps they are armed for everything, and one sleeper takes the events itself, so that
+// a message wakes one thread and not two.
+class Progress {
+ public:
+  static constexpr size_t kMostQueues = 32;
+
+  // While one exists, every completion raises an event. Follow its making with arm_and_drain().
+  class Interest {
+   public:
+    Interest() { ++interest_; }
+    Interest(const Interest&) = delete;
+    ~Interest() { --interest_; }
+  };
+
+  // A turn at taking the events, if no other thread has it.
+  class Lead {
+   public:
+    Lead();
+    Lead(const Lead&) = delete;
+    ~Lead();
+    // Fills in the descriptors to sleep on, and returns how many.
+    size_t describe(std::span<pollfd, kMostQueues> into) const;
+    void take_events(std::span<const pollfd> polled) const;
+
+   private:
+    size_t muted_ = 0;
+    bool leads_;
+  };
+
+  static const std::atomic<int>& interest() { return interest_; }
+  static bool has_room() { return count_ < kMostQueues; }
+  // Service thread only. The queue must live as long as the process.
+  static void add(CompletionQueue& queue);
+  static void forget_after_fork();
+
+  static void poll() {
+    for (CompletionQueue* queue : queues()) {
+      queue->poll();
+    }
+  }
+  static void arm_and_drain();
+
+ private:
+  static std::span<CompletionQueue* const> queues() {
+    return std::span(queues_).first(count_.load(std::memory_order_acquire));
+  }
+
+  static inline constinit std::array<CompletionQueue*, kMostQueues> queues_{};
+  static inline constinit std::atomic<size_t> count_ = 0;
+  static inline constinit std::atomic<int> interest_ = 0;
+  static inline constinit std::atomic<bool> led_ = false;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <list>
+
+#include "ibwsd/ibwsd.h"
+#include "provider/fabric/apm.hpp"
+#include "provider/link/completion_queue.hpp"
+#include "provider/stream/stream.hpp"
+
+namespace ibwsd {
+
+// A device with what its links share. It lives as long as the process.
+struct Adapter {
+  std::unique_ptr<Device> device;
+  std::unique_ptr<MemoryPool> memory;
+  std::unique_ptr<CompletionQueue> completions;
+};
+
+// The connection whose stream a link carries. Its lock guards the link's data path too.
+class LinkUser {
+ public:
+  virtual Mutex& mutex() = 0;
+  // Called with the lock held, after the stream has been given events.
+  virtual void after_link_events() = 0;
+
+ protected:
+  ~LinkUser() = default;
+};
+
+// Who connects the queue pair and ends it. Called on the service thread.
+class LinkOwner {
+ public:
+  virtual void on_link_ended(bool fault, const std::string& detail) = 0;
+  virtual void on_first_message() = 0;
+  virtual void on_path_message(const PathMessage& message) = 0;
+
+ protected:
+  ~LinkOwner() = default;
+};
+
+// A link over an RC queue pair. Data goes by RDMA WRITE with the stamp as immediate; records go by
+// SEND, solicited, and so need no memory key.
+class RdmaLink final : public Link {
+ public:
+  static Result<std::unique_ptr<RdmaLink>> create(EventLoop& loop, Adapter& adapter, LinkUser& user,
+                                                  std::weak_ptr<LinkOwner> owner);
+  ~RdmaLink() override;
+
+  // For the owner, without the user's lock.
+  ibv_qp* qp() const { return qp_.get(); }
+  void tell(const PathMessage& message);
+  // Stops the queue pair and delivers all that had arrived.
+  void stop();
+
+  // For the user, with its lock.
+  void deliver_to(Stream* stream) { stream_ = stream; }
+  void add_counters(ibwsd_counters& counters) const;
+
+  size_t first_ring_size() const override;
+  std::unique_ptr<Block> allocate(size_t size, Use use) override;
+  void retire(std::unique_ptr<Block> block) override;
+  bool write(std::span<const std::byte> bytes, uint32_t key, RemoteRing ring, size_t position,
+             Stamp stamp) override;
+  void send(const Control& control) override { send_message(control.encode()); }
+  bool acknowledged() const override { return completed_ == posted_ && waiting_.empty(); }
+  bool backed_up() const override { return !waiting_.empty(); }
+  void close() override { end(false, ""); }
+
+  // A run of completions for one link, or for none if the queue pair is gone.
+  class Delivery {
+   public:
+    explicit Delivery(RdmaLink* link) : link_(link) {
+      if (link_ != nullptr) {
+        link_->user_.mutex().lock();
+      }
+    }
+    Delivery(const Delivery&) = delete;
+    ~Delivery() {
+      if (link_ != nullptr) {
+        link_->user_.after_link_events();
+        link_->user_.mutex().unlock();
+      }
+    }
+    void sent(const ibv_wc& completion) const {
+      if (link_ != nullptr && link_->succeeded(completion)) {
+        link_->on_sent(completion.wr_id);
+      }
+    }
+    void received(const ibv_wc& completion, std::span<const std::byte> buffer) const {
+      if (link_ != nullptr && link_->succeeded(completion)) {
+        link_->on_received(completion, buffer);
+      }
+    }
+
+   private:
+    RdmaLink* link_;
+  };
+
+ private:
+  RdmaLink(EventLoop& loop, Adapter& adapter, LinkUser& user, std::weak_ptr<LinkOwner> owner)
+      : loop_(loop), adapter_(adapter), user_(user), owner_(std::move(owner)) {}
+
+  Status create_qp();
+  bool has_room() const;
+  bool post(ibv_send_wr& request, bool signalled);
+  void send_message(std::span<const std::byte> bytes);
+  void post_message(std::span<const std::byte> bytes);
+  bool succeeded(const ibv_wc& completion);
+  void on_sent(uint64_t number);
+  void on_received(const ibv_wc& completion, std::span<const std::byte> buffer);
+  void on_message(std::span<const std::byte> bytes);
+  void end(bool fault, std::string detail);
+  void tell_owner(std::function<void(LinkOwner&)> call);
+
+  EventLoop& loop_;
+  Adapter& adapter_;
+  LinkUser& user_;
+  std::weak_ptr<LinkOwner> owner_;
+  Stream* stream_ = nullptr;
+  // Blocks that a request up to the given number may still read. They outlive the queue pair.
+  std::list<std::pair<uint64_t, std::unique_ptr<Block>>> retired_;
+  RdmaHandle<ibv_qp, &RdmaApi::ibv_destroy_qp> qp_;
+  size_t inline_limit_ = 0;
+
+  // Requests are numbered from 1. A completion frees the slots of all requests up to its own.
+  uint64_t posted_ = 0;
+  uint64_t completed_ = 0;
+  uint64_t last_signalled_ = 0;
+  std::list<std::vector<std::byte>> waiting_;
+  bool heard_ = false;
+  bool ended_ = false;
+
+  uint64_t inline_sends_ = 0;
+  uint64_t signalled_sends_ = 0;
+  uint64_t flushes_ = 0;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,573 @@
+// A connection's way from the kernel to a link and back.
+#include "provider/socket/connection.hpp"
+
+#include <netinet/tcp.h>
+#include <sys/epoll.h>
+
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+namespace {
+
+int error_instead_of_fallback(ibwsd_reason reason) {
+  switch (reason) {
+    case IBWSD_REASON_NO_DEVICE:
+    case IBWSD_REASON_NO_ROUTE:
+    case IBWSD_REASON_SA_FAILED:
+      return EHOSTUNREACH;
+    case IBWSD_REASON_SETUP_TIMED_OUT:
+    case IBWSD_REASON_NO_REQUEST:
+    case IBWSD_REASON_LINK_FAILED:
+      return ETIMEDOUT;
+    default:
+      return ECONNRESET;
+  }
+}
+
+// After these, one end has passed the socket to another process, which may offload it afresh.
+bool follows_handover(ibwsd_reason reason) {
+  return reason == IBWSD_REASON_PEER_LEFT || reason == IBWSD_REASON_SHARED;
+}
+
+}  // namespace
+
+int Connection::on_connect(bool in_progress) {
+  Lock lock(mutex_);
+  if (stage_ != Stage::kUnconnected) {
+    return 0;
+  }
+  stage_ = Stage::kYoung;
+  offload_at_ = Clock::now();
+  if (!settings().no_ipoib) {
+    offload_at_ += settings().offload_after;
+    if (settings().offload_after.count() == 0) {
+      prepare_for_use(lock);
+    }
+    return 0;
+  }
+
+  path_awaited_ = true;
+  ask_for_link(lock);
+  if (in_progress && stream_) {
+    return 0;
+  }
+  await(lock, kNever, [&] { return !path_awaited_; });
+  if (stream_ && !stream_->has_error()) {
+    return 0;
+  }
+  if (stream_ && link_ != nullptr) {
+    return stream_->take_error();
+  }
+  // The program may try again on the same socket.
+  const int error = stream_ ? stream_->take_error() : EHOSTUNREACH;
+  if (stream_) {
+    disengage();
+  }
+  anchor_.option(SOL_SOCKET, SO_ERROR);
+  stage_ = Stage::kUnconnected;
+  settled_ = false;
+  ends_.reset();
+  return error;
+}
+
+void Connection::on_listen() {
+  const Guard guard(mutex_);
+  settle(IBWSD_REASON_NO_REQUEST);
+}
+
+void Connection::on_accept(const Endpoint& peer, std::shared_ptr<Listener> listener) {
+  Lock lock(mutex_);
+  role_ = Role::kServer;
+  stage_ = Stage::kYoung;
+  reason_ = IBWSD_REASON_NO_REQUEST;
+  ends_ = {Endpoint::local_of(anchor_.fd()).value_or(Endpoint{}), peer};
+  listener_ = listener;
+  lock.unlock();
+  const bool claims_later = !offloader_.hold_door(*listener) && offloader_.services() &&
+                            !settings().no_ipoib && settings().offload_after.count() > 0;
+  lock.lock();
+  if (claims_later) {
+    // A claim wakes another process, which a short connection should not cost.
+    offload_at_ = Clock::now() + settings().offload_after;
+  } else {
+    ask_for_link(lock);
+  }
+}
+
+void Connection::await_request(bool holds_door) {
+  constexpr int kMostClaims = 8;
+  offloader_.expect(*ends_, weak_from_this());
+  if (!holds_door) {
+    offloader_.claim(*listener_, *ends_);
+    offload_at_ = Clock::now() + std::chrono::milliseconds(250) * (1 << claims_++);
+  }
+  if (holds_door || claims_ == kMostClaims) {
+    stage_ = Stage::kAwaiting;
+    claims_ = 0;
+  }
+}
+
+void Connection::claim_and_ask(Lock& lock) {
+  if (share_ && !share_->mine()) {
+    take_over(lock);
+  }
+  if (stage_ == Stage::kYoung && Clock::now() >= offload_at_) {
+    ask_for_link(lock);
+  }
+}
+
+void Connection::ask_for_link(Lock& lock) {
+  const std::shared_ptr<Listener> listener = listener_;
+  lock.unlock();
+  const auto services = offloader_.services();
+  const bool holds_door = services && listener && offloader_.hold_door(*listener);
+  lock.lock();
+  if (stage_ != Stage::kYoung) {
+    return;
+  }
+  if (!services) {
+    on_link_wanted_in_vain(
+        services.error().code == ENODEV ? IBWSD_REASON_NO_DEVICE : IBWSD_REASON_NO_RESOURCES,
+        services.error().message);
+    return;
+  }
+  services_ = *services;
+  if (settings().no_ipoib && !stream_) {
+    hold_for_link();
+  }
+  if (stage_ != Stage::kYoung) {
+    return;
+  }
+  // The kernel is still connecting, or a stream that another process spilled is not yet plain.
+  if (!find_ends() || (stream_ && stream_->was_attached())) {
+    offload_at_ = Clock::now() + std::chrono::milliseconds(10);
+    return;
+  }
+  if (role_ == Role::kServer) {
+    await_request(holds_door);
+    return;
+  }
+  stage_ = Stage::kAsking;
+  reason_ = IBWSD_REASON_SETTING_UP;
+  offloader_.connect(shared_from_this());
+}
+
+// With IBWSD_NO_IPOIB the stream is there from the start, to keep the program's bytes back.
+void Connection::hold_for_link() {
+  if (!engage()) {
+    on_link_wanted_in_vain(IBWSD_REASON_NO_RESOURCES, "no descriptor is left");
+    return;
+  }
+  if (role_ == Role::kServer) {
+    services_->loop().post_after(settings().cm_retry * kRequestTimeout,
+                                 [weak = weak_from_this(), links = links_] {
+                                   const auto self = weak.lock();
+                                   if (!self) {
+                                     return;
+                                   }
+                                   const Guard guard(self->mutex_);
+                                   if (self->links_ == links && self->stream_ && !self->closed_) {
+                                     self->on_link_wanted_in_vain(IBWSD_REASON_NO_REQUEST, "");
+                                   }
+                                 });
+  }
+}
+
+void Connection::on_link_wanted_in_vain(ibwsd_reason reason, const std::string& detail) {
+  reason_ = reason;
+  path_awaited_ = false;
+  if (!settings().no_ipoib) {
+    log_fallback(detail);
+    if (stream_) {
+      stage_ = Stage::kOver;
+    } else {
+      settle(reason);
+    }
+    return;
+  }
+  log(Level::kError, Part::kSocket, label_locked(),
+      ": failed, as IBWSD_NO_IPOIB is set: ", ibwsd_reason_text(reason),
+      detail.empty() ? "" : concat(" (", detail, ")"));
+  stage_ = Stage::kOver;
+  if (stream_) {
+    stream_->abort(error_instead_of_fallback(reason), reason);
+    follow_stream();
+  } else {
+    anchor_.reset();
+    settle(reason);
+  }
+}
+
+void Connection::log_fallback(const std::string& detail) {
+  const Level level = reason_ == IBWSD_REASON_LINK_FAILED ? Level::kWarning : Level::kInfo;
+  if (logs(level, Part::kSocket) && !closed_ && reason_ != IBWSD_REASON_CLOSING) {
+    log(level, Part::kSocket, label_locked(), ": on the kernel: ", ibwsd_reason_text(reason_),
+        detail.empty() ? "" : concat(" (", detail, ")"));
+  }
+}
+
+bool Connection::find_ends() {
+  if (!ends_) {
+    const auto peer = Endpoint::peer_of(anchor_.fd());
+    const auto local = peer ? Endpoint::local_of(anchor_.fd()) : std::nullopt;
+    if (local) {
+      ends_ = {*local, *peer};
+    }
+  }
+  return ends_.has_value();
+}
+
+std::optional<Ends> Connection::ends() {
+  const Guard guard(mutex_);
+  find_ends();
+  return ends_;
+}
+
+std::string Connection::label_locked() {
+  return find_ends() ? concat(ends_->local.text(), " > ", ends_->peer.text())
+                     : concat("descriptor ", anchor_.fd());
+}
+
+std::string Connection::label() {
+  const Guard guard(mutex_);
+  return label_locked();
+}
+
+ibwsd_reason Connection::find_obstacle() {
+  if (closed_ || (stream_ && stream_->shut())) {
+    return IBWSD_REASON_CLOSING;
+  }
+  if (share_ && share_->bar() != IBWSD_REASON_NONE) {
+    return share_->bar();
+  }
+  if (stage_ == Stage::kOver) {
+    return reason_;
+  }
+  if (share_ && !share_->mine()) {
+    return IBWSD_REASON_SHARED;
+  }
+  if (stream_) {
+    return stream_->was_attached() ? IBWSD_REASON_SETTING_UP : IBWSD_REASON_NONE;
+  }
+  // Calls that the library did not see, through io_uring for one, would not see the link either.
+  const KernelAnchor::Counts counts = anchor_.counts(role_ == Role::kClient);
+  if (!counts.established) {
+    return IBWSD_REASON_CLOSING;
+  }
+  return counts.sent == anchor_sent_ && counts.read == anchor_read_ ? IBWSD_REASON_NONE
+                                                                    : IBWSD_REASON_UNSEEN_IO;
+}
+
+ibwsd_reason Connection::obstacle() {
+  const Guard guard(mutex_);
+  const ibwsd_reason found = find_obstacle();
+  if (found == IBWSD_REASON_UNSEEN_IO && role_ == Role::kServer && stage_ != Stage::kOver) {
+    on_link_wanted_in_vain(found, "");
+  }
+  return found;
+}
+
+void Connection::on_path_found() {
+  const Guard guard(mutex_);
+  if (std::exchange(path_awaited_, false)) {
+    notify(kAnyEvent);
+  }
+}
+
+ibwsd_reason Connection::attach(RdmaLink& link, const Secrets& secrets, std::string route) {
+  const Guard guard(mutex_);
+  if (const ibwsd_reason found = find_obstacle(); found != IBWSD_REASON_NONE) {
+    return found;
+  }
+  if (!stream_ && !engage()) {
+    return IBWSD_REASON_NO_RESOURCES;
+  }
+  link_ = &link;
+  stage_ = Stage::kAsking;
+  claims_ = 0;
+  ++links_;
+  route_ = std::move(route);
+  reason_ = IBWSD_REASON_SETTING_UP;
+  link.deliver_to(stream_.get());
+  stream_->attach(link, role_, secrets);
+  return IBWSD_REASON_NONE;
+}
+
+void Connection::start_proof() {
+  const Guard guard(mutex_);
+  if (link_ != nullptr) {
+    stream_->start_proof();
+    follow_stream();
+  }
+}
+
+void Connection::leave(ibwsd_reason reason) {
+  const Guard guard(mutex_);
+  if (link_ != nullptr) {
+    stream_->leave(reason, false);
+    follow_stream();
+  }
+}
+
+bool Connection::offloaded() {
+  const Guard guard(mutex_);
+  return link_ != nullptr && route_.empty();
+}
+
+std::optional<Duration> Connection::keepalive_period() {
+  const Guard guard(mutex_);
+  const int* enabled = anchor_.suspended_option(SOL_SOCKET, SO_KEEPALIVE);
+  if (closed_ || enabled == nullptr || *enabled == 0) {
+    return std::nullopt;
+  }
+  return std::chrono::seconds(std::max(anchor_.option(IPPROTO_TCP, TCP_KEEPIDLE), 1));
+}
+
+void Connection::detach(ibwsd_reason reason, const std::string& detail, bool fault,
+                        uint32_t migrations) {
+  const Guard guard(mutex_);
+  if (link_ == nullptr) {
+    if (stage_ != Stage::kAsking || closed_ || role_ == Role::kServer) {
+      return;
+    }
+    if (reason == IBWSD_REASON_SHARED && share_ && !share_->mine()) {
+      stage_ = Stage::kYoung;
+    } else {
+      on_link_wanted_in_vain(reason, detail);
+    }
+    return;
+  }
+
+  link_->add_counters(counters_);
+  link_->deliver_to(nullptr);
+  link_ = nullptr;
+  counters_.rdma_bytes_sent += stream_->sender().written();
+  counters_.rdma_bytes_received += stream_->receiver().received();
+  counters_.migrations += migrations;
+  counters_.moves += route_.empty() ? 1 : 0;
+  const ibwsd_reason own = stream_->reason();
+  stream_->on_link_closed(fault);
+  reason_ = own != IBWSD_REASON_NONE ? own : reason;
+  if (stream_->reason() == IBWSD_REASON_CLOSING) {
+    reason_ = IBWSD_REASON_CLOSING;
+  }
+  anchor_.resume_timeouts();
+  if (settings().no_ipoib && fault && !closed_ && reason_ != IBWSD_REASON_CLOSING) {
+    on_link_wanted_in_vain(reason_, detail);
+    return;
+  }
+  log_fallback(detail);
+  follow_stream();
+}
+
+bool Connection::engage() {
+  if (share_ && !share_->engage()) {
+    return false;
+  }
+  if (!watch_anchor()) {
+    if (share_) {
+      share_->disengage();
+    }
+    return false;
+  }
+  if (share_) {
+    services_->watch_for_requests(Share::bell());
+  }
+  stream_ = std::make_unique<Stream>(anchor_, anchor_sent_, anchor_read_, settings().no_ipoib);
+  engaged_ = true;
+  services_->enlist(shared_from_this());
+  for (const auto& entry : watchers_) {
+    entry.first->on_engagement(true);
+  }
+  return true;
+}
+
+bool Connection::watch_anchor() {
+  anchor_watch_.reset();
+  auto watch =
+      EventLoop::Watch::start(services_->loop(), anchor_.fd(),
+                              EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, [weak = weak_from_this()] {
+                                if (const auto self = weak.lock()) {
+                                  self->on_anchor_ready();
+                                }
+                              });
+  if (watch) {
+    anchor_watch_ = std::move(*watch);
+  }
+  return anchor_watch_ != nullptr;
+}
+
+void Connection::on_anchor_ready() {
+  Lock lock(mutex_);
+  if (!anchor_watch_) {
+    return;
+  }
+  stream_->on_anchor_ready();
+  follow_stream();
+  // With IBWSD_NO_IPOIB, this is the end of a non-blocking connect.
+  if (stage_ == Stage::kYoung && path_awaited_) {
+    ask_for_link(lock);
+  }
+}
+
+// Drops the stream. What the anchor then is, the caller decides.
+void Connection::disengage() {
+  anchor_sent_ = stream_->sender().anchor_length();
+  anchor_read_ = stream_->receiver().anchor_position();
+  stream_.reset();
+  anchor_watch_.reset();
+  interest_.reset();
+  engaged_ = false;
+  steady_ = false;
+  yielding_ = false;
+  unread_hint_ = 0;
+  if (share_ && share_->mine()) {
+    share_->disengage();
+  }
+  services_->delist(shared_from_this());
+  for (const auto& entry : watchers_) {
+    entry.first->on_engagement(false);
+  }
+}
+
+void Connection::follow_stream_closely() {
+  if (const char* violation = stream_->take_violation()) {
+    log(Level::kError, Part::kLink, label_locked(), ": the RDMA peer sent ", violation);
+  }
+  if (!route_.empty() && stream_->offloaded()) {
+    log(Level::kInfo, Part::kSocket, label_locked(), ": offloaded: ", std::exchange(route_, {}));
+    route_.clear();
+    ++counters_.moves;
+    anchor_.suspend_timeouts();
+    offloader_.review(shared_from_this());
+  }
+  if (!stream_->waits_for_link()) {
+    interest_.reset();
+  }
+  if (awaited_ > 0) {
+    notify(POLLERR);
+  }
+  steady_ = stream_->offloaded() && !closed_ && !yielding_ && !interest_ && awaited_ == 0;
+
+  if (yielding_) {
+    finish_yielding();
+  } else if (closed_ && anchor_watch_ && stream_->may_release()) {
+    release_anchor();
+  } else if (!closed_ && stream_->plain() && (stream_->was_attached() || stream_->shut())) {
+    on_stream_plain();
+  }
+  if (stream_ && closed_ && !anchor_watch_ && link_ == nullptr) {
+    disengage();
+  }
+
+  const bool link_wait_unattended = stream_ && stream_->waits_for_link() && !interest_;
+  if (stream_ && !ticking_ && (stream_->needs_tick() || link_wait_unattended || yielding_)) {
+    ticking_ = true;
+    services_->tick_soon(shared_from_this());
+  }
+}
+
+void Connection::on_stream_plain() {
+  const ibwsd_reason barred = share_ && bar_ == IBWSD_REASON_NONE ? share_->bar() : bar_;
+  const bool shut = stream_->shut();
+  const bool may_offload_again = barred == IBWSD_REASON_NONE && !shut && stage_ != Stage::kOver &&
+                                 (role_ == Role::kServer || follows_handover(reason_));
+  if (settings().no_ipoib && !may_offload_again && !stream_->sender().finished()) {
+    on_link_wanted_in_vain(barred != IBWSD_REASON_NONE ? barred : reason_, "");
+    return;
+  }
+  stream_->hand_to_kernel();
+  disengage();
+  if (!may_offload_again) {
+    settle(barred != IBWSD_REASON_NONE ? barred : reason_);
+    return;
+  }
+  stage_ = Stage::kYoung;
+  offload_at_ = Clock::now() + settings().offload_after;
+  if (settings().no_ipoib) {
+    hold_for_link();
+  }
+}
+
+void Connection::settle(ibwsd_reason reason) {
+  reason_ = reason;
+  stage_ = Stage::kOver;
+  listener_.reset();
+  // Another holder must not engage a socket that this process uses unseen.
+  if (share_ && share_->bar() == IBWSD_REASON_NONE) {
+    share_->set_bar(reason);
+  }
+  settled_ = true;
+}
+
+// Rules out offload from now on.
+void Connection::bar(ibwsd_reason reason) {
+  bar_ = reason;
+  if (stage_ == Stage::kAsking) {
+    offloader_.review(shared_from_this());
+  }
+  if (!stream_ && !settled()) {
+    reason_ = reason;
+    if (stage_ != Stage::kUnconnected) {
+      log_fallback("");
+    }
+    settle(reason);
+  }
+}
+
+void Connection::tick() {
+  const Guard guard(mutex_);
+  ticking_ = false;
+  if (!stream_) {
+    return;
+  }
+  stream_->tick();
+  if (stream_->waits_for_link() && !interest_) {
+    interest_ = std::make_unique<Progress::Interest>();
+  }
+  follow_stream();
+}
+
+void Connection::use_descriptor(int fd) {
+  const Guard guard(mutex_);
+  const bool watched = std::exchange(anchor_watch_, nullptr) != nullptr;
+  anchor_.use_descriptor(fd);
+  if (watched) {
+    watch_anchor();
+  }
+}
+
+void Connection::outlive_descriptor() {
+  const Guard guard(mutex_);
+  const bool watched = std::exchange(anchor_watch_, nullptr) != nullptr;
+  anchor_.keep_open();
+  if (watched) {
+    watch_anchor();
+  }
+}
+
+bool Connection::describe(ibwsd_info& info) {
+  const Guard guard(mutex_);
+  const bool sends = stream_ && stream_->sender().on_link();
+  const bool receives = stream_ && stream_->receiver().on_link();
+  info.send_link = sends ? IBWSD_LINK_RDMA : IBWSD_LINK_KERNEL;
+  info.receive_link = receives ? IBWSD_LINK_RDMA : IBWSD_LINK_KERNEL;
+  info.reason = reason_;
+  if (sends && receives) {
+    info.reason = IBWSD_REASON_NONE;
+  } else if (stream_ && stream_->reason() != IBWSD_REASON_NONE && link_ != nullptr) {
+    info.reason = stream_->reason();
+  }
+  info.counters = counters_;
+  if (link_ != nullptr) {
+    link_->add_counters(info.counters);
+    info.counters.rdma_bytes_sent += stream_->sender().written();
+    info.counters.rdma_bytes_received += stream_->receiver().received();
+  }
+  const KernelAnchor::Counts counts = anchor_.counts(role_ == Role::kClient);
+  info.counters.kernel_bytes_sent = counts.sent;
+  info.counters.kernel_bytes_received = counts.read;
+  return stage_ != Stage::kUnconnected && find_ends();
+}
+
+}  // namespace ibwsd

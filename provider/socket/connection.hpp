@@ -1,0 +1,290 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "provider/link/kernel_anchor.hpp"
+#include "provider/link/progress.hpp"
+#include "provider/link/rdma_link.hpp"
+#include "provider/socket/burst.hpp"
+#include "provider/socket/services.hpp"
+#include "provider/socket/share.hpp"
+#include "provider/socket/waiter.hpp"
+#include "provider/support/endpoint.hpp"
+
+namespace ibwsd {
+
+class Listener;
+
+struct Ends {
+  Endpoint local;
+  Endpoint peer;
+  auto operator<=>(const Ends&) const = default;
+};
+
+// Who finds a connection its link. For any thread.
+class Offloader {
+ public:
+  // Starts the service thread if need be. Fails if there is no device. Takes no connection's lock.
+  virtual Result<Services*> services() = 0;
+  // Sets up a link from the connecting side.
+  virtual void connect(std::shared_ptr<Connection> connection) = 0;
+  // Whether this process holds the listener's door. Not with a connection's lock held.
+  virtual bool hold_door(Listener& listener) = 0;
+  // From expect() to forget(), a request for `ends` that reaches this process finds the connection.
+  virtual void expect(const Ends& ends, std::weak_ptr<Connection> connection) = 0;
+  virtual void forget(const Ends& ends, const Connection& connection) = 0;
+  // Has the process that holds the door send that request here.
+  virtual void claim(const Listener& listener, const Ends& ends) = 0;
+  // The connection is closed or barred, or its keep-alive changed.
+  virtual void review(std::shared_ptr<Connection> connection) = 0;
+
+ protected:
+  ~Offloader() = default;
+};
+
+// How long the connecting side waits for the answer to one request.
+inline constexpr Duration kRequestTimeout = std::chrono::seconds(2);
+
+// Results of Connection::send and Connection::receive besides a count or an errno value.
+inline constexpr IoResult kAskKernel = -1000;  // Nothing was done: the kernel has it for good.
+inline constexpr IoResult kRestart = -1001;    // A signal came first; SA_RESTART applies.
+
+// One of the program's TCP sockets, and the blocking calls on it.
+//
+// A connection is *plain* while the kernel's socket alone behaves as the program expects, and
+// *engaged* while a Stream stands between the two. Once it is plain with no prospect of offload it
+// is *settled*, and the program's calls may go straight to the kernel.
+//
+// Lock order: the control lock, a completion queue's, a connection's, then whatever watches it.
+class Connection final : public LinkUser, public std::enable_shared_from_this<Connection> {
+ public:
+  Connection(Offloader& offloader, int fd, bool nonblocking)
+      : anchor_(fd), offloader_(offloader), nonblocking_(nonblocking) {}
+
+  bool engaged() const { return engaged_.load(std::memory_order_acquire); }
+  bool settled() const { return settled_.load(std::memory_order_acquire); }
+
+  // ---- The program's calls (connection_io.cpp).
+  IoResult send(IoCursor& from, int flags);
+  IoResult receive(IoCursor& into, int flags);
+  // Runs a write that only the kernel can do, such as sendfile, if the connection is plain and the
+  // call would not block.
+  std::optional<IoResult> send_by_kernel(const std::function<ssize_t()>& call);
+  // These are empty where the kernel has the answer.
+  std::optional<uint32_t> events();
+  std::optional<int> shut_down(int how);
+  std::optional<size_t> unread();
+  std::optional<size_t> unsent();
+  std::optional<int> get_option(int level, int name);
+  // Call when the kernel has accepted the option.
+  void on_option_set(int level, int name);
+  void set_nonblocking(bool nonblocking) { nonblocking_ = nonblocking; }
+  bool nonblocking() const { return nonblocking_; }
+
+  // The watcher hears of `events`, and of engagement.
+  void watch(Watcher& watcher, uint32_t events);
+  void unwatch(Watcher& watcher);
+  // Runs `action(engaged)` while that cannot change.
+  template <typename Action>
+  auto with_engagement(Action action) {
+    const Guard guard(mutex_);
+    return action(stream_ != nullptr);
+  }
+
+  // ---- Its life (connection.cpp).
+  // Call when the kernel's connect has succeeded or begun. Returns 0 or the errno for the program.
+  int on_connect(bool in_progress);
+  void on_listen();
+  void on_accept(const Endpoint& peer, std::shared_ptr<Listener> listener);
+  void use_descriptor(int fd);
+  // The program's last descriptor is about to go while another thread is still in a call.
+  void outlive_descriptor();
+  // Call before the kernel's close.
+  void close();
+  // False if the socket is not connected.
+  bool describe(ibwsd_info& info);
+
+  // ---- Leaving the library's sight (connection_parting.cpp).
+  enum class Use {
+    kMeant,
+    kPossible,  // Another program inherits the socket, perhaps by oversight.
+  };
+  // Puts a local connection in the place of each of the program's descriptors.
+  using Replace = std::function<void(int substitute)>;
+  // Settles the connection. Where the kernel's socket cannot take the stream over, a relay does.
+  void return_to_kernel(Use use, const Replace& replace);
+  // The program cleared close-on-exec, so inheriting the socket is no oversight.
+  void mean_to_pass_on() { meant_to_pass_on_ = true; }
+  // The program disconnected the socket behind the stream's back.
+  void abandon();
+  // Before exit or exec: start_parting() on all, then finish_parting() on all.
+  void start_parting();
+  void finish_parting(Deadline deadline);
+  void cancel_parting();
+
+  // ---- Other processes (connection_sharing.cpp).
+  // Around fork. The lock is held from before to after.
+  bool needs_share() const { return !share_ && !settled(); }
+  // Takes one of `shares` if it needs one.
+  void before_fork(std::vector<Share>& shares);
+  void after_fork_in_child();
+  bool shared() const { return share_.has_value(); }
+  // Makes this process the owner, as any use of the socket does.
+  void claim();
+  bool held_elsewhere();
+  void yield_if_wanted();
+
+  // ---- For the service thread (connection.cpp).
+  std::optional<Ends> ends();
+  std::string label();
+  // Whether a link may be attached now; if not, why.
+  ibwsd_reason obstacle();
+  void on_path_found();
+  // Returns the obstacle, if there is one.
+  ibwsd_reason attach(RdmaLink& link, const Secrets& secrets, std::string route);
+  void start_proof();
+  // Set-up failed, or the link has stopped. `reason` counts unless the stream has a better one.
+  void detach(ibwsd_reason reason, const std::string& detail, bool fault, uint32_t migrations);
+  void leave(ibwsd_reason reason);
+  bool offloaded();
+  std::optional<Duration> keepalive_period();
+  void tick();
+  void flush();
+
+  Mutex& mutex() override { return mutex_; }
+  void after_link_events() override { follow_stream(); }
+
+ private:
+  enum class Stage : uint8_t {
+    kUnconnected,
+    kYoung,     // The first use after `offload_at_` asks for a link, or claims the request for one.
+    kAwaiting,  // The accepting side, when only the peer's request is missing.
+    kAsking,    // From the start of set-up until the stream is plain again.
+    kOver,      // No link will come.
+  };
+  struct Blocking;
+
+  // All of these need the lock.
+  void prepare_for_use(Lock& lock) {
+    if ((share_ && !share_->mine()) || stage_ == Stage::kYoung) [[unlikely]] {
+      claim_and_ask(lock);
+    }
+  }
+  void claim_and_ask(Lock& lock);
+  void ask_for_link(Lock& lock);
+  void await_request(bool holds_door);
+  IoResult try_send(IoCursor& from, int flags);
+  IoResult try_receive(IoCursor& into, bool peek);
+  IoResult block(Lock& lock, Blocking& blocking);
+  template <typename Done>
+  bool await(Lock& lock, Deadline deadline, Done done);
+  void add_watcher(Watcher& watcher, uint32_t events);
+  void remove_watcher(Watcher& watcher);
+  void notify(uint32_t events);
+
+  void follow_stream() {
+    if (const uint32_t changes = stream_->take_changes()) {
+      notify(changes);
+    }
+    unread_hint_.store(stream_->receiver().unread_in_ring(), std::memory_order_relaxed);
+    if (!ticking_ || !steady_ || !stream_->offloaded()) [[unlikely]] {
+      follow_stream_closely();
+    }
+  }
+  void follow_stream_closely();
+  void on_anchor_ready();
+  void on_stream_plain();
+  void on_link_wanted_in_vain(ibwsd_reason reason, const std::string& detail);
+  void log_fallback(const std::string& detail);
+  ibwsd_reason find_obstacle();
+  bool engage();
+  bool watch_anchor();
+  void disengage();
+  void hold_for_link();
+  void settle(ibwsd_reason reason);
+  void bar(ibwsd_reason reason);
+  void release_anchor();
+  bool find_ends();
+  std::string label_locked();
+  void hand_to_relay(const Replace& replace);
+  bool left_to_other_holders(Lock& lock, const Replace& replace);
+
+  void take_over(Lock& lock);
+  void start_yielding();
+  void finish_yielding();
+  void spill();
+  bool leave_holders();
+
+  Mutex mutex_;
+  std::atomic<bool> engaged_ = false;
+  std::atomic<bool> settled_ = false;
+  bool ticking_ = false;
+  bool steady_ = false;  // Offloaded, and nothing but the program's I/O is going on.
+  Stage stage_ = Stage::kUnconnected;
+  std::atomic<size_t> unread_hint_ = 0;
+  std::unique_ptr<Stream> stream_;
+  std::vector<std::pair<Watcher*, uint32_t>> watchers_;
+  Burst burst_;
+  std::optional<Share> share_;
+
+  KernelAnchor anchor_;
+  Offloader& offloader_;
+  Services* services_ = nullptr;
+  RdmaLink* link_ = nullptr;
+  std::unique_ptr<EventLoop::Watch> anchor_watch_;
+  std::unique_ptr<Progress::Interest> interest_;
+  std::shared_ptr<Listener> listener_;
+  int claims_ = 0;
+
+  Role role_ = Role::kClient;
+  std::optional<Ends> ends_;
+  Deadline offload_at_;
+  // The bytes that the program moved through the anchor while it was plain, as the library saw.
+  uint64_t anchor_sent_ = 0;
+  uint64_t anchor_read_ = 0;
+  ibwsd_reason reason_ = IBWSD_REASON_TOO_YOUNG;
+  ibwsd_reason bar_ = IBWSD_REASON_NONE;
+  std::string route_;  // Logged, and cleared, when the link carries both directions.
+  ibwsd_counters counters_{};
+  uint32_t links_ = 0;
+  int awaited_ = 0;
+  bool path_awaited_ = false;  // With IBWSD_NO_IPOIB, connect has not finished until this is false.
+  bool send_refused_ = false;
+  bool closed_ = false;
+  Mutex takeover_mutex_;  // Taken before `mutex_`.
+  bool holding_ = true;
+  bool yielding_ = false;
+  Deadline yield_by_;
+
+  struct Options {
+    std::optional<Duration> receive_timeout;
+    std::optional<Duration> send_timeout;
+    size_t low_water = 1;
+  };
+  const Options& options();
+  std::optional<Options> options_;  // Read from the kernel when first needed.
+  std::atomic<bool> nonblocking_;
+  std::atomic<bool> meant_to_pass_on_ = false;
+};
+
+// Waits, uninterrupted by signals, for a state that the stream reaches by itself.
+template <typename Done>
+bool Connection::await(Lock& lock, Deadline deadline, Done done) {
+  Waiter& waiter = Waiter::current();
+  ++awaited_;
+  steady_ = false;
+  add_watcher(waiter, kAnyEvent);
+  for (waiter.reset(); !done() && Clock::now() < deadline; waiter.reset()) {
+    lock.unlock();
+    // Some of these states are reached without an event: the kernel's acknowledgement of a byte.
+    const Deadline next_look = std::min(deadline, Clock::now() + Stream::kTick);
+    waiter.wait({}, {.deadline = next_look, .on_links = true, .interruptible = false});
+    lock.lock();
+  }
+  remove_watcher(waiter);
+  --awaited_;
+  return done();
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,342 @@
+// The program's reads, writes and waits on a connection.
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include "provider/socket/connection.hpp"
+#include "provider/support/settings.hpp"
+
+namespace ibwsd {
+
+// The state of one blocking call, across its waits.
+struct Connection::Blocking {
+  uint32_t events;
+  size_t low_water = 1;
+  std::optional<Deadline> deadline;
+  bool for_hold = false;
+  bool anchor_failed = false;
+};
+
+const Connection::Options& Connection::options() {
+  if (!options_) [[unlikely]] {
+    options_ = {anchor_.timeout(SO_RCVTIMEO), anchor_.timeout(SO_SNDTIMEO),
+                static_cast<size_t>(std::max(anchor_.option(SOL_SOCKET, SO_RCVLOWAT), 1))};
+  }
+  return *options_;
+}
+
+IoResult Connection::try_send(IoCursor& from, int flags) {
+  if (!stream_) {
+    const IoResult sent = anchor_.send(from, flags);
+    anchor_sent_ += std::max<IoResult>(sent, 0);
+    return sent;
+  }
+  const auto verdict =
+      burst_.on_send(from.remaining(), stream_->sender().unposted(), this_thread.turns);
+  const IoResult sent = stream_->write(from, flags, verdict != Burst::Verdict::kSend);
+  if (verdict == Burst::Verdict::kGatherAndSetTimer) [[unlikely]] {
+    services_->flush_soon(*this, burst_.last_look());
+  }
+  follow_stream();
+  return sent;
+}
+
+IoResult Connection::send(IoCursor& from, int flags) {
+  const size_t wanted = from.remaining();
+  const auto so_far = [&](IoResult otherwise) {
+    return from.remaining() < wanted ? static_cast<IoResult>(wanted - from.remaining()) : otherwise;
+  };
+  Blocking blocking{.events = kWritable};
+  Lock lock(mutex_);
+  for (bool polled = false;; polled = !polled) {
+    prepare_for_use(lock);
+    if (settled() && from.remaining() == wanted) [[unlikely]] {
+      return kAskKernel;
+    }
+    // As on Linux, an error that follows some bytes is left for the next call.
+    if (from.remaining() < wanted && (stream_ ? stream_->has_error() : blocking.anchor_failed)) {
+      return so_far(0);
+    }
+    const IoResult sent = try_send(from, flags);
+    if (sent < 0 && sent != -EAGAIN) {
+      return so_far(sent);
+    }
+    const bool done = sent >= 0 && from.remaining() == 0;
+    if (stream_ &&
+        (done ? stream_->sender().unposted() == 0 || stream_->waits_for_link() : !polled)) {
+      // Takes completions and credit. After a send, this costs the message no time.
+      lock.unlock();
+      Progress::poll();
+      if (done) {
+        return so_far(0);
+      }
+      lock.lock();
+      continue;
+    }
+    if (done) {
+      return so_far(0);
+    }
+
+    // A program may count on a small write to an empty socket, so a hold is no reason for EAGAIN.
+    blocking.for_hold = stream_ && stream_->briefly_held();
+    if ((nonblocking() || (flags & MSG_DONTWAIT) != 0) && !blocking.for_hold) {
+      send_refused_ = true;
+      return so_far(-EAGAIN);
+    }
+    if (const IoResult stop = block(lock, blocking)) {
+      return so_far(stop);
+    }
+  }
+}
+
+std::optional<IoResult> Connection::send_by_kernel(const std::function<ssize_t()>& call) {
+  Lock lock(mutex_);
+  prepare_for_use(lock);
+  if (stream_ || !nonblocking()) {
+    return std::nullopt;
+  }
+  const ssize_t sent = call();
+  anchor_sent_ += std::max<IoResult>(sent, 0);
+  return sent >= 0 ? sent : -errno;
+}
+
+IoResult Connection::try_receive(IoCursor& into, bool peek) {
+  if (!stream_) {
+    const IoResult got = anchor_.receive(into, into.remaining(), peek);
+    anchor_read_ += peek ? 0 : std::max<IoResult>(got, 0);
+    return got;
+  }
+  const IoResult got = stream_->read(into, peek);
+  follow_stream();
+  return got;
+}
+
+IoResult Connection::receive(IoCursor& into, int flags) {
+  const size_t wanted = into.remaining();
+  const bool peek = (flags & MSG_PEEK) != 0;
+  Services::take_turn();
+  if (engaged() && unread_hint_.load(std::memory_order_relaxed) < wanted) {
+    Progress::poll();
+  }
+
+  Blocking blocking{.events = kReadable | POLLRDHUP};
+  size_t total = 0;
+  const auto so_far = [&](IoResult otherwise) {
+    return total > 0 ? static_cast<IoResult>(total) : otherwise;
+  };
+  Lock lock(mutex_);
+  for (;;) {
+    prepare_for_use(lock);
+    if (settled() && total == 0) [[unlikely]] {
+      return kAskKernel;
+    }
+    // As on Linux, an error that follows some bytes is left for the next call.
+    if (total > 0 && (stream_ ? stream_->has_error() && stream_->available(1) == 0
+                              : blocking.anchor_failed && anchor_.unread() == 0)) {
+      return so_far(0);
+    }
+    IoCursor peeking = into;
+    const IoResult got = try_receive(peek ? peeking : into, peek);
+    if (got <= 0 && got != -EAGAIN) {
+      return so_far(got);
+    }
+    total = (peek ? 0 : total) + std::max<IoResult>(got, 0);
+    if ((total == wanted && total > 0) || nonblocking() || (flags & MSG_DONTWAIT) != 0) {
+      return so_far(-EAGAIN);
+    }
+    const size_t enough = std::max<size_t>(
+        (flags & MSG_WAITALL) != 0 ? wanted : std::min(wanted, options().low_water), 1);
+    if (total >= enough) {
+      return so_far(0);
+    }
+    // A short read shows no end, and a stream may hold an error or more bytes behind what it gave.
+    if (got > 0 && ((stream_ ? stream_->events(1) : anchor_.events()) & POLLRDHUP) != 0) {
+      if (peek) {
+        peeking = into;
+        return try_receive(peeking, true);
+      }
+      blocking.anchor_failed = !stream_ && (anchor_.events() & POLLERR) != 0;
+      continue;
+    }
+    blocking.low_water = peek ? enough : std::min(enough - total, options().low_water);
+    if (const IoResult stop = block(lock, blocking)) {
+      return so_far(stop);
+    }
+  }
+}
+
+// Returns 0 when it is time to look again.
+IoResult Connection::block(Lock& lock, Blocking& blocking) {
+  const auto timeout =
+      blocking.events == kWritable ? options().send_timeout : options().receive_timeout;
+  if (!blocking.deadline) {
+    blocking.deadline = timeout ? Clock::now() + *timeout : kNever;
+  }
+  Waiter::Options how{.deadline = blocking.for_hold ? kNever : *blocking.deadline,
+                      .on_links = stream_ != nullptr,
+                      .interruptible = !blocking.for_hold};
+  // A thread that blocks in a call is using the socket when it comes of age.
+  const bool ages = stage_ == Stage::kYoung && offload_at_ < how.deadline;
+  how.deadline = ages ? offload_at_ : how.deadline;
+
+  pollfd anchor{anchor_.fd(), static_cast<short>(blocking.events), 0};
+  const auto program_low_water = static_cast<int>(options().low_water);
+  const bool moves_low_water =
+      !stream_ && blocking.events != kWritable && blocking.low_water != options().low_water;
+  if (moves_low_water) {
+    anchor_.set_option(SOL_SOCKET, SO_RCVLOWAT,
+                       static_cast<int>(std::min(blocking.low_water, kLargestRing)));
+  }
+
+  Waiter& waiter = Waiter::current();
+  waiter.reset();
+  add_watcher(waiter, blocking.events | POLLERR | POLLHUP);
+  lock.unlock();
+  Services::take_turn();
+  const Waiter::Outcome outcome =
+      waiter.wait_then(std::span(&anchor, how.on_links ? 0 : 1), how, [&] {
+        lock.lock();
+        remove_watcher(waiter);
+      });
+  if (moves_low_water) {
+    anchor_.set_option(SOL_SOCKET, SO_RCVLOWAT, program_low_water);
+  }
+
+  blocking.anchor_failed = (anchor.revents & POLLERR) != 0;
+  if (outcome == Waiter::Outcome::kInterrupted && how.interruptible) {
+    return timeout ? -EINTR : kRestart;
+  }
+  return outcome == Waiter::Outcome::kTimedOut && !ages ? -EAGAIN : 0;
+}
+
+std::optional<uint32_t> Connection::events() {
+  Lock lock(mutex_);
+  if (share_ && !share_->mine()) [[unlikely]] {
+    take_over(lock);
+  }
+  if (!stream_) {
+    return std::nullopt;
+  }
+  uint32_t events = stream_->events(options().low_water);
+  // With IBWSD_NO_IPOIB, this is how a non-blocking connect ends. Its first send finds it held.
+  if (stage_ == Stage::kAsking && settings().no_ipoib && !path_awaited_ && !send_refused_) {
+    events |= kWritable;
+  }
+  follow_stream();
+  return events;
+}
+
+std::optional<int> Connection::shut_down(int how) {
+  Progress::poll();
+  Lock lock(mutex_);
+  if (share_ && !share_->mine()) {
+    take_over(lock);
+  }
+  if (!stream_) {
+    if (stage_ != Stage::kUnconnected) {
+      bar(IBWSD_REASON_CLOSING);
+    }
+    return std::nullopt;
+  }
+  const int error = stream_->shut_down(how);
+  follow_stream();
+  return error;
+}
+
+std::optional<size_t> Connection::unread() {
+  Services::take_turn();
+  Progress::poll();
+  Lock lock(mutex_);
+  prepare_for_use(lock);
+  if (!stream_) {
+    return std::nullopt;
+  }
+  const size_t count = stream_->available(2 * kLargestRing);
+  follow_stream();
+  return count;
+}
+
+std::optional<size_t> Connection::unsent() {
+  Services::take_turn();
+  Lock lock(mutex_);
+  if (!stream_) {
+    return std::nullopt;
+  }
+  return stream_->sender().unsent() + anchor_.unacknowledged();
+}
+
+std::optional<int> Connection::get_option(int level, int name) {
+  const bool asks_for_error = level == SOL_SOCKET && name == SO_ERROR;
+  if (asks_for_error && engaged()) {
+    Progress::poll();
+    events();
+  }
+  const Guard guard(mutex_);
+  if (asks_for_error && stream_) {
+    return stream_->take_error();
+  }
+  const int* suspended = anchor_.suspended_option(level, name);
+  return suspended != nullptr ? std::optional(*suspended) : std::nullopt;
+}
+
+void Connection::on_option_set(int level, int name) {
+  const Guard guard(mutex_);
+  if (level == SOL_SOCKET) {
+    options_.reset();
+  }
+  if (stream_ && level == SOL_SOCKET && name == SO_RCVLOWAT) {
+    notify(kReadable);
+  }
+  if (int* suspended = anchor_.suspended_option(level, name)) {
+    *suspended = anchor_.option(level, name);
+    anchor_.set_option(level, name, 0);
+  }
+  if (link_ != nullptr && (level == IPPROTO_TCP || name == SO_KEEPALIVE)) {
+    offloader_.review(shared_from_this());
+  }
+}
+
+void Connection::flush() {
+  const Guard guard(mutex_);
+  burst_.end();
+  if (stream_) {
+    stream_->flush();
+    follow_stream();
+  }
+}
+
+void Connection::watch(Watcher& watcher, uint32_t events) {
+  Lock lock(mutex_);
+  if (share_ && !share_->mine()) [[unlikely]] {
+    take_over(lock);
+  }
+  add_watcher(watcher, events);
+}
+
+void Connection::unwatch(Watcher& watcher) {
+  const Guard guard(mutex_);
+  remove_watcher(watcher);
+}
+
+void Connection::add_watcher(Watcher& watcher, uint32_t events) {
+  watchers_.emplace_back(&watcher, events);
+}
+
+void Connection::remove_watcher(Watcher& watcher) {
+  for (auto& entry : watchers_) {
+    if (entry.first == &watcher) {
+      entry = watchers_.back();
+      watchers_.pop_back();
+      return;
+    }
+  }
+}
+
+void Connection::notify(uint32_t events) {
+  for (const auto& [watcher, wanted] : watchers_) {
+    if ((events & wanted) != 0) {
+      watcher->on_events(events);
+    }
+  }
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,192 @@
+// The ways in which a connection leaves the library's hands: close, exit, exec, unseen use.
+#include "provider/socket/connection.hpp"
+#include "provider/socket/relay.hpp"
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+
+using std::chrono::milliseconds;
+
+void Connection::close() {
+  if (engaged()) {
+    Progress::poll();
+  }
+  Lock lock(mutex_);
+  const bool last = leave_holders();
+  if (last && share_ && !share_->mine() && share_->spilled()) {
+    take_over(lock);
+  }
+  if (stage_ == Stage::kAsking && link_ == nullptr) {
+    offloader_.review(shared_from_this());
+  }
+  closed_ = true;
+  for (const auto& entry : std::exchange(watchers_, {})) {
+    entry.first->on_closed();
+  }
+  steady_ = false;
+  listener_.reset();
+  if (role_ == Role::kServer) {
+    offloader_.forget(*ends_, *this);
+  }
+  if (!stream_) {
+    anchor_.release();
+    return;
+  }
+  if (!last) {
+    start_yielding();
+  } else if (!yielding_) {
+    stream_->close(anchor_.lingers_zero());
+  }
+  follow_stream();
+
+  // An adapter acknowledges in microseconds. Whatever takes longer goes on in the background.
+  const auto released = [&] { return anchor_.fd() < 0; };
+  const bool waits_for_adapter = link_ != nullptr && stream_->sender().on_link();
+  if (await(lock, Clock::now() + milliseconds(waits_for_adapter ? 2 : 0), released)) {
+    return;
+  }
+  anchor_watch_.reset();
+  const bool kept = anchor_.keep_open();
+  watch_anchor();
+  if (!kept && !await(lock, Clock::now() + milliseconds(2000), released)) {
+    stream_->abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+    release_anchor();
+    follow_stream();
+  }
+}
+
+void Connection::release_anchor() {
+  anchor_watch_.reset();
+  anchor_.resume_timeouts();
+  anchor_.release();
+  stream_->close_link();
+  notify(POLLERR);
+}
+
+void Connection::abandon() {
+  const Guard guard(mutex_);
+  if (stream_) {
+    stream_->abort(ECONNRESET, IBWSD_REASON_CLOSING);
+    follow_stream();
+  }
+  bar(IBWSD_REASON_CLOSING);
+}
+
+void Connection::return_to_kernel(Use use, const Replace& replace) {
+  constexpr ibwsd_reason kReason = IBWSD_REASON_UNSEEN_IO;
+  Progress::poll();
+  Lock lock(mutex_);
+  if (share_ && !share_->mine()) {
+    take_over(lock);
+  }
+  bar(kReason);
+  if (!stream_) {
+    return;
+  }
+  if (settings().no_ipoib) {
+    on_link_wanted_in_vain(kReason, "");
+  } else {
+    stream_->leave(kReason, true);
+    follow_stream();
+  }
+  await(lock, kNever, [&] { return link_ == nullptr; });
+  // The peer's header comes in a moment, unless the peer is stopped. A backlog may never drain.
+  await(lock, Clock::now() + milliseconds(500), [&] {
+    return !stream_ || !stream_->may_become_plain() ||
+           (stream_->receiver().on_anchor_only() && (anchor_.events() & POLLOUT) == 0);
+  });
+  if (!stream_) {
+    return;
+  }
+  if (stream_->ended_as_anchor_did()) {
+    stream_->hand_to_kernel();
+    disengage();
+  } else if (use == Use::kMeant || meant_to_pass_on_ || !left_to_other_holders(lock, replace)) {
+    hand_to_relay(replace);
+  }
+  settle(kReason);
+}
+
+// Only one holder can have a stream that is not in the kernel. If the others keep their
+// descriptors, they are the likelier users, and the new program gets a socket that fails.
+bool Connection::left_to_other_holders(Lock& lock, const Replace& replace) {
+  const auto alone = [&] { return !share_ || !share_->has_other_holders() || !stream_; };
+  if (await(lock, Clock::now() + milliseconds(50), alone)) {
+    return !stream_;
+  }
+  replace(PrivateFd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)).get());
+  spill();
+  return true;
+}
+
+// For a stream that has no link and that the kernel cannot take over. With no `replace`, the
+// program is done with it.
+void Connection::hand_to_relay(const Replace& replace) {
+  const auto substitute = start_relay(*stream_, anchor_.fd(), static_cast<bool>(replace));
+  if (!substitute) {
+    log(Level::kError, Part::kSocket, label_locked(), ": reset, as ", substitute.error().message);
+    anchor_.reset();
+  } else if (replace) {
+    anchor_watch_.reset();
+    replace(substitute->get());
+  }
+  if (share_) {
+    share_->release_to_relay();
+  }
+  disengage();
+}
+
+void Connection::start_parting() {
+  Progress::poll();
+  Lock lock(mutex_);
+  const bool last = leave_holders();
+  if (!stream_ || closed_) {
+    return;
+  }
+  if (last) {
+    stream_->say_farewell(anchor_.lingers_zero());
+  } else {
+    start_yielding();
+  }
+  follow_stream();
+}
+
+void Connection::finish_parting(Deadline deadline) {
+  Lock lock(mutex_);
+  const auto done = [&] {
+    return !stream_ || anchor_.fd() < 0 || (!yielding_ && stream_->delivered());
+  };
+  // A backlog waits for the peer's program, and this process must not.
+  const auto needs_relay = [&] { return link_ == nullptr && !stream_->sender().drained(); };
+  await(lock, deadline, [&] { return done() || needs_relay(); });
+  if (done()) {
+    return;
+  }
+  stream_->close_link();
+  await(lock, Clock::now() + milliseconds(1000), [&] { return link_ == nullptr; });
+  if (done() || link_ != nullptr) {
+    return;
+  }
+  if (yielding_ && !closed_) {
+    spill();
+  } else {
+    hand_to_relay({});
+    settle(IBWSD_REASON_CLOSING);
+  }
+}
+
+void Connection::cancel_parting() {
+  const Guard guard(mutex_);
+  if (closed_) {
+    return;
+  }
+  if (share_ && !std::exchange(holding_, true)) {
+    share_->add_holder();
+  }
+  if (stream_) {
+    stream_->take_back_farewell();
+    follow_stream();
+  }
+}
+
+}  // namespace ibwsd

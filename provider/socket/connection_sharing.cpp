@@ -1,0 +1,170 @@
+// A connection that several processes hold after fork.
+#include "provider/socket/connection.hpp"
+#include "provider/support/codec.hpp"
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+
+void Connection::before_fork(std::vector<Share>& shares) {
+  if (needs_share() && !shares.empty()) {
+    share_ = std::move(shares.back());
+    shares.pop_back();
+    if (stream_) {
+      share_->engage();
+      services_->watch_for_requests(Share::bell());
+    }
+  } else if (needs_share() && !stream_) {
+    bar(IBWSD_REASON_SHARED);
+  }
+  if (share_) {
+    share_->add_holder();
+  }
+}
+
+// What refers to the parent's service thread, queue pairs or rings is dropped without a word.
+void Connection::after_fork_in_child() {
+  mutex_.reset();
+  takeover_mutex_.reset();
+  const bool unreachable = stream_ && !share_;
+  std::ignore = stream_.release();
+  std::ignore = anchor_watch_.release();
+  std::ignore = interest_.release();
+  anchor_.forget_suspension();
+  services_ = nullptr;
+  link_ = nullptr;
+  engaged_ = ticking_ = steady_ = yielding_ = path_awaited_ = false;
+  awaited_ = 0;
+  std::erase_if(watchers_, [](const auto& entry) { return !entry.first->survives_fork(); });
+  counters_ = {};
+  if (stage_ == Stage::kAsking || stage_ == Stage::kAwaiting) {
+    stage_ = Stage::kYoung;
+  }
+  if (unreachable) {
+    // There was no memory for a record. The bytes are in the parent, so any use here must fail.
+    anchor_.release();
+    stage_ = Stage::kOver;
+  }
+}
+
+bool Connection::leave_holders() {
+  return !share_ || (std::exchange(holding_, false) ? share_->drop_holder() : !yielding_);
+}
+
+void Connection::claim() {
+  Lock lock(mutex_);
+  if (share_ && !share_->mine()) {
+    take_over(lock);
+  }
+}
+
+bool Connection::held_elsewhere() {
+  const Guard guard(mutex_);
+  return share_ && !share_->mine() && !settled();
+}
+
+void Connection::take_over(Lock& lock) {
+  if (settled()) {
+    return;
+  }
+  // The owner may be waiting for this process's service thread, which needs other locks than this.
+  lock.unlock();
+  const Guard one_at_a_time(takeover_mutex_);
+  const bool still_theirs = !share_->mine();
+  const Share::Found found = still_theirs ? share_->take_over() : Share::Found::kPlain;
+  const bool needs_services = found != Share::Found::kPlain || settings().no_ipoib;
+  auto services = needs_services ? offloader_.services() : Result<Services*>(services_);
+  lock.lock();
+  if (!still_theirs) {
+    return;
+  }
+
+  options_.reset();
+  nonblocking_ = anchor_.nonblocking();
+  const KernelAnchor::Counts counts = anchor_.counts(role_ == Role::kClient);
+  anchor_sent_ = counts.sent;
+  anchor_read_ = counts.read;
+  services_ = services ? *services : nullptr;
+  offload_at_ = Clock::now() + settings().offload_after;
+  if (stage_ != Stage::kUnconnected) {
+    stage_ = stage_ == Stage::kAwaiting ? Stage::kYoung : stage_;
+    reason_ = IBWSD_REASON_SHARED;
+  }
+  if (found == Share::Found::kPlain && share_->bar() != IBWSD_REASON_NONE && !settings().no_ipoib) {
+    settle(share_->bar());
+  } else if (found == Share::Found::kPlain) {
+    if (settings().no_ipoib && services && stage_ != Stage::kUnconnected) {
+      hold_for_link();
+    }
+  } else if (!services || !engage()) {
+    log(Level::kError, Part::kSocket, label_locked(),
+        ": reset, as this process cannot take it over");
+    anchor_.reset();
+    share_->disengage();
+    settle(IBWSD_REASON_NO_RESOURCES);
+  } else if (found == Share::Found::kRelayed) {
+    // The socket now belongs to another holder's relay, and this one must not even touch it.
+    anchor_watch_.reset();
+    anchor_.release();
+    stage_ = Stage::kOver;
+    stream_->abort(ECONNRESET, IBWSD_REASON_SHARED);
+  } else if (found == Share::Found::kLost) {
+    stream_->abort(ECONNRESET, IBWSD_REASON_SHARED);
+    follow_stream();
+  } else {
+    Decoder decoder(share_->spill());
+    stream_->fields(decoder);
+    share_->clear_spill();
+    stream_->leave(IBWSD_REASON_SHARED, true);
+    stream_->on_anchor_ready();
+    follow_stream();
+  }
+}
+
+void Connection::yield_if_wanted() {
+  const Guard guard(mutex_);
+  if (stream_ && share_ && share_->wanted() && anchor_watch_) {
+    start_yielding();
+    follow_stream();
+  }
+}
+
+void Connection::start_yielding() {
+  if (!std::exchange(yielding_, true)) {
+    steady_ = false;
+    yield_by_ = Clock::now() + std::chrono::milliseconds(500);
+    stream_->leave(IBWSD_REASON_SHARED, true);
+  }
+}
+
+// Unless another holder has asked, there may be none: one that was killed is still counted. So
+// the stream is first brought as near to plain as it will go, and then closing the anchor is safe.
+void Connection::finish_yielding() {
+  if (link_ != nullptr) {
+    return;
+  }
+  const bool tidy = stream_->sender().drained() &&
+                    (stream_->plain() || !stream_->may_become_plain() || Clock::now() >= yield_by_);
+  if (tidy || share_->wanted()) {
+    spill();
+  }
+}
+
+void Connection::spill() {
+  if (stage_ == Stage::kAsking) {
+    stage_ = Stage::kYoung;
+    offloader_.review(shared_from_this());
+  }
+  if (stream_->plain() && !stream_->shut()) {
+    share_->release();
+  } else {
+    Encoder encoder(share_->spill());
+    stream_->fields(encoder);
+    share_->release_spilled();
+  }
+  disengage();
+  if (closed_) {
+    anchor_.release();
+  }
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,208 @@
+#include "provider/socket/relay.hpp"
+
+#include <netinet/tcp.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "provider/link/kernel_anchor.hpp"
+#include "provider/support/endpoint.hpp"
+
+namespace ibwsd {
+namespace {
+
+struct Pair {
+  PrivateFd program;
+  PrivateFd relay;
+};
+
+// TCP if there is a loopback interface, so that the program's TCP options go on working.
+Result<Pair> local_connection() {
+  const PrivateFd listener(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  Pair pair{.program = PrivateFd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0))};
+  sockaddr_storage address = Endpoint{.family = AF_INET, .address = {127, 0, 0, 1}}.to_sockaddr();
+  socklen_t size = sizeof(sockaddr_in);
+  if (bind(listener.get(), as_sockaddr(address), size) == 0 && listen(listener.get(), 1) == 0 &&
+      getsockname(listener.get(), as_sockaddr(address), &size) == 0 &&
+      connect(pair.program.get(), as_sockaddr(address), size) == 0) {
+    pair.relay = PrivateFd(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    // Anybody on the host could have connected first.
+    if (pair.relay &&
+        Endpoint::peer_of(pair.relay.get()) == Endpoint::local_of(pair.program.get())) {
+      return pair;
+    }
+  }
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return system_error("no local connection could stand in for it", errno);
+  }
+  return Pair{PrivateFd(ends[0]), PrivateFd(ends[1])};
+}
+
+class Relay {
+ public:
+  Relay(Stream& stream, int anchor, int local) : stream_(stream), anchor_(anchor), local_(local) {}
+
+  void serve_program() {
+    local_.set_option(IPPROTO_TCP, TCP_NODELAY, 1);
+    while (!(input_done_ && output_done_) && !broken_) {
+      stream_.on_anchor_ready();
+      const bool moved_in = move_in();
+      if (!move_out() && !moved_in && !(input_done_ && output_done_) && !broken_) {
+        wait();
+      }
+    }
+    finish(broken_);
+  }
+
+  void finish(bool abortive) {
+    stream_.close(abortive);
+    while (!stream_.may_release()) {
+      pollfd entry{anchor_, static_cast<short>(stream_.sender().drained() ? 0 : POLLOUT), 0};
+      constexpr int kLookAgainMs = 20;  // No event tells that the last byte is acknowledged.
+      poll(&entry, 1, kLookAgainMs);
+      stream_.on_anchor_ready();
+    }
+  }
+
+ private:
+  // One step of one direction: refills `queue` from `read`, or empties it into `write`.
+  template <typename Read, typename Write>
+  IoResult step(ByteQueue& queue, Read read, Write write) {
+    if (!queue.empty()) {
+      IoCursor from(queue.front());
+      const IoResult sent = write(from);
+      queue.drop(std::max<IoResult>(sent, 0));
+      return sent;
+    }
+    IoCursor into(buffer_);
+    const IoResult got = read(into);
+    queue.push(std::span(buffer_).first(std::max<IoResult>(got, 0)));
+    return got;
+  }
+
+  bool move_in() {
+    if (input_done_) {
+      return false;
+    }
+    const bool reading = inbound_.empty();
+    const IoResult moved = step(
+        inbound_, [&](IoCursor& into) { return stream_.read(into, false); },
+        [&](IoCursor& from) { return local_.send(from, 0); });
+    if (moved == 0) {
+      local_.shut_down(SHUT_WR);
+      input_done_ = true;
+    } else if (moved < 0 && moved != -EAGAIN) {
+      break_off(reading);
+    }
+    return moved > 0;
+  }
+
+  bool move_out() {
+    if (output_done_) {
+      return false;
+    }
+    const bool writing = !outbound_.empty();
+    const IoResult moved = step(
+        outbound_, [&](IoCursor& into) { return local_.receive(into, into.remaining(), false); },
+        [&](IoCursor& from) { return stream_.write(from, 0, false); });
+    if (moved == 0) {
+      stream_.shut_down(SHUT_WR);
+      output_done_ = true;
+    } else if (moved < 0 && moved != -EAGAIN) {
+      // The peer's last bytes still go to the program, before its reset.
+      output_done_ = true;
+      broken_ = !writing;
+    }
+    return moved > 0;
+  }
+
+  void break_off(bool peer_failed) {
+    // A reset would drop what the program has not been sent yet.
+    while (peer_failed && local_.unacknowledged() > 0 && (local_.events() & POLLHUP) == 0) {
+      poll(nullptr, 0, 20);
+    }
+    local_.reset();
+    broken_ = true;
+  }
+
+  void wait() {
+    const bool reads_stream = !input_done_ && inbound_.empty();
+    const bool writes_stream = !outbound_.empty() || !stream_.sender().drained();
+    const bool reads_local = !output_done_ && outbound_.empty();
+    const auto entry = [](int fd, bool in, bool out) {
+      return pollfd{in || out ? fd : -1,
+                    static_cast<short>((in ? POLLIN : 0) | (out ? POLLOUT : 0)), 0};
+    };
+    std::array entries{entry(anchor_, reads_stream, writes_stream),
+                       entry(local_.fd(), reads_local, !inbound_.empty())};
+    poll(entries.data(), entries.size(), -1);
+  }
+
+  Stream& stream_;
+  int anchor_;
+  KernelAnchor local_;
+  std::vector<std::byte> buffer_ = std::vector<std::byte>(64 << 10);
+  ByteQueue inbound_;
+  ByteQueue outbound_;
+  bool input_done_ = false;
+  bool output_done_ = false;
+  bool broken_ = false;
+};
+
+void close_all_but(int first, int second) {
+  unsigned from = 0;
+  for (const int kept : {std::min(first, second), std::max(first, second)}) {
+    if (kept >= 0) {
+      for (; from < static_cast<unsigned>(kept); ++from) {
+        close(static_cast<int>(from));
+      }
+      from = kept + 1;
+    }
+  }
+  closefrom(static_cast<int>(from));
+}
+
+[[noreturn]] void run_detached(Stream& stream, int anchor, int local) {
+  // The first child only exists so that the program does not have the relay as its child.
+  if (const pid_t relay = _Fork(); relay != 0) {
+    _exit(relay < 0 ? 1 : 0);
+  }
+  sigset_t all{};
+  sigfillset(&all);
+  sigprocmask(SIG_SETMASK, &all, nullptr);
+  setsid();
+  prctl(PR_SET_NAME, "ibwsd-relay");
+  close_all_but(anchor, local);
+  Relay relay(stream, anchor, local);
+  if (local >= 0) {
+    relay.serve_program();
+  } else {
+    relay.finish(false);
+  }
+  _exit(0);
+}
+
+}  // namespace
+
+Result<PrivateFd> start_relay(Stream& stream, int anchor, bool for_program) {
+  Result<Pair> pair = for_program ? local_connection() : Pair{};
+  if (!pair) {
+    return pair.error();
+  }
+  const pid_t child = fork();
+  if (child == 0) {
+    run_detached(stream, anchor, pair->relay.get());
+  }
+  int status = 0;
+  while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  if (child < 0 || status != 0) {
+    return Error{EAGAIN, "no process could be started to deliver its last bytes"};
+  }
+  return std::move(pair->program);
+}
+
+}  // namespace ibwsd

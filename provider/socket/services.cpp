@@ -1,0 +1,107 @@
+#include "provider/socket/services.hpp"
+
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+#include "provider/link/progress.hpp"
+#include "provider/socket/connection.hpp"
+
+namespace ibwsd {
+
+Status Services::start() {
+  flush_timer_ = PrivateFd(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+  if (!flush_timer_) {
+    return system_error("timerfd_create", errno);
+  }
+  auto watch = EventLoop::Watch::start(loop_, flush_timer_.get(), EPOLLIN | EPOLLET,
+                                       [this] { flush_all(); });
+  if (!watch) {
+    return watch.error();
+  }
+  flush_watch_ = std::move(*watch);
+  return kOk;
+}
+
+void Services::enlist(Ref connection) {
+  const Guard guard(mutex_);
+  engaged_.insert(std::move(connection));
+}
+
+void Services::delist(const Ref& connection) {
+  const Guard guard(mutex_);
+  engaged_.erase(connection);
+  // The caller holds the connection's lock, so the last reference must not go here.
+  loop_.post([connection] {});
+}
+
+std::vector<Services::Ref> Services::engaged() {
+  const Guard guard(mutex_);
+  return {engaged_.begin(), engaged_.end()};
+}
+
+void Services::tick_soon(Ref connection) {
+  const Guard guard(mutex_);
+  to_tick_.push_back(std::move(connection));
+  if (to_tick_.size() == 1) {
+    loop_.post_after(Stream::kTick, [this] { tick_all(); });
+  }
+}
+
+void Services::tick_all() {
+  Progress::poll();
+  Lock lock(mutex_);
+  const std::vector<Ref> due = std::exchange(to_tick_, {});
+  lock.unlock();
+  for (const Ref& connection : due) {
+    connection->tick();
+  }
+  Progress::arm_and_drain();
+}
+
+void Services::flush_soon(Connection& connection, Deadline now) {
+  constexpr Duration kLongestHold = std::chrono::microseconds(200);
+  const Guard guard(mutex_);
+  if (std::none_of(to_flush_.begin(), to_flush_.end(),
+                   [&](const Ref& listed) { return listed.get() == &connection; })) {
+    to_flush_.push_back(connection.shared_from_this());
+    gathering_ = this;
+  }
+  // A lone sender keeps pushing the timer ahead, and so the service thread sleeps through a burst.
+  if (now >= flush_at_ || (to_flush_.size() == 1 && flush_at_ - now < kLongestHold / 2)) {
+    flush_at_ = now + kLongestHold;
+    const itimerspec once{.it_value = to_timespec(kLongestHold)};
+    timerfd_settime(flush_timer_.get(), 0, &once, nullptr);
+  }
+}
+
+void Services::flush_all() {
+  for (;;) {
+    Lock lock(mutex_);
+    flush_at_ = {};
+    if (to_flush_.empty()) {
+      gathering_ = nullptr;
+      return;
+    }
+    const Ref connection = std::move(to_flush_.back());
+    to_flush_.pop_back();
+    lock.unlock();
+    connection->flush();
+  }
+}
+
+void Services::watch_for_requests(int bell) {
+  const Guard guard(mutex_);
+  if (request_watch_) {
+    return;
+  }
+  auto watch = EventLoop::Watch::start(loop_, bell, EPOLLIN | EPOLLET, [this] {
+    for (const Ref& connection : engaged()) {
+      connection->yield_if_wanted();
+    }
+  });
+  if (watch) {
+    request_watch_ = std::move(*watch);
+  }
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <unordered_set>
+
+#include "provider/support/event_loop.hpp"
+#include "provider/support/thread_state.hpp"
+
+namespace ibwsd {
+
+class Connection;
+
+// What the service thread does for engaged connections when their program does not call in. Any
+// thread may ask, with a connection's lock held.
+class Services {
+ public:
+  using Ref = std::shared_ptr<Connection>;
+
+  explicit Services(EventLoop& loop) : loop_(loop) {}
+  Status start();
+  EventLoop& loop() { return loop_; }
+
+  // An engaged connection is kept alive here, past its last descriptor if it has bytes to deliver.
+  void enlist(Ref connection);
+  void delist(const Ref& connection);
+  std::vector<Ref> engaged();
+
+  // Connection::tick() follows within Stream::kTick.
+  void tick_soon(Ref connection);
+  // Connection::flush() follows soon after `now`, or when any thread reads or waits.
+  void flush_soon(Connection& connection, Deadline now);
+  // Listens for other processes that ask for a connection. Needs no lock but the caller's.
+  void watch_for_requests(int bell);
+
+  // For the start of a call that reads or waits: whatever was gathered may be what it waits for.
+  static void take_turn() {
+    ++this_thread.turns;
+    if (Services* services = gathering_.load(std::memory_order_relaxed)) [[unlikely]] {
+      services->flush_all();
+    }
+  }
+  static void forget_after_fork() { gathering_ = nullptr; }
+
+ private:
+  void tick_all();
+  void flush_all();
+
+  static inline constinit std::atomic<Services*> gathering_ = nullptr;
+
+  EventLoop& loop_;
+  PrivateFd flush_timer_;
+  std::unique_ptr<EventLoop::Watch> flush_watch_;
+
+  Mutex mutex_;  // Guards the rest.
+  std::unique_ptr<EventLoop::Watch> request_watch_;
+  std::unordered_set<Ref> engaged_;
+  std::vector<Ref> to_tick_;
+  std::vector<Ref> to_flush_;
+  Deadline flush_at_;
+};
+
+}  // namespace ibwsd

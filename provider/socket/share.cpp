@@ -1,0 +1,128 @@
+#include "provider/socket/share.hpp"
+
+#include <linux/futex.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+#include <csignal>
+
+#include "provider/stream/ring.hpp"
+#include "provider/support/private_fd.hpp"
+
+namespace ibwsd {
+namespace {
+
+// Staged bytes, the unread ring and the replay. Address space only, until it is used.
+constexpr size_t kSpillSize = 5 * kLargestRing;
+
+constinit int family_bell = -1;
+
+bool has_ended(pid_t process) {
+  const PrivateFd handle(static_cast<int>(syscall(SYS_pidfd_open, process, 0)));
+  if (!handle) {
+    return kill(process, 0) != 0 && errno == ESRCH;
+  }
+  // Unlike kill, this sees a zombie as ended.
+  pollfd entry{handle.get(), POLLIN, 0};
+  return poll(&entry, 1, 0) > 0;
+}
+
+}  // namespace
+
+std::vector<Share> Share::create(size_t count) {
+  if (family_bell < 0) {
+    family_bell = make_private(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  }
+  const size_t records_size = (count * sizeof(Record) / 4096 + 1) * 4096;
+  const size_t size = records_size + count * kSpillSize;
+  void* address = family_bell < 0 ? MAP_FAILED
+                                  : mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                                         MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (address == MAP_FAILED) {
+    return {};
+  }
+  madvise(address, size, MADV_DONTDUMP);
+  const std::shared_ptr<void> mapping(address, [size](void* start) { munmap(start, size); });
+
+  self_ = getpid();
+  std::vector<Share> shares(count);
+  for (size_t i = 0; i < count; ++i) {
+    shares[i].mapping_ = mapping;
+    shares[i].record_ = new (static_cast<Record*>(address) + i) Record{self_, 1, 0, {}};
+    shares[i].spill_ = {static_cast<std::byte*>(address) + records_size + i * kSpillSize,
+                        kSpillSize};
+  }
+  return shares;
+}
+
+int Share::bell() {
+  return family_bell;
+}
+
+void Share::after_fork_in_child() {
+  self_ = getpid();
+}
+
+bool Share::engage() {
+  uint32_t expected = self_;
+  return record_->word.compare_exchange_strong(expected, self_ | kEngaged) ||
+         (expected & ~kWanted) == (self_ | kEngaged);
+}
+
+void Share::disengage() {
+  publish(self_);
+}
+
+void Share::release_spilled() {
+  publish(kSpilled);
+}
+
+void Share::clear_spill() {
+  madvise(spill_.data(), spill_.size(), MADV_REMOVE);
+}
+
+void Share::publish(uint32_t word) {
+  if ((record_->word.exchange(word) & kWanted) != 0) {
+    syscall(SYS_futex, &record_->word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+}
+
+Share::Found Share::take_over() {
+  // Holders that keep alternating are better off on the kernel.
+  constexpr int kMostHandovers = 8;
+  if (++record_->handovers > kMostHandovers && bar() == IBWSD_REASON_NONE) {
+    set_bar(IBWSD_REASON_SHARED);
+  }
+  for (bool asked = false;;) {
+    uint32_t word = record_->word;
+    const bool spilled = (word & kSpilled) != 0;
+    const bool engaged = (word & kEngaged) != 0;
+    if (!engaged || (asked && has_ended(static_cast<pid_t>(word & kOwner)))) {
+      if (!record_->word.compare_exchange_strong(word,
+                                                 self_ | (spilled || engaged ? kEngaged : 0))) {
+        continue;
+      }
+      if (engaged) {
+        return Found::kLost;
+      }
+      if (record_->relayed) {
+        return Found::kRelayed;
+      }
+      return spilled ? Found::kSpilled : Found::kPlain;
+    }
+    if (record_->word.compare_exchange_strong(word, word | kWanted)) {
+      asked = true;
+      eventfd_write(family_bell, 1);
+      // A killed owner wakes nobody.
+      constexpr timespec kLookForOwner{0, 50'000'000};
+      syscall(SYS_futex, &record_->word, FUTEX_WAIT, word | kWanted, &kLookForOwner, nullptr, 0);
+    }
+  }
+}
+
+}  // namespace ibwsd

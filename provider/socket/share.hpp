@@ -1,0 +1,79 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ibwsd/ibwsd.h"
+
+namespace ibwsd {
+
+// What the processes that hold one socket after fork know of each other. The last to use the socket
+// is its owner, and only the owner may engage it. To take an engaged socket over, a process asks
+// the owner to end its link and to spill what is left of the stream into this record.
+class Share {
+ public:
+  enum class Found {
+    kPlain,    // The kernel has everything.
+    kSpilled,  // spill() has the stream.
+    kRelayed,  // A relay has the stream.
+    kLost,     // The owner died with it.
+  };
+
+  // Records for `count` sockets, each held and owned by this process. Empty if there is no memory.
+  static std::vector<Share> create(size_t count);
+  // Rings, in every process of the family, when one of them wants a socket.
+  static int bell();
+  static void after_fork_in_child();
+
+  void add_holder() { ++record_->holders; }
+  // True if no other process holds the socket, as far as is known: a killed one never says.
+  bool drop_holder() { return --record_->holders <= 0; }
+  bool has_other_holders() const { return record_->holders > 1; }
+
+  bool mine() const { return (record_->word.load(std::memory_order_relaxed) & kOwner) == self_; }
+  bool wanted() const { return (record_->word & kWanted) != 0; }
+  bool spilled() const { return (record_->word & kSpilled) != 0; }
+  // False if another process has taken the socket meanwhile.
+  bool engage();
+  void disengage();
+  // Give up the socket: plain, or with the stream in spill().
+  void release() { publish(0); }
+  void release_spilled();
+  void release_to_relay() { record_->relayed = true; }
+  // Blocks while the owner ends its link.
+  Found take_over();
+  std::span<std::byte> spill() const { return spill_; }
+  void clear_spill();
+
+  // Why no holder may offload the socket any more.
+  ibwsd_reason bar() const { return record_->bar; }
+  void set_bar(ibwsd_reason reason) { record_->bar = reason; }
+
+ private:
+  static constexpr uint32_t kOwner = (1U << 29) - 1;  // A process id.
+  static constexpr uint32_t kEngaged = 1U << 29;
+  static constexpr uint32_t kWanted = 1U << 30;
+  static constexpr uint32_t kSpilled = 1U << 31;
+
+  struct Record {
+    std::atomic<uint32_t> word;
+    std::atomic<int> holders;
+    std::atomic<int> handovers;
+    std::atomic<ibwsd_reason> bar;
+    std::atomic<bool> relayed;
+  };
+
+  void publish(uint32_t word);
+
+  static inline constinit uint32_t self_ = 0;
+
+  std::shared_ptr<void> mapping_;
+  Record* record_ = nullptr;
+  std::span<std::byte> spill_;
+};
+
+}  // namespace ibwsd

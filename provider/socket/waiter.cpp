@@ -1,0 +1,146 @@
+#include "provider/socket/waiter.hpp"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include "provider/link/progress.hpp"
+#include "provider/support/settings.hpp"
+#include "provider/support/thread_state.hpp"
+
+namespace ibwsd {
+namespace {
+
+constinit pthread_key_t waiter_key{};
+
+void destroy_waiter(void* /*unused*/) {
+  const bool was_inside = std::exchange(this_thread.inside, true);
+  delete std::exchange(this_thread.waiter, nullptr);
+  this_thread.inside = was_inside;
+}
+
+}  // namespace
+
+Waiter& Waiter::current() {
+  if (this_thread.waiter == nullptr) [[unlikely]] {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, [] { pthread_key_create(&waiter_key, destroy_waiter); });
+    this_thread.waiter = new Waiter;
+    pthread_setspecific(waiter_key, this_thread.waiter);
+  }
+  return *this_thread.waiter;
+}
+
+void Waiter::forget_after_fork() {
+  if (this_thread.waiter != nullptr) {
+    this_thread.waiter->bell_ = {};
+  }
+}
+
+void Waiter::wake() {
+  if (state_.exchange(State::kWoken) == State::kSleeping) {
+    eventfd_write(bell_.get(), 1);
+  }
+}
+
+Waiter::Outcome Waiter::wait(std::span<pollfd> descriptors, const Options& options) {
+  const auto interrupted = [&] { return options.interruptible && this_thread.interrupted; };
+  if (interrupted()) {
+    return Outcome::kInterrupted;
+  }
+  Outcome outcome = Outcome::kWoken;
+  if (!options.on_links) {
+    outcome = sleep(descriptors, {}, options.deadline);
+  } else if (!spin(descriptors, options.deadline, outcome)) {
+    outcome = sleep_on_links(descriptors, options.deadline);
+  }
+  return outcome == Outcome::kWoken && interrupted() ? Outcome::kInterrupted : outcome;
+}
+
+bool Waiter::spin(std::span<pollfd> descriptors, Deadline deadline, Outcome& outcome) {
+  // The first polls follow each other closely. Later ones are spread out, so that together they
+  // outlast a sleeping peer's wake-up; otherwise two ends that once slept would go on sleeping.
+  constexpr int kClosePolls = 128;
+  constexpr int kLaterPauses = 6;
+  constexpr int kPollsPerLook = 64;
+  if (settings().poll == 0 || !policy_.should_spin()) {
+    return false;
+  }
+  for (int polls = 1; polls <= settings().poll; ++polls) {
+    Progress::poll();
+    if (woken()) {
+      policy_.paid();
+      return true;
+    }
+    for (int pause = 0; pause < (polls <= kClosePolls ? 1 : kLaterPauses); ++pause) {
+      cpu_relax();
+    }
+    if (polls % kPollsPerLook != 0) {
+      continue;
+    }
+    if (!descriptors.empty() && poll(descriptors.data(), descriptors.size(), 0) > 0) {
+      outcome = Outcome::kKernelReady;
+      return true;
+    }
+    if (deadline != kNever && Clock::now() >= deadline) {
+      outcome = Outcome::kTimedOut;
+      return true;
+    }
+  }
+  policy_.wasted();
+  return false;
+}
+
+Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, Deadline deadline) {
+  const Progress::Lead lead;
+  std::array<pollfd, Progress::kMostQueues> storage{};
+  const std::span<pollfd> queues = std::span(storage).first(lead.describe(storage));
+  Outcome outcome = Outcome::kWoken;
+  do {
+    {
+      const Progress::Interest interest;
+      Progress::arm_and_drain();
+      outcome = sleep(descriptors, queues, deadline);
+    }
+    lead.take_events(queues);
+  } while (outcome == Outcome::kWoken && !woken());
+  return outcome;
+}
+
+Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> queues,
+                              Deadline deadline) {
+  if (!bell_) {
+    bell_ = PrivateFd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  }
+  all_.assign(descriptors.begin(), descriptors.end());
+  all_.insert(all_.end(), queues.begin(), queues.end());
+  all_.push_back({bell_.get(), POLLIN, 0});
+  State running = State::kRunning;
+  if (!state_.compare_exchange_strong(running, State::kSleeping)) {
+    return Outcome::kWoken;
+  }
+
+  // With no descriptor left for a bell, looking again soon is all that can be done.
+  const Deadline until =
+      bell_ ? deadline : std::min(deadline, Clock::now() + std::chrono::milliseconds(1));
+  const timespec timeout = until != kNever ? to_timespec(time_left(until)) : timespec{};
+  const int ready = ppoll(all_.data(), all_.size(), until != kNever ? &timeout : nullptr, nullptr);
+  State sleeping = State::kSleeping;
+  state_.compare_exchange_strong(sleeping, State::kRunning);
+  if (ready < 0) {
+    return Outcome::kInterrupted;
+  }
+
+  if (all_.back().revents != 0) {
+    eventfd_t count = 0;
+    eventfd_read(bell_.get(), &count);
+  }
+  std::copy_n(all_.begin(), descriptors.size(), descriptors.begin());
+  std::copy_n(all_.begin() + std::ssize(descriptors), queues.size(), queues.begin());
+  if (std::any_of(descriptors.begin(), descriptors.end(),
+                  [](const pollfd& entry) { return entry.revents != 0; })) {
+    return Outcome::kKernelReady;
+  }
+  return ready == 0 && until == deadline ? Outcome::kTimedOut : Outcome::kWoken;
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <poll.h>
+
+#include <atomic>
+#include <span>
+#include <vector>
+
+#include "provider/support/clock.hpp"
+#include "provider/support/private_fd.hpp"
+
+namespace ibwsd {
+
+// Told of changes to a connection, with that connection's lock held.
+class Watcher {
+ public:
+  // These poll events may have come true.
+  virtual void on_events(uint32_t events) = 0;
+  // Readiness is now to be asked of the connection (`engaged`), or of the kernel again.
+  virtual void on_engagement(bool engaged) = 0;
+  // The connection has forgotten this watcher.
+  virtual void on_closed() {}
+  virtual bool survives_fork() const { return false; }
+
+ protected:
+  ~Watcher() = default;
+};
+
+// Spins while that pays, and tries again ever more rarely while it does not: when the peer shares
+// the CPU, or more threads are runnable than there are cores, spinning only keeps the peer waiting.
+class SpinPolicy {
+ public:
+  bool should_spin() {
+    skips_left_ -= skips_left_ > 0 ? 1 : 0;
+    return skips_left_ == 0;
+  }
+  void paid() { backoff_ = 0; }
+  void wasted() {
+    constexpr int kMostSkips = 256;
+    skips_left_ = backoff_;
+    backoff_ = std::min(2 * backoff_ + 1, kMostSkips);
+  }
+
+ private:
+  int backoff_ = 0;
+  int skips_left_ = 0;
+};
+
+// How one thread waits: reset(), watch the connections, look at them, then wait().
+class Waiter final : public Watcher {
+ public:
+  enum class Outcome { kWoken, kKernelReady, kTimedOut, kInterrupted };
+  struct Options {
+    Deadline deadline = kNever;
+    // Something watched is on a link, so the thread looks after the completion queues.
+    bool on_links = false;
+    bool interruptible = true;
+  };
+
+  static Waiter& current();
+  static void forget_after_fork();
+
+  void reset() { state_.store(State::kRunning, std::memory_order_relaxed); }
+  // Safe in a signal handler.
+  void wake();
+  // Also ends when one of `descriptors` is ready, and then sets their `revents`.
+  Outcome wait(std::span<pollfd> descriptors, const Options& options);
+  // The same, followed by `clean_up`, even if the thread is cancelled while it sleeps.
+  template <typename CleanUp>
+  Outcome wait_then(std::span<pollfd> descriptors, const Options& options, CleanUp clean_up) {
+    const struct Finally {
+      CleanUp& run;
+      ~Finally() { run(); }
+    } finally{clean_up};
+    return wait(descriptors, options);
+  }
+
+  void on_events(uint32_t /*events*/) override { wake(); }
+  void on_engagement(bool /*engaged*/) override { wake(); }
+
+ private:
+  enum class State { kRunning, kSleeping, kWoken };
+
+  bool woken() const { return state_.load(std::memory_order_acquire) == State::kWoken; }
+  bool spin(std::span<pollfd> descriptors, Deadline deadline, Outcome& outcome);
+  Outcome sleep_on_links(std::span<pollfd> descriptors, Deadline deadline);
+  Outcome sleep(std::span<pollfd> descriptors, std::span<pollfd> queues, Deadline deadline);
+
+  std::atomic<State> state_ = State::kRunning;
+  SpinPolicy policy_;
+  PrivateFd bell_;
+  std::vector<pollfd> all_;
+};
+
+}  // namespace ibwsd
