@@ -1,0 +1,11 @@
+add_library(ibwsd-preload MODULE
+  descriptors.cpp epoll_set.cpp hooks_descriptor.cpp hooks_epoll.cpp hooks_io.cpp hooks_poll.cpp
+  hooks_process.cpp hooks_socket.cpp hooks_syscall.cpp lifecycle.cpp poller.cpp signals.cpp)
+# The fortified headers would define some of the hooks inline.
+target_compile_options(ibwsd-preload PRIVATE -U_FORTIFY_SOURCE -fno-semantic-interposition)
+target_link_libraries(ibwsd-preload PRIVATE ibwsd-provider)
+# The program may bring a libstdc++ of its own, of any version.
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(ibwsd-preload PROPERTIES LINK_DEPENDS ${exports})
+target_link_options(ibwsd-preload PRIVATE -static-libstdc++ LINKER:--version-script=${exports}
+  LINKER:--exclude-libs,libstdc++.a LINKER:--gc-sections LINKER:-z,defs LINKER:-z,nodelete)

@@ -1,0 +1,9 @@
+add_executable(ibwsd-cli env.cpp main.cpp run.cpp)
+set_target_properties(ibwsd-cli PROPERTIES OUTPUT_NAME ibwsd)
+# cxxopts would otherwise compile regular expressions at every start.
+target_compile_definitions(ibwsd-cli PRIVATE CXXOPTS_NO_REGEX
+  IBWSD_VERSION="${PROJECT_VERSION}"
+  IBWSD_PRELOAD_NAME="$<TARGET_FILE_NAME:ibwsd-preload>"
+  IBWSD_SANITIZER_RUNTIME="${IBWSD_SANITIZER_RUNTIME}")
+target_link_libraries(ibwsd-cli PRIVATE ibwsd-support cxxopts::cxxopts)
+add_dependencies(ibwsd-cli ibwsd-preload)

@@ -1,0 +1,195 @@
+#include "preload/descriptors.hpp"
+
+#include "preload/entry.hpp"
+#include "preload/epoll_set.hpp"
+#include "preload/lifecycle.hpp"
+
+namespace ibwsd {
+namespace {
+
+constinit Mutex table_mutex;
+constinit Mutex free_mutex;
+constinit OpenFile* free_files = nullptr;
+constinit std::atomic<pid_t> owner = 0;
+constinit std::vector<OpenFile*>* forking_files = nullptr;
+
+OpenFile& new_file() {
+  const Guard guard(free_mutex);
+  return free_files != nullptr ? *std::exchange(free_files, free_files->next_free) : *new OpenFile;
+}
+
+}  // namespace
+
+bool Descriptors::belong_to_this_process() {
+  return owner == 0 || owner == getpid();
+}
+
+std::vector<OpenFile*> Descriptors::list_files() {
+  std::vector<OpenFile*> files;
+  for (int fd = 0; fd < end_; ++fd) {
+    if (OpenFile* file = peek(fd); file != nullptr && file->descriptors.front() == fd) {
+      files.push_back(file);
+    }
+  }
+  return files;
+}
+
+std::vector<Pin> Descriptors::pin_all() {
+  std::vector<Pin> pins;
+  const Guard guard(table_mutex);
+  for (OpenFile* file : list_files()) {
+    pins.emplace_back(file)->pins++;
+  }
+  return pins;
+}
+
+std::vector<int> Descriptors::descriptors_of(const OpenFile& file) {
+  const Guard guard(table_mutex);
+  return file.descriptors;
+}
+
+void Descriptors::enter_slot(int fd, OpenFile& file) {
+  file.descriptors.push_back(fd);
+  slots_[fd] = &file;
+  end_ = std::max(end_.load(), fd + 1);
+}
+
+// The number is in use anew, so what it named was closed by a call that no hook saw.
+void Descriptors::drop_stale(int fd) {
+  if (const Pin stale = pin(fd); stale && stale->connection && descriptors_of(*stale).size() == 1) {
+    stale->connection->use_descriptor(-1);
+  }
+  remove(fd);
+}
+
+Pin Descriptors::add(int fd, std::shared_ptr<Connection> connection,
+                     std::shared_ptr<EpollSet> epoll) {
+  if (fd >= kMaxDescriptors) {
+    return {};
+  }
+  if (owner == 0) {
+    owner = getpid();
+    follow_forks();
+  }
+  drop_stale(fd);
+  OpenFile& file = new_file();
+  file.connection = std::move(connection);
+  file.epoll = std::move(epoll);
+  file.pins = 2;
+  const Guard guard(table_mutex);
+  enter_slot(fd, file);
+  return Pin(&file);
+}
+
+bool Descriptors::add_copy(int fd, OpenFile& file) {
+  if (fd >= kMaxDescriptors) {
+    return false;
+  }
+  drop_stale(fd);
+  const Guard guard(table_mutex);
+  if (file.descriptors.empty()) {
+    ++file.pins;
+  }
+  enter_slot(fd, file);
+  return true;
+}
+
+void Descriptors::remove(int fd) {
+  if (peek(fd) == nullptr) {
+    return;
+  }
+  Lock lock(table_mutex);
+  OpenFile* file = slots_[fd].exchange(nullptr);
+  if (file == nullptr) {
+    return;
+  }
+  const bool was_in_use = file->descriptors.front() == fd;
+  std::erase(file->descriptors, fd);
+  if (!file->descriptors.empty()) {
+    if (was_in_use && file->connection) {
+      file->connection->use_descriptor(file->descriptors.front());
+    } else if (was_in_use && file->epoll) {
+      file->epoll->use_descriptor(file->descriptors.front());
+    }
+    return;
+  }
+  lock.unlock();
+  if (uint32_t only_ours = 1; file->pins.compare_exchange_strong(only_ours, 0)) {
+    finish(*file);
+    return;
+  }
+  const Pin ours(file);
+  if (file->connection) {
+    file->connection->outlive_descriptor();
+  } else if (file->epoll) {
+    file->epoll->outlive_descriptor();
+  }
+}
+
+void Descriptors::remove_range(unsigned first, unsigned last) {
+  for (unsigned fd = first; fd <= last && fd < static_cast<unsigned>(end_); ++fd) {
+    remove(static_cast<int>(fd));
+  }
+}
+
+void Descriptors::finish(OpenFile& file) {
+  try {
+    if (file.connection) {
+      file.connection->close();
+    } else if (file.epoll) {
+      file.epoll->close();
+    }
+  } catch (const std::bad_alloc&) {
+    // The kernel's close still ends the connection, and the peer takes that for a killed process.
+  }
+  file.connection.reset();
+  file.listener.reset();
+  file.epoll.reset();
+  const Guard guard(free_mutex);
+  file.next_free = std::exchange(free_files, &file);
+}
+
+void Descriptors::before_fork() {
+  table_mutex.lock();
+  free_mutex.lock();
+  forking_files = new std::vector<OpenFile*>(list_files());
+}
+
+std::span<OpenFile* const> Descriptors::files_at_fork() {
+  return *forking_files;
+}
+
+void Descriptors::after_fork(bool in_child) {
+  if (in_child) {
+    owner = getpid();
+    // The calls that other threads were in have no counterpart here.
+    for (OpenFile* file : files_at_fork()) {
+      file->pins = 1;
+    }
+  }
+  delete std::exchange(forking_files, nullptr);
+  free_mutex.unlock();
+  table_mutex.unlock();
+}
+
+void return_to_kernel(const Pin& file, Connection::Use use) {
+  Connection* connection = file.unsettled();
+  if (connection == nullptr) {
+    return;
+  }
+  const std::vector<int> descriptors = Descriptors::descriptors_of(*file);
+  connection->return_to_kernel(use, [&](int substitute) {
+    for (const int fd : descriptors) {
+      fcntl(substitute, F_SETFL, fcntl(fd, F_GETFL));
+      dup3(substitute, fd, (fcntl(fd, F_GETFD) & FD_CLOEXEC) != 0 ? O_CLOEXEC : 0);
+    }
+  });
+}
+
+void lose_sight_of(int fd) {
+  if (Descriptors::concerns_us(fd) && Descriptors::belong_to_this_process()) {
+    enter([&] { return_to_kernel(Descriptors::pin(fd)); });
+  }
+}
+
+}  // namespace ibwsd

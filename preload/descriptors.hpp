@@ -1,0 +1,112 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "provider/socket/connection.hpp"
+
+namespace ibwsd {
+
+class EpollSet;
+class Listener;
+
+// What the library knows of one open file of the program's, which several descriptors may name.
+// The objects are reused and never freed, so that a look-up needs no lock.
+struct OpenFile {
+  // One for all its descriptors together, and one for each call in progress.
+  std::atomic<uint32_t> pins = 0;
+  std::shared_ptr<Connection> connection;
+  std::shared_ptr<Listener> listener;
+  std::shared_ptr<EpollSet> epoll;
+  std::vector<int> descriptors;  // Under the table's lock.
+  OpenFile* next_free = nullptr;
+};
+
+// Keeps a file open for the length of a call, as the kernel does. Only inside the library.
+class Pin {
+ public:
+  Pin() = default;
+  explicit Pin(OpenFile* file) : file_(file) {}
+  Pin(Pin&& other) noexcept : file_(std::exchange(other.file_, nullptr)) {}
+  ~Pin();
+
+  explicit operator bool() const { return file_ != nullptr; }
+  OpenFile* operator->() const { return file_; }
+  OpenFile& operator*() const { return *file_; }
+  // The connection, unless there is none or the kernel has it for good.
+  Connection* unsettled() const {
+    Connection* connection = file_ != nullptr ? file_->connection.get() : nullptr;
+    return connection != nullptr && !connection->settled() ? connection : nullptr;
+  }
+
+ private:
+  OpenFile* file_ = nullptr;
+};
+
+// The program's TCP sockets and epoll sets, by descriptor. Its lock comes before a connection's.
+class Descriptors {
+ public:
+  // Whether a hook has anything to do with this call. The rest need to be inside the library.
+  static bool concerns_us(int fd) { return peek(fd) != nullptr && !this_thread.inside; }
+  static bool any() { return end_.load(std::memory_order_relaxed) > 0; }
+  // False in the child of vfork, which shares the table but has descriptors of its own.
+  static bool belong_to_this_process();
+
+  static Pin pin(int fd) {
+    for (OpenFile* file = peek(fd); file != nullptr; file = peek(fd)) {
+      uint32_t pins = file->pins.load(std::memory_order_relaxed);
+      if (pins != 0 && file->pins.compare_exchange_weak(pins, pins + 1)) {
+        Pin pin(file);
+        if (slots_[fd].load() == file) [[likely]] {
+          return pin;
+        }
+      }
+    }
+    return {};
+  }
+  static std::vector<Pin> pin_all();
+  static std::vector<int> descriptors_of(const OpenFile& file);
+
+  // For a descriptor that the kernel has just made. Empty if its number is too high to track.
+  static Pin add(int fd, std::shared_ptr<Connection> connection, std::shared_ptr<EpollSet> epoll);
+  // False if the number is too high to track.
+  static bool add_copy(int fd, OpenFile& file);
+  // Call before the kernel closes the descriptors.
+  static void remove(int fd);
+  static void remove_range(unsigned first, unsigned last);
+
+  // From before fork until after it, the table is locked and `files_at_fork` lists its files.
+  static void before_fork();
+  static std::span<OpenFile* const> files_at_fork();
+  static void after_fork(bool in_child);
+
+ private:
+  friend class Pin;
+
+  static OpenFile* peek(int fd) {
+    return static_cast<unsigned>(fd) < kMaxDescriptors ? slots_[fd].load(std::memory_order_acquire)
+                                                       : nullptr;
+  }
+  static std::vector<OpenFile*> list_files();
+  static void enter_slot(int fd, OpenFile& file);
+  static void drop_stale(int fd);
+  static void finish(OpenFile& file);
+
+  static inline constinit std::array<std::atomic<OpenFile*>, kMaxDescriptors> slots_{};
+  static inline constinit std::atomic<int> end_ = 0;
+};
+
+inline Pin::~Pin() {
+  if (file_ != nullptr && file_->pins.fetch_sub(1, std::memory_order_acq_rel) == 1) [[unlikely]] {
+    Descriptors::finish(*file_);
+  }
+}
+
+// Settles a socket that the library is about to lose sight of. Only inside the library.
+void return_to_kernel(const Pin& file, Connection::Use use = Connection::Use::kMeant);
+// The same for a hook, and for any descriptor.
+void lose_sight_of(int fd);
+
+}  // namespace ibwsd

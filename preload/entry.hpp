@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cerrno>
+#include <new>
+
+#include "preload/real.hpp"
+#include "preload/signals.hpp"
+#include "provider/support/thread_state.hpp"
+
+namespace ibwsd {
+
+// Marks the thread as running library code. Its own libc calls then pass through the hooks, and the
+// program's signal handlers, which may make socket calls or never return, wait until it is out.
+class Inside {
+ public:
+  Inside() : errno_(errno) {
+    this_thread.inside = true;
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+  }
+  Inside(const Inside&) = delete;
+  ~Inside() noexcept(false) {
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    this_thread.inside = false;
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    errno = errno_;
+    if (this_thread.interrupted.load(std::memory_order_relaxed)) [[unlikely]] {
+      run_deferred_handlers();
+    }
+  }
+
+ private:
+  int errno_;
+};
+
+// Runs library code for a hook, and gives `out_of_memory` if it throws for want of that.
+template <typename Result, typename Body>
+Result enter(Result out_of_memory, Body body) {
+  const Inside inside;
+  try {
+    return body();
+  } catch (const std::bad_alloc&) {
+    return out_of_memory;
+  }
+}
+
+template <typename Body>
+void enter(Body body) {
+  enter(false, [&] {
+    body();
+    return true;
+  });
+}
+
+// Turns a negated errno value into libc's way of failing.
+template <typename Count>
+Count with_errno(Count result) {
+  if (result < 0) [[unlikely]] {
+    errno = static_cast<int>(-result);
+    return -1;
+  }
+  return result;
+}
+
+// libc declares many pointers as never null, and the compiler would drop a plain test. Yet the
+// kernel answers a null pointer with EFAULT.
+inline bool is_null(const void* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer == nullptr;
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,406 @@
+#include "preload/epoll_set.hpp"
+
+#include <sys/eventfd.h>
+
+#include "preload/kernel_pace.hpp"
+#include "preload/real.hpp"
+
+namespace ibwsd {
+namespace {
+
+// The high half of the data of the library's own entries in the kernel's set. It is no pointer.
+constexpr uint64_t kTagMark = uint64_t{0xa5c31b5d} << 32;
+constexpr uint32_t kBellTag = 0;
+constexpr uint32_t kAlwaysReported = EPOLLERR | EPOLLHUP;
+
+}  // namespace
+
+struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
+  Entry(std::shared_ptr<EpollSet> owner, int number, std::shared_ptr<Connection> watched)
+      : set(std::move(owner)), connection(std::move(watched)), fd(number) {}
+
+  void on_events(uint32_t changed) override {
+    const Guard guard(set->mutex_);
+    if ((changed & (event.events | kAlwaysReported)) != 0) {
+      set->enqueue(*this);
+    }
+  }
+  void on_engagement(bool now) override {
+    const Guard guard(set->mutex_);
+    set->place(*this, now);
+  }
+  void on_closed() override {
+    const Ref self = shared_from_this();
+    const Guard guard(set->mutex_);
+    set->erase(*this);
+  }
+  bool survives_fork() const override { return true; }
+  bool one_shot() const { return (event.events & EPOLLONESHOT) != 0; }
+
+  const std::shared_ptr<EpollSet> set;
+  const std::shared_ptr<Connection> connection;
+  const int fd;
+  epoll_event event{};
+  uint32_t tag = 0;
+  bool listed = false;
+  bool engaged = false;
+  bool armed = true;
+  Ref queued;  // Itself, while it is in the ready list.
+  Entry* next_ready = nullptr;
+};
+
+// A one-shot entry goes to the kernel under a tag, since the set must know when it has fired.
+int EpollSet::tell_kernel(int operation, const Entry& entry) {
+  epoll_event event = entry.event;
+  if (entry.one_shot()) {
+    event.events = entry.armed ? event.events : EPOLLONESHOT;
+    event.data.u64 = kTagMark | entry.tag;
+  }
+  return real::epoll_ctl(fd_.load(), operation, entry.fd, &event) == 0 ? 0 : -errno;
+}
+
+int EpollSet::control(int operation, int fd, const std::shared_ptr<Connection>& connection,
+                      const epoll_event& event) {
+  Lock lock(mutex_);
+  const auto found = entries_.find({fd, connection.get()});
+  Ref entry = found != entries_.end() ? found->second : nullptr;
+  lock.unlock();
+
+  if (entry && operation == EPOLL_CTL_ADD) {
+    return -EEXIST;
+  }
+  if (!entry && (operation != EPOLL_CTL_ADD || connection->settled())) {
+    epoll_event copy = event;
+    return real::epoll_ctl(fd_.load(), operation, fd, &copy) == 0 ? 0 : -errno;
+  }
+  if (!entry) {
+    entry = std::make_shared<Entry>(shared_from_this(), fd, connection);
+    connection->watch(*entry, kAnyEvent);
+  }
+  bool listed = false;
+  const int result = connection->with_engagement([&](bool engaged) {
+    const Guard guard(mutex_);
+    const int changed = change(operation, entry, engaged, event);
+    listed = entry->listed;
+    return changed;
+  });
+  if (!listed) {
+    connection->unwatch(*entry);
+  }
+  return result;
+}
+
+int EpollSet::change(int operation, const Ref& entry, bool engaged, const epoll_event& event) {
+  if (operation == EPOLL_CTL_ADD ? entries_.contains({entry->fd, entry->connection.get()})
+                                 : !entry->listed) {
+    return operation == EPOLL_CTL_ADD ? -EEXIST : -ENOENT;
+  }
+  if (operation == EPOLL_CTL_DEL) {
+    const int result = entry->engaged ? 0 : tell_kernel(operation, *entry);
+    erase(*entry);
+    return result;
+  }
+  const uint32_t exclusive = (event.events | entry->event.events) & EPOLLEXCLUSIVE;
+  if (operation != EPOLL_CTL_ADD && (operation != EPOLL_CTL_MOD || exclusive != 0)) {
+    return -EINVAL;
+  }
+
+  const epoll_event before = std::exchange(entry->event, event);
+  entry->armed = true;
+  if (operation == EPOLL_CTL_ADD) {
+    entry->tag = ++last_tag_ != kBellTag ? last_tag_ : ++last_tag_;
+  }
+  // A new entry passes through the kernel's set even if it is engaged, for the kernel's checks.
+  if (const int result = entry->engaged ? 0 : tell_kernel(operation, *entry); result != 0) {
+    entry->event = before;
+    return result;
+  }
+  if (operation == EPOLL_CTL_ADD) {
+    entries_[{entry->fd, entry->connection.get()}] = entry;
+    by_tag_[entry->tag] = entry.get();
+    entry->listed = true;
+    place(*entry, engaged);
+  }
+  enqueue(*entry);
+  return 0;
+}
+
+void EpollSet::place(Entry& entry, bool engaged) {
+  if (!entry.listed || entry.engaged == engaged) {
+    return;
+  }
+  entry.engaged = engaged;
+  engaged_ += engaged ? 1 : -1;
+  tell_kernel(engaged ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, entry);
+  if (engaged && kernel_waiters_ > 0) {
+    ring();
+  }
+  enqueue(entry);
+  // A thread that waits with nothing engaged does not look after the links.
+  wake_one();
+}
+
+void EpollSet::erase(Entry& entry) {
+  if (std::exchange(entry.listed, false)) {
+    engaged_ -= std::exchange(entry.engaged, false) ? 1 : 0;
+    by_tag_.erase(entry.tag);
+    entries_.erase({entry.fd, entry.connection.get()});
+  }
+}
+
+void EpollSet::enqueue(Entry& entry) {
+  if (entry.queued || !entry.engaged || !entry.armed) {
+    return;
+  }
+  entry.queued = entry.shared_from_this();
+  entry.next_ready = nullptr;
+  (first_ready_ != nullptr ? last_ready_->next_ready : first_ready_) = &entry;
+  last_ready_ = &entry;
+  ready_.store(ready_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  wake_one();
+  if (exposed_) [[unlikely]] {
+    ring();
+  }
+}
+
+EpollSet::Ref EpollSet::dequeue() {
+  if (first_ready_ == nullptr) {
+    return nullptr;
+  }
+  ready_.store(ready_.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);
+  return std::move(std::exchange(first_ready_, first_ready_->next_ready)->queued);
+}
+
+void EpollSet::wake_one() {
+  if (!waiters_.empty()) {
+    waiters_.back()->wake();
+    waiters_.pop_back();
+  }
+}
+
+void EpollSet::ring() {
+  if (!bell_) {
+    bell_ = PrivateFd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    epoll_event event{.events = EPOLLIN, .data = {.u64 = kTagMark | kBellTag}};
+    real::epoll_ctl(fd_.load(), EPOLL_CTL_ADD, bell_.get(), &event);
+  }
+  if (!std::exchange(rung_, true)) {
+    eventfd_write(bell_.get(), 1);
+  }
+}
+
+int EpollSet::translate(std::span<epoll_event> events) {
+  int kept = 0;
+  for (epoll_event event : events) {
+    if ((event.data.u64 & ~uint64_t{UINT32_MAX}) == kTagMark) {
+      const auto found = by_tag_.find(static_cast<uint32_t>(event.data.u64));
+      if (found == by_tag_.end() || !found->second->armed) {
+        continue;
+      }
+      found->second->armed = !found->second->one_shot();
+      event.data = found->second->event.data;
+    }
+    events[kept++] = event;
+  }
+  if (rung_ && (kernel_waiters_ == 0 || engaged_ == 0) && !(exposed_ && ready_ > 0)) {
+    eventfd_t count = 0;
+    eventfd_read(bell_.get(), &count);
+    rung_ = false;
+  }
+  return kept;
+}
+
+bool EpollSet::begin_kernel_wait() {
+  if (inherited_) [[unlikely]] {
+    adopt_after_fork();
+  }
+  const Guard guard(mutex_);
+  kernel_waiters_ += engaged_ == 0 ? 1 : 0;
+  return engaged_ == 0;
+}
+
+int EpollSet::end_kernel_wait(std::span<epoll_event> events) {
+  const Guard guard(mutex_);
+  --kernel_waiters_;
+  return translate(events);
+}
+
+int EpollSet::ask_kernel(std::span<epoll_event> events) {
+  if (events.empty()) {
+    return 0;
+  }
+  const int count =
+      real::epoll_pwait(fd_.load(), events.data(), static_cast<int>(events.size()), 0, nullptr);
+  KernelPace::asked(count > 0);
+  if (count <= 0) {
+    return 0;
+  }
+  const Guard guard(mutex_);
+  return translate(events.first(count));
+}
+
+// Costs as much as there are entries that may be ready, however many the set has.
+int EpollSet::collect(std::span<epoll_event> events) {
+  size_t count = 0;
+  size_t candidates = ready_.load(std::memory_order_relaxed);
+  if (candidates == 0) {
+    return 0;
+  }
+  Lock lock(mutex_);
+  for (; candidates > 0 && count < events.size(); --candidates) {
+    const Ref entry = dequeue();
+    if (!entry || !entry->engaged) {
+      continue;
+    }
+    lock.unlock();
+    const uint32_t ready = entry->connection->events().value_or(0);
+    lock.lock();
+    const uint32_t reported = ready & (entry->event.events | kAlwaysReported);
+    if (reported == 0 || !entry->engaged || !entry->armed) {
+      continue;
+    }
+    events[count++] = {reported, entry->event.data};
+    entry->armed = !entry->one_shot();
+    if ((entry->event.events & EPOLLET) == 0) {
+      enqueue(*entry);
+    }
+  }
+  if (ready_ > 0) {
+    wake_one();
+  } else if (rung_) [[unlikely]] {
+    translate({});
+  }
+  return static_cast<int>(count);
+}
+
+int EpollSet::wait(std::span<epoll_event> events, Deadline deadline) {
+  Services::take_turn();
+  Progress::poll();
+  Waiter& waiter = Waiter::current();
+  bool kernel_due = KernelPace::due();
+  for (bool last = deadline == Deadline();;) {
+    // They take turns at going first, so that neither can fill the array every time.
+    const bool kernel_first = kernel_due && !kernel_goes_first_.load(std::memory_order_relaxed);
+    if (kernel_due) {
+      kernel_goes_first_.store(kernel_first, std::memory_order_relaxed);
+    }
+    int count = kernel_first ? ask_kernel(events) : 0;
+    count += collect(events.subspan(count));
+    if (!kernel_first && (kernel_due || (last && count == 0))) {
+      count += ask_kernel(events.subspan(count));
+    }
+    if (count > 0 || last) {
+      return count;
+    }
+
+    Lock lock(mutex_);
+    if (ready_ > 0) {
+      continue;
+    }
+    waiter.reset();
+    waiters_.push_back(&waiter);
+    const bool on_links = engaged_ > 0;
+    lock.unlock();
+    pollfd kernel{fd_, POLLIN, 0};
+    const auto stop_waiting = [&] {
+      const Guard guard(mutex_);
+      std::erase(waiters_, &waiter);
+    };
+    const Waiter::Outcome outcome = waiter.wait_then(
+        std::span(&kernel, 1), {.deadline = deadline, .on_links = on_links}, stop_waiting);
+    if (outcome == Waiter::Outcome::kInterrupted) {
+      const int ready = collect(events);
+      return ready > 0 ? ready : -EINTR;
+    }
+    if ((kernel.revents & POLLNVAL) != 0) {
+      return -EBADF;
+    }
+    kernel_due = outcome == Waiter::Outcome::kKernelReady;
+    last = outcome == Waiter::Outcome::kTimedOut;
+  }
+}
+
+void EpollSet::expose() {
+  if (inherited_) {
+    adopt_after_fork();
+  }
+  Lock lock(mutex_);
+  if (!exposed_) {
+    exposed_ = std::make_unique<Progress::Interest>();
+  }
+  lock.unlock();
+  Progress::arm_and_drain();
+
+  // The list keeps a level-triggered entry until it is next looked at.
+  lock.lock();
+  for (size_t left = ready_; left > 0; --left) {
+    if (const Ref entry = dequeue(); entry && entry->engaged) {
+      lock.unlock();
+      const uint32_t ready = entry->connection->events().value_or(0);
+      lock.lock();
+      if ((ready & (entry->event.events | kAlwaysReported)) != 0) {
+        enqueue(*entry);
+      }
+    }
+  }
+  translate({});
+}
+
+std::vector<EpollSet::Ref> EpollSet::all_entries() {
+  std::vector<Ref> all;
+  const Guard guard(mutex_);
+  for (const auto& [key, entry] : entries_) {
+    all.push_back(entry);
+  }
+  return all;
+}
+
+void EpollSet::outlive_descriptor() {
+  kept_ = PrivateFd::duplicate(fd_);
+  fd_ = kept_.get();
+}
+
+void EpollSet::close() {
+  for (const Ref& entry : all_entries()) {
+    entry->connection->unwatch(*entry);
+    const Guard guard(mutex_);
+    erase(*entry);
+  }
+  const Guard guard(mutex_);
+  while (dequeue()) {
+  }
+  exposed_.reset();
+  bell_ = {};
+  kept_ = {};
+}
+
+void EpollSet::after_fork(bool in_child) {
+  if (in_child) {
+    waiters_.clear();
+    kernel_waiters_ = 0;
+    rung_ = false;
+    bell_ = {};
+    exposed_.reset();
+    inherited_ = true;
+  }
+  mutex_.unlock();
+}
+
+// To wait on an inherited set is to use every socket in it.
+void EpollSet::adopt_after_fork() {
+  inherited_ = false;
+  for (const Ref& entry : all_entries()) {
+    entry->connection->claim();
+    entry->connection->with_engagement([&](bool engaged) {
+      const Guard guard(mutex_);
+      place(*entry, engaged);
+      // The parent may have taken it out of the kernel's set, which the two share, or put it back.
+      if (entry->listed) {
+        tell_kernel(engaged ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, *entry);
+      }
+      enqueue(*entry);
+    });
+  }
+}
+
+}  // namespace ibwsd

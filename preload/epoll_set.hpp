@@ -1,0 +1,84 @@
+#pragma once
+
+#include <sys/epoll.h>
+
+#include <map>
+#include <unordered_map>
+
+#include "provider/socket/connection.hpp"
+
+namespace ibwsd {
+
+// The part of one epoll instance that the kernel cannot do.
+//
+// A plain connection is in the kernel's set, as the program put it there. While a connection is
+// engaged it is taken out, and its events come through a ready list here. A connection's lock
+// comes before the set's.
+class EpollSet : public std::enable_shared_from_this<EpollSet> {
+ public:
+  explicit EpollSet(int fd) : fd_(fd) {}
+
+  // These give a count or a negated errno value.
+  int control(int operation, int fd, const std::shared_ptr<Connection>& connection,
+              const epoll_event& event);
+  int wait(std::span<epoll_event> events, Deadline deadline);
+
+  // While the set has nothing engaged, a thread may wait in the kernel, outside the library. It
+  // then gives what it got to end_kernel_wait(), which returns how many events are the program's.
+  bool begin_kernel_wait();
+  int end_kernel_wait(std::span<epoll_event> events);
+
+  // The epoll descriptor itself is being polled, so it must be readable whenever wait() would not
+  // block. That takes the service thread's help from now on.
+  void expose();
+
+  void use_descriptor(int fd) { fd_ = fd; }
+  void outlive_descriptor();
+  void close();
+  void before_fork() { mutex_.lock(); }
+  void after_fork(bool in_child);
+
+ private:
+  struct Entry;
+  using Key = std::pair<int, const Connection*>;
+  using Ref = std::shared_ptr<Entry>;
+
+  // These need the lock.
+  int change(int operation, const Ref& entry, bool engaged, const epoll_event& event);
+  int tell_kernel(int operation, const Entry& entry);
+  void place(Entry& entry, bool engaged);
+  void erase(Entry& entry);
+  void enqueue(Entry& entry);
+  Ref dequeue();
+  void wake_one();
+  void ring();
+  int translate(std::span<epoll_event> events);
+
+  std::vector<Ref> all_entries();
+  void adopt_after_fork();
+  int collect(std::span<epoll_event> events);
+  int ask_kernel(std::span<epoll_event> events);
+
+  std::atomic<int> fd_;
+  PrivateFd kept_;
+  std::atomic<bool> inherited_ = false;
+
+  Mutex mutex_;
+  std::map<Key, Ref> entries_;
+  std::unordered_map<uint32_t, Entry*> by_tag_;
+  uint32_t last_tag_ = 0;
+  size_t engaged_ = 0;
+  Entry* first_ready_ = nullptr;
+  Entry* last_ready_ = nullptr;
+  std::atomic<size_t> ready_ = 0;
+  std::vector<Waiter*> waiters_;
+  std::atomic<bool> kernel_goes_first_ = false;
+
+  // In the kernel's set, to bring out the threads that wait there and to show outer polls.
+  PrivateFd bell_;
+  bool rung_ = false;
+  int kernel_waiters_ = 0;
+  std::unique_ptr<Progress::Interest> exposed_;
+};
+
+}  // namespace ibwsd

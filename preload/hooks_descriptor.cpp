@@ -1,0 +1,243 @@
+// Closing, copying and controlling descriptors, and handing them to stdio.
+#include <linux/sockios.h>
+
+#include <climits>
+#include <cstdarg>
+
+#include "preload/descriptors.hpp"
+#include "preload/entry.hpp"
+
+extern "C" int __vdprintf_chk(int, int, const char*, va_list);
+
+IBWSD_NEXT(__vdprintf_chk)
+IBWSD_NEXT(close_range)
+IBWSD_NEXT(closefrom)
+IBWSD_NEXT(dup)
+IBWSD_NEXT(dup2)
+IBWSD_NEXT(dup3)
+IBWSD_NEXT(fdopen)
+IBWSD_NEXT(fclose)
+IBWSD_NEXT(ioctl)
+
+namespace ibwsd {
+namespace {
+
+bool may_change_table(int fd) {
+  return Descriptors::concerns_us(fd) && Descriptors::belong_to_this_process();
+}
+
+void before_closing(int fd) {
+  if (may_change_table(fd)) {
+    enter([&] { Descriptors::remove(fd); });
+  }
+}
+
+// The program did not open them, so to it they are not open.
+bool is_ours(int fd) {
+  return is_private(fd) && !this_thread.inside;
+}
+
+int track_copy(int fd, int copy) {
+  if (copy >= 0 && copy != fd && may_change_table(fd)) {
+    enter([&] {
+      const Pin file = Descriptors::pin(fd);
+      // stdio reads and writes descriptors 0 to 2 past the hooks.
+      if (file && (!Descriptors::add_copy(copy, *file) || copy <= STDERR_FILENO)) {
+        return_to_kernel(file);
+      }
+    });
+  }
+  return copy;
+}
+
+template <typename Kernel>
+int copy_onto(int fd, int target, Kernel kernel) {
+  if (is_ours(target) && Descriptors::belong_to_this_process()) {
+    return with_errno(-EBUSY);
+  }
+  if (fd != target && Descriptors::concerns_us(target) && real::fcntl(fd, F_GETFD) >= 0) {
+    before_closing(target);
+  }
+  return track_copy(fd, kernel());
+}
+
+template <typename Action>
+void with_connection(int fd, Action action) {
+  if (Descriptors::concerns_us(fd)) {
+    enter([&] {
+      if (const Pin file = Descriptors::pin(fd); file.unsettled() != nullptr) {
+        action(*file->connection);
+      }
+    });
+  }
+}
+
+int control(int fd, int command, void* argument) {
+  const auto number = static_cast<int>(reinterpret_cast<intptr_t>(argument));
+  // Only the kernel can send SIGIO.
+  if (command == F_SETFL && (number & O_ASYNC) != 0) {
+    lose_sight_of(fd);
+  }
+  const int result = real::fcntl(fd, command, argument);
+  if (command == F_DUPFD || command == F_DUPFD_CLOEXEC) {
+    return track_copy(fd, result);
+  }
+  if (command == F_SETFL && result == 0) {
+    with_connection(fd,
+                    [&](Connection& ours) { ours.set_nonblocking((number & O_NONBLOCK) != 0); });
+  } else if (command == F_SETFD && result == 0 && (number & FD_CLOEXEC) == 0) {
+    with_connection(fd, [](Connection& ours) { ours.mean_to_pass_on(); });
+  }
+  return result;
+}
+
+// Calls `close_part` for each run of descriptors in the range that has none of the library's.
+template <typename ClosePart>
+int close_around_ours(unsigned first, unsigned last, ClosePart close_part) {
+  if (Descriptors::any() && Descriptors::belong_to_this_process()) {
+    enter([&] { Descriptors::remove_range(first, last); });
+  }
+  while (first <= INT_MAX) {
+    const int ours = next_private(static_cast<int>(first));
+    if (ours < 0 || static_cast<unsigned>(ours) > last) {
+      break;
+    }
+    if (static_cast<unsigned>(ours) > first && close_part(first, ours - 1) != 0) {
+      return -1;
+    }
+    first = ours + 1;
+  }
+  return first <= last ? close_part(first, last) : 0;
+}
+
+}  // namespace
+
+IBWSD_HOOK int close(int fd) {
+  if (is_ours(fd)) {
+    return with_errno(-EBADF);
+  }
+  before_closing(fd);
+  return real::close(fd);
+}
+
+IBWSD_HOOK int close_range(unsigned first, unsigned last, int flags) noexcept {
+  if (this_thread.inside || first > last || (flags & ~CLOSE_RANGE_UNSHARE) != 0) {
+    return real::close_range(first, last, flags);
+  }
+  return close_around_ours(
+      first, last, [&](unsigned from, unsigned to) { return real::close_range(from, to, flags); });
+}
+
+IBWSD_HOOK void closefrom(int first) noexcept {
+  if (this_thread.inside) {
+    real::closefrom(first);
+    return;
+  }
+  close_around_ours(std::max(first, 0), UINT_MAX, [](unsigned from, unsigned to) {
+    if (to == UINT_MAX) {
+      real::closefrom(static_cast<int>(from));
+    } else if (real::close_range(from, to, 0) != 0) {
+      for (unsigned fd = from; fd <= to; ++fd) {
+        real::close(static_cast<int>(fd));
+      }
+    }
+    return 0;
+  });
+}
+
+IBWSD_HOOK int dup(int fd) noexcept {
+  return track_copy(fd, real::dup(fd));
+}
+
+IBWSD_HOOK int dup2(int fd, int target) noexcept {
+  return copy_onto(fd, target, [&] { return real::dup2(fd, target); });
+}
+
+IBWSD_HOOK int dup3(int fd, int target, int flags) noexcept {
+  const auto kernel = [&] { return real::dup3(fd, target, flags); };
+  return (flags & ~O_CLOEXEC) == 0 ? copy_onto(fd, target, kernel) : kernel();
+}
+
+// Every command takes at most one word, and one that was not passed is never used.
+#define IBWSD_FCNTL(name)                         \
+  IBWSD_HOOK int name(int fd, int command, ...) { \
+    va_list rest;                                 \
+    va_start(rest, command);                      \
+    void* argument = va_arg(rest, void*);         \
+    va_end(rest);                                 \
+    return control(fd, command, argument);        \
+  }
+
+IBWSD_FCNTL(fcntl)
+IBWSD_FCNTL(fcntl64)
+
+IBWSD_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {
+  va_list rest;
+  va_start(rest, request);
+  int* argument = va_arg(rest, int*);
+  va_end(rest);
+  if (request == FIOASYNC) {
+    lose_sight_of(fd);
+  }
+  const int result = real::ioctl(fd, request, argument);
+  if (result != 0) {
+    return result;
+  }
+  with_connection(fd, [&](Connection& connection) {
+    std::optional<size_t> count;
+    if (request == FIONBIO) {
+      connection.set_nonblocking(*argument != 0);
+    } else if (request == FIONCLEX) {
+      connection.mean_to_pass_on();
+    } else if (request == SIOCINQ) {
+      count = connection.unread();
+    } else if (request == SIOCOUTQ || request == SIOCOUTQNSD) {
+      count = connection.unsent();
+    }
+    if (count) {
+      *argument = static_cast<int>(*count);
+    }
+  });
+  return 0;
+}
+
+IBWSD_HOOK FILE* fdopen(int fd, const char* mode) noexcept {
+  lose_sight_of(fd);
+  return real::fdopen(fd, mode);
+}
+
+IBWSD_HOOK int fclose(FILE* stream) {
+  if (Descriptors::any()) {
+    const int saved_errno = errno;
+    before_closing(fileno(stream));
+    errno = saved_errno;
+  }
+  return real::fclose(stream);
+}
+
+IBWSD_HOOK int __vdprintf_chk(int fd, int fortified, const char* format, va_list rest) {
+  lose_sight_of(fd);
+  return real::__vdprintf_chk(fd, fortified, format, rest);
+}
+
+IBWSD_HOOK int vdprintf(int fd, const char* format, va_list rest) {
+  return __vdprintf_chk(fd, 0, format, rest);
+}
+
+IBWSD_HOOK int __dprintf_chk(int fd, int fortified, const char* format, ...) {
+  va_list rest;
+  va_start(rest, format);
+  const int result = __vdprintf_chk(fd, fortified, format, rest);
+  va_end(rest);
+  return result;
+}
+
+IBWSD_HOOK int dprintf(int fd, const char* format, ...) {
+  va_list rest;
+  va_start(rest, format);
+  const int result = __vdprintf_chk(fd, 0, format, rest);
+  va_end(rest);
+  return result;
+}
+
+}  // namespace ibwsd

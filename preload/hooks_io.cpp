@@ -1,0 +1,389 @@
+// The read, write, send and recv families.
+#include <sys/stat.h>
+
+#include <climits>
+#include <vector>
+
+#include "preload/descriptors.hpp"
+#include "preload/entry.hpp"
+#include "preload/kernel_pace.hpp"
+
+extern "C" [[noreturn]] void __chk_fail();
+
+IBWSD_NEXT(preadv2)
+IBWSD_NEXT(pwritev2)
+IBWSD_NEXT(read)
+IBWSD_NEXT(readv)
+IBWSD_NEXT(recvfrom)
+IBWSD_NEXT(recvmmsg)
+IBWSD_NEXT(recvmsg)
+IBWSD_NEXT(sendfile)
+IBWSD_NEXT(sendmmsg)
+IBWSD_NEXT(sendmsg)
+IBWSD_NEXT(sendto)
+IBWSD_NEXT(splice)
+IBWSD_NEXT(write)
+IBWSD_NEXT(writev)
+
+namespace ibwsd {
+namespace {
+
+constexpr size_t kLargestTransfer = INT_MAX & ~4095;  // As in the kernel.
+constexpr int kSendsOnlyByKernel = MSG_OOB | MSG_FASTOPEN;
+constexpr int kReadsNoStream = MSG_OOB | MSG_ERRQUEUE;
+
+// The program's buffers, or the errno that the kernel has for them.
+struct Buffers {
+  IoCursor cursor;
+  int error = 0;
+};
+
+Buffers buffers_of(const void* data, size_t size) {
+  return {IoCursor({static_cast<const std::byte*>(data), std::min(size, kLargestTransfer)}),
+          is_null(data) && size > 0 ? EFAULT : 0};
+}
+
+Buffers buffers_of(const iovec* parts, size_t count, int too_many) {
+  if (count > IOV_MAX || (is_null(parts) && count > 0)) {
+    return {IoCursor({}), count > IOV_MAX ? too_many : EFAULT};
+  }
+  size_t total = 0;
+  for (const iovec& part : std::span(parts, count)) {
+    if (part.iov_len > SSIZE_MAX || (part.iov_base == nullptr && part.iov_len > 0)) {
+      return {IoCursor({}), part.iov_len > SSIZE_MAX ? EINVAL : EFAULT};
+    }
+    total = std::min(total + part.iov_len, kLargestTransfer);
+  }
+  return {IoCursor(std::span(parts, count), total)};
+}
+
+// Runs `call` on the descriptor's connection, again after a signal if SA_RESTART says so.
+template <typename Call>
+IoResult on_connection(int fd, Call call) {
+  for (;;) {
+    const uint32_t without_restart = this_thread_signals.without_restart;
+    const IoResult result = enter(IoResult{-ENOMEM}, [&] {
+      const Pin file = Descriptors::pin(fd);
+      Connection* connection = file.unsettled();
+      return connection != nullptr ? call(*connection) : kAskKernel;
+    });
+    if (result != kRestart) [[likely]] {
+      // Not a socket any more: it was closed unseen, and the number names something else.
+      return result == -ENOTSOCK ? kAskKernel : result;
+    }
+    if (this_thread_signals.without_restart != without_restart) {
+      return -EINTR;
+    }
+  }
+}
+
+ssize_t finish_send(IoResult result, int flags) {
+  if (result == -EPIPE && (flags & MSG_NOSIGNAL) == 0) [[unlikely]] {
+    raise(SIGPIPE);
+  }
+  return with_errno(result);
+}
+
+template <typename Kernel>
+ssize_t send_buffers(int fd, Buffers buffers, int flags, Kernel kernel) {
+  if ((flags & kSendsOnlyByKernel) != 0) [[unlikely]] {
+    lose_sight_of(fd);
+  }
+  const IoResult result = on_connection(fd, [&](Connection& connection) {
+    if (!connection.engaged()) {
+      KernelPace::touch();
+    }
+    return buffers.error != 0 ? -buffers.error : connection.send(buffers.cursor, flags);
+  });
+  return result == kAskKernel ? kernel() : finish_send(result, flags);
+}
+
+// `ours` runs if the library served the call, to fill in what the kernel would.
+template <typename Kernel, typename Ours>
+ssize_t receive_buffers(int fd, Buffers buffers, int flags, Kernel kernel, Ours ours) {
+  if ((flags & kReadsNoStream) != 0) [[unlikely]] {
+    return kernel();
+  }
+  if ((flags & MSG_TRUNC) != 0) [[unlikely]] {
+    buffers = {IoCursor::discarding(buffers.cursor.remaining())};
+  }
+  const IoResult result = on_connection(fd, [&](Connection& connection) {
+    return buffers.error != 0 ? -buffers.error : connection.receive(buffers.cursor, flags);
+  });
+  if (result == kAskKernel) {
+    return kernel();
+  }
+  if (result >= 0) {
+    ours();
+  }
+  return with_errno(result);
+}
+
+// Unlike recv, read returns at once when asked for nothing.
+template <typename Kernel>
+ssize_t read_buffers(int fd, const Buffers& buffers, int flags, Kernel kernel) {
+  return buffers.cursor.remaining() == 0 ? kernel()
+                                         : receive_buffers(fd, buffers, flags, kernel, [] {});
+}
+
+void lose_sight_of_passed(const msghdr& message) {
+  auto* walked = const_cast<msghdr*>(&message);
+  for (cmsghdr* header = CMSG_FIRSTHDR(walked); header != nullptr;
+       header = CMSG_NXTHDR(walked, header)) {
+    const auto* end =
+        static_cast<const unsigned char*>(message.msg_control) + message.msg_controllen;
+    if (header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS ||
+        header->cmsg_len > static_cast<size_t>(end - reinterpret_cast<unsigned char*>(header))) {
+      continue;
+    }
+    for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= header->cmsg_len; at += sizeof(int)) {
+      int passed = -1;
+      std::memcpy(&passed, CMSG_DATA(header) + at, sizeof passed);
+      lose_sight_of(passed);
+    }
+  }
+}
+
+void before_sending(const msghdr* message) {
+  if (Descriptors::any() && !is_null(message) && message->msg_control != nullptr) [[unlikely]] {
+    lose_sight_of_passed(*message);
+  }
+}
+
+// Through a buffer, and reading only about as much as will be taken.
+IoResult copy_file(Connection& connection, int file, off_t* offset, size_t count) {
+  constexpr size_t kPiece = 64 << 10;
+  const off_t start = offset != nullptr ? *offset : lseek(file, 0, SEEK_CUR);
+  if (start < 0) {
+    return offset == nullptr && errno == EBADF ? -EBADF : -EINVAL;
+  }
+  count = std::min(count, kLargestTransfer);
+  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(std::min(count, kPiece));
+  IoResult total = 0;
+  IoResult last = 0;
+  for (bool more = true; more && static_cast<size_t>(total) < count;) {
+    const ssize_t got = pread(file, buffer.get(), std::min(count - total, kPiece), start + total);
+    last = got < 0 ? -errno : 0;
+    if (got > 0) {
+      IoCursor from(std::span(buffer.get(), got));
+      last = connection.send(from, 0);
+    }
+    total += std::max<IoResult>(last, 0);
+    more = got > 0 && (last == got || (last == kAskKernel && total > 0));
+    if (more && last == kAskKernel) {
+      break;
+    }
+  }
+  if (offset != nullptr) {
+    *offset = start + total;
+  } else {
+    lseek(file, start + total, SEEK_SET);
+  }
+  return total > 0 ? total : last;
+}
+
+template <typename Kernel, typename One>
+int each_message(int fd, mmsghdr* messages, unsigned count, Kernel kernel, One one) {
+  const bool ours = Descriptors::concerns_us(fd) && !is_null(messages) &&
+                    enter(true, [&] { return Descriptors::pin(fd).unsettled() != nullptr; });
+  if (!ours) {
+    return kernel();
+  }
+  int done = 0;
+  for (bool more = true; more && done < static_cast<int>(std::min<unsigned>(count, IOV_MAX));
+       ++done) {
+    const ssize_t moved = one(messages[done].msg_hdr, done, more);
+    if (moved < 0) {
+      return done > 0 ? done : -1;
+    }
+    messages[done].msg_len = static_cast<unsigned>(moved);
+  }
+  return done;
+}
+
+int flags_of_rwf(int rwf) {
+  return (rwf & RWF_NOWAIT) != 0 ? MSG_DONTWAIT : 0;
+}
+
+}  // namespace
+
+IBWSD_HOOK ssize_t read(int fd, void* data, size_t size) {
+  const auto kernel = [&] { return real::read(fd, data, size); };
+  return Descriptors::concerns_us(fd) ? read_buffers(fd, buffers_of(data, size), 0, kernel)
+                                      : kernel();
+}
+
+IBWSD_HOOK ssize_t readv(int fd, const iovec* parts, int count) {
+  const auto kernel = [&] { return real::readv(fd, parts, count); };
+  return Descriptors::concerns_us(fd)
+             ? read_buffers(fd, buffers_of(parts, count, EINVAL), 0, kernel)
+             : kernel();
+}
+
+IBWSD_HOOK ssize_t preadv2(int fd, const iovec* parts, int count, off_t offset, int rwf) {
+  const auto kernel = [&] { return real::preadv2(fd, parts, count, offset, rwf); };
+  return offset == -1 && Descriptors::concerns_us(fd)
+             ? read_buffers(fd, buffers_of(parts, count, EINVAL), flags_of_rwf(rwf), kernel)
+             : kernel();
+}
+
+IBWSD_HOOK ssize_t recvfrom(int fd, void* data, size_t size, int flags, sockaddr* address,
+                            socklen_t* address_size) {
+  const auto kernel = [&] { return real::recvfrom(fd, data, size, flags, address, address_size); };
+  if (!Descriptors::concerns_us(fd)) {
+    return kernel();
+  }
+  return receive_buffers(fd, buffers_of(data, size), flags, kernel, [&] {
+    if (address != nullptr && address_size != nullptr) {
+      *address_size = 0;
+    }
+  });
+}
+
+IBWSD_HOOK ssize_t recv(int fd, void* data, size_t size, int flags) {
+  return recvfrom(fd, data, size, flags, nullptr, nullptr);
+}
+
+IBWSD_HOOK ssize_t recvmsg(int fd, msghdr* message, int flags) {
+  const auto kernel = [&] { return real::recvmsg(fd, message, flags); };
+  if (!Descriptors::concerns_us(fd) || is_null(message)) {
+    return kernel();
+  }
+  const Buffers buffers = buffers_of(message->msg_iov, message->msg_iovlen, EMSGSIZE);
+  return receive_buffers(fd, buffers, flags, kernel, [&] {
+    message->msg_namelen = message->msg_name != nullptr ? 0 : message->msg_namelen;
+    message->msg_controllen = 0;
+    message->msg_flags = flags & MSG_CMSG_CLOEXEC;
+  });
+}
+
+IBWSD_HOOK int recvmmsg(int fd, mmsghdr* messages, unsigned count, int flags, timespec* timeout) {
+  const Deadline deadline = timeout != nullptr ? Clock::now() + to_duration(*timeout) : kNever;
+  return each_message(
+      fd, messages, count, [&] { return real::recvmmsg(fd, messages, count, flags, timeout); },
+      [&](msghdr& message, int index, bool& more) {
+        const bool hurries = index > 0 && (flags & MSG_WAITFORONE) != 0;
+        const ssize_t got =
+            recvmsg(fd, &message, (flags & ~MSG_WAITFORONE) | (hurries ? MSG_DONTWAIT : 0));
+        if (timeout != nullptr) {
+          *timeout = to_timespec(time_left(deadline));
+          more = Clock::now() < deadline;
+        }
+        return got;
+      });
+}
+
+IBWSD_HOOK ssize_t write(int fd, const void* data, size_t size) {
+  const auto kernel = [&] { return KernelPace::touch(), real::write(fd, data, size); };
+  return Descriptors::concerns_us(fd) ? send_buffers(fd, buffers_of(data, size), 0, kernel)
+                                      : kernel();
+}
+
+IBWSD_HOOK ssize_t writev(int fd, const iovec* parts, int count) {
+  const auto kernel = [&] { return KernelPace::touch(), real::writev(fd, parts, count); };
+  if (!Descriptors::concerns_us(fd)) {
+    return kernel();
+  }
+  const Buffers buffers = buffers_of(parts, count, EINVAL);
+  return buffers.cursor.remaining() == 0 ? kernel() : send_buffers(fd, buffers, 0, kernel);
+}
+
+IBWSD_HOOK ssize_t pwritev2(int fd, const iovec* parts, int count, off_t offset, int rwf) {
+  const auto kernel = [&] { return real::pwritev2(fd, parts, count, offset, rwf); };
+  return offset == -1 && Descriptors::concerns_us(fd)
+             ? send_buffers(fd, buffers_of(parts, count, EINVAL), flags_of_rwf(rwf), kernel)
+             : kernel();
+}
+
+// A connected TCP socket ignores the address.
+IBWSD_HOOK ssize_t sendto(int fd, const void* data, size_t size, int flags, const sockaddr* address,
+                          socklen_t address_size) {
+  const auto kernel = [&] {
+    return KernelPace::touch(), real::sendto(fd, data, size, flags, address, address_size);
+  };
+  return Descriptors::concerns_us(fd) ? send_buffers(fd, buffers_of(data, size), flags, kernel)
+                                      : kernel();
+}
+
+IBWSD_HOOK ssize_t send(int fd, const void* data, size_t size, int flags) {
+  return sendto(fd, data, size, flags, nullptr, 0);
+}
+
+IBWSD_HOOK ssize_t sendmsg(int fd, const msghdr* message, int flags) {
+  const auto kernel = [&] { return KernelPace::touch(), real::sendmsg(fd, message, flags); };
+  if (!Descriptors::concerns_us(fd) || is_null(message)) {
+    before_sending(message);
+    return kernel();
+  }
+  return send_buffers(fd, buffers_of(message->msg_iov, message->msg_iovlen, EMSGSIZE), flags,
+                      kernel);
+}
+
+IBWSD_HOOK int sendmmsg(int fd, mmsghdr* messages, unsigned count, int flags) {
+  const auto kernel = [&] {
+    for (unsigned i = 0; !is_null(messages) && i < std::min<unsigned>(count, IOV_MAX); ++i) {
+      before_sending(&messages[i].msg_hdr);
+    }
+    return real::sendmmsg(fd, messages, count, flags);
+  };
+  return each_message(fd, messages, count, kernel, [&](msghdr& message, int, bool& more) {
+    const ssize_t sent = sendmsg(fd, &message, flags);
+    more = sent >= 0 && static_cast<size_t>(sent) ==
+                            buffers_of(message.msg_iov, message.msg_iovlen, 0).cursor.remaining();
+    return sent;
+  });
+}
+
+IBWSD_HOOK ssize_t sendfile(int fd, int file, off_t* offset, size_t count) noexcept {
+  const auto kernel = [&] { return real::sendfile(fd, file, offset, count); };
+  lose_sight_of(file);
+  if (!Descriptors::concerns_us(fd)) {
+    return kernel();
+  }
+  bool by_kernel = false;
+  const IoResult result = on_connection(fd, [&](Connection& connection) {
+    const auto sent = connection.send_by_kernel(kernel);
+    by_kernel = sent.has_value();
+    return sent ? *sent : copy_file(connection, file, offset, count);
+  });
+  // The kernel's sendfile has raised SIGPIPE itself.
+  return result == kAskKernel ? kernel() : finish_send(result, by_kernel ? MSG_NOSIGNAL : 0);
+}
+
+IBWSD_HOOK ssize_t splice(int from, loff_t* from_offset, int to, loff_t* to_offset, size_t count,
+                          unsigned flags) {
+  lose_sight_of(from);
+  lose_sight_of(to);
+  return real::splice(from, from_offset, to, to_offset, count, flags);
+}
+
+// The names for 64-bit offsets, which are the only offsets on the supported processors.
+static_assert(sizeof(off_t) == sizeof(off64_t));
+
+IBWSD_HOOK ssize_t sendfile64(int fd, int file, off64_t* offset, size_t count) noexcept {
+  return sendfile(fd, file, offset, count);
+}
+
+IBWSD_HOOK ssize_t preadv64v2(int fd, const iovec* parts, int count, off64_t offset, int rwf) {
+  return preadv2(fd, parts, count, offset, rwf);
+}
+
+IBWSD_HOOK ssize_t pwritev64v2(int fd, const iovec* parts, int count, off64_t offset, int rwf) {
+  return pwritev2(fd, parts, count, offset, rwf);
+}
+
+// The forms that _FORTIFY_SOURCE calls. libc's own would go past the hooks.
+IBWSD_HOOK ssize_t __read_chk(int fd, void* data, size_t size, size_t room) {
+  return size <= room ? read(fd, data, size) : (__chk_fail(), -1);
+}
+
+IBWSD_HOOK ssize_t __recv_chk(int fd, void* data, size_t size, size_t room, int flags) {
+  return size <= room ? recv(fd, data, size, flags) : (__chk_fail(), -1);
+}
+
+IBWSD_HOOK ssize_t __recvfrom_chk(int fd, void* data, size_t size, size_t room, int flags,
+                                  sockaddr* address, socklen_t* address_size) {
+  return size <= room ? recvfrom(fd, data, size, flags, address, address_size) : (__chk_fail(), -1);
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,197 @@
+// exit, exec and the ways of starting another program.
+#include <alloca.h>
+
+#include <cstdarg>
+
+#include "preload/descriptors.hpp"
+#include "preload/entry.hpp"
+#include "preload/lifecycle.hpp"
+
+IBWSD_NEXT(_exit)
+IBWSD_NEXT(execve)
+IBWSD_NEXT(execveat)
+IBWSD_NEXT(execvpe)
+IBWSD_NEXT(fexecve)
+IBWSD_NEXT(popen)
+IBWSD_NEXT(posix_spawn)
+IBWSD_NEXT(posix_spawn_file_actions_adddup2)
+IBWSD_NEXT(posix_spawnp)
+IBWSD_NEXT(system)
+IBWSD_NEXT(vfork)
+
+namespace ibwsd {
+namespace {
+
+bool has_sockets() {
+  return Descriptors::any() && !this_thread.inside && Descriptors::belong_to_this_process();
+}
+
+void before_exit() {
+  if (has_sockets()) {
+    enter([] { Parting(); });
+  }
+}
+
+// Other libraries' destructors run after this one and may still write. A handler registered now
+// runs after all of them.
+[[gnu::destructor]] void on_unload() {
+  if (Descriptors::any() && on_exit([](int, void*) { before_exit(); }, nullptr) != 0) {
+    before_exit();
+  }
+}
+
+void before_spawn() {
+  if (has_sockets()) {
+    enter(return_inheritable_sockets);
+  }
+}
+
+template <typename Exec>
+int exec_with(Exec exec) {
+  if (!has_sockets()) {
+    return exec();
+  }
+  std::optional<Parting> parting;
+  enter([&] {
+    return_inheritable_sockets();
+    parting.emplace();
+  });
+  const int result = exec();
+  enter([&] {
+    if (parting) {
+      parting->cancel();
+    }
+    parting.reset();
+  });
+  return result;
+}
+
+// The list forms. They allocate on the stack, since they may be called after vfork.
+template <typename Exec>
+int exec_list(const char* first, va_list rest, bool takes_environment, Exec exec) {
+  va_list counting;
+  va_copy(counting, rest);
+  size_t count = 0;
+  for (const char* word = first; !is_null(word); word = va_arg(counting, const char*)) {
+    ++count;
+  }
+  va_end(counting);
+  auto** words = static_cast<char**>(alloca((count + 1) * sizeof(char*)));
+  words[0] = const_cast<char*>(first);
+  for (size_t i = 1; i <= count; ++i) {
+    words[i] = va_arg(rest, char*);
+  }
+  char** environment = takes_environment ? va_arg(rest, char**) : environ;
+  return exec_with([&] { return exec(words, environment); });
+}
+
+}  // namespace
+
+IBWSD_HOOK void _exit(int status) {
+  before_exit();
+  real::_exit(status);
+  __builtin_unreachable();
+}
+
+IBWSD_HOOK void _Exit(int status) noexcept {
+  _exit(status);
+}
+
+IBWSD_HOOK int execve(const char* path, char* const words[], char* const environment[]) noexcept {
+  return exec_with([&] { return real::execve(path, words, environment); });
+}
+
+IBWSD_HOOK int execveat(int directory, const char* path, char* const words[],
+                        char* const environment[], int flags) noexcept {
+  return exec_with([&] { return real::execveat(directory, path, words, environment, flags); });
+}
+
+IBWSD_HOOK int fexecve(int fd, char* const words[], char* const environment[]) noexcept {
+  return exec_with([&] { return real::fexecve(fd, words, environment); });
+}
+
+IBWSD_HOOK int execvpe(const char* file, char* const words[], char* const environment[]) noexcept {
+  return exec_with([&] { return real::execvpe(file, words, environment); });
+}
+
+IBWSD_HOOK int execv(const char* path, char* const words[]) noexcept {
+  return exec_with([&] { return real::execve(path, words, environ); });
+}
+
+IBWSD_HOOK int execvp(const char* file, char* const words[]) noexcept {
+  return exec_with([&] { return real::execvpe(file, words, environ); });
+}
+
+#define IBWSD_EXEC_LIST(name, takes_environment, next)                                       \
+  IBWSD_HOOK int name(const char* program, const char* first, ...) noexcept {                \
+    va_list rest;                                                                            \
+    va_start(rest, first);                                                                   \
+    const int result = exec_list(first, rest, takes_environment, [&](auto words, auto env) { \
+      return real::next(program, words, env);                                                \
+    });                                                                                      \
+    va_end(rest);                                                                            \
+    return result;                                                                           \
+  }
+
+IBWSD_EXEC_LIST(execl, false, execve)
+IBWSD_EXEC_LIST(execle, true, execve)
+IBWSD_EXEC_LIST(execlp, false, execvpe)
+
+IBWSD_HOOK int posix_spawn(pid_t* child, const char* path,
+                           const posix_spawn_file_actions_t* actions,
+                           const posix_spawnattr_t* attributes, char* const words[],
+                           char* const environment[]) {
+  before_spawn();
+  return real::posix_spawn(child, path, actions, attributes, words, environment);
+}
+
+IBWSD_HOOK int posix_spawnp(pid_t* child, const char* file,
+                            const posix_spawn_file_actions_t* actions,
+                            const posix_spawnattr_t* attributes, char* const words[],
+                            char* const environment[]) {
+  before_spawn();
+  return real::posix_spawnp(child, file, actions, attributes, words, environment);
+}
+
+IBWSD_HOOK int posix_spawn_file_actions_adddup2(posix_spawn_file_actions_t* actions, int fd,
+                                                int copy) noexcept {
+  lose_sight_of(fd);
+  return real::posix_spawn_file_actions_adddup2(actions, fd, copy);
+}
+
+IBWSD_HOOK int system(const char* command) {
+  before_spawn();
+  return real::system(command);
+}
+
+IBWSD_HOOK FILE* popen(const char* command, const char* mode) {
+  before_spawn();
+  return real::popen(command, mode);
+}
+
+// The child of vfork has descriptors of its own but the parent's memory, so it could hand no socket
+// over without damaging the parent. While there is one to hand over, vfork is a fork.
+extern "C" [[gnu::used]] void* ibwsd_choose_vfork() {
+  const bool has_connections =
+      has_sockets() && enter(true, [] {
+        const std::vector<Pin> files = Descriptors::pin_all();
+        return std::any_of(files.begin(), files.end(),
+                           [](const Pin& file) { return file.unsettled() != nullptr; });
+      });
+  return has_connections ? reinterpret_cast<void*>(&fork)
+                         : reinterpret_cast<void*>(real::vfork.get());
+}
+
+}  // namespace ibwsd
+
+// vfork returns twice on one stack, so its hook must jump to it and leave no frame.
+#if defined(__x86_64__)
+#define IBWSD_JUMP_TO_CHOICE "push %rax; call ibwsd_choose_vfork; pop %rdx; jmp *%rax"
+#elif defined(__aarch64__)
+#define IBWSD_JUMP_TO_CHOICE \
+  "stp x29, x30, [sp, -16]!; bl ibwsd_choose_vfork; ldp x29, x30, [sp], 16; mov x16, x0; br x16"
+#else
+#error "the vfork hook has not been written for this processor"
+#endif
+asm(".pushsection .text; .globl vfork; .type vfork, %function; vfork: " IBWSD_JUMP_TO_CHOICE
+    "; .size vfork, . - vfork; .popsection");

@@ -1,0 +1,231 @@
+// Making, connecting, accepting and configuring sockets, and the public query.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include "preload/descriptors.hpp"
+#include "preload/entry.hpp"
+#include "preload/hooks_socket.hpp"
+#include "provider/cm/engine.hpp"
+#include "provider/cm/listener.hpp"
+#include "provider/support/settings.hpp"
+
+IBWSD_NEXT(accept4)
+IBWSD_NEXT(connect)
+IBWSD_NEXT(getsockopt)
+IBWSD_NEXT(listen)
+IBWSD_NEXT(setsockopt)
+IBWSD_NEXT(shutdown)
+IBWSD_NEXT(socket)
+
+namespace ibwsd {
+namespace {
+
+constinit std::atomic<bool> uses_io_uring = false;
+
+bool is_tcp(int domain, int type, int protocol) {
+  return (domain == AF_INET || domain == AF_INET6) &&
+         (type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC)) == SOCK_STREAM &&
+         (protocol == 0 || protocol == IPPROTO_TCP);
+}
+
+// Options under which the kernel's socket does something to the bytes that a link would not.
+bool needs_the_kernel(int level, int name) {
+  if (level == SOL_SOCKET) {
+    return name == SO_ZEROCOPY || name == SO_TIMESTAMPING || name == SO_PEEK_OFF;
+  }
+  return level == IPPROTO_TCP &&
+         (name == TCP_ULP || name == TCP_REPAIR || name == TCP_INQ || name == TCP_FASTOPEN_CONNECT);
+}
+
+Pin track_socket(int fd, bool nonblocking) {
+  load_settings();
+  Pin file = Descriptors::add(
+      fd, std::make_shared<Connection>(Engine::offloader(), fd, nonblocking), nullptr);
+  return file;
+}
+
+// stdio reads and writes descriptors 0 to 2 past the hooks.
+void settle_if_unseen(int fd, const Pin& file) {
+  if (fd <= STDERR_FILENO || uses_io_uring) {
+    return_to_kernel(file);
+  }
+}
+
+// A listener that came through exec or from another process is adopted at its first accept.
+std::shared_ptr<Listener> listener_at(int fd) {
+  if (const Pin file = Descriptors::pin(fd)) {
+    return file->listener;
+  }
+  static constinit Mutex adoption;
+  const Guard guard(adoption);
+  if (const Pin file = Descriptors::pin(fd)) {
+    return file->listener;
+  }
+  if (KernelAnchor(fd).option(SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP) {
+    return nullptr;
+  }
+  load_settings();
+  auto listener = Listener::create(fd, SOMAXCONN);
+  if (const Pin file = Descriptors::add(fd, nullptr, nullptr)) {
+    file->listener = listener;
+  }
+  return listener;
+}
+
+void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblocking) {
+  std::shared_ptr<Listener> listener = listener_at(listening);
+  if (!listener) {
+    return;
+  }
+  if (const Pin file = track_socket(fd, nonblocking)) {
+    file->connection->on_accept(peer, std::move(listener));
+    settle_if_unseen(fd, file);
+  }
+}
+
+}  // namespace
+
+void on_io_uring_setup() {
+  uses_io_uring = true;
+  if (Descriptors::any()) {
+    enter([] {
+      for (const Pin& file : Descriptors::pin_all()) {
+        return_to_kernel(file);
+      }
+    });
+  }
+}
+
+IBWSD_HOOK int socket(int domain, int type, int protocol) noexcept {
+  const int fd = real::socket(domain, type, protocol);
+  if (fd >= 0 && !this_thread.inside && is_tcp(domain, type, protocol) &&
+      Descriptors::belong_to_this_process()) {
+    enter([&] { settle_if_unseen(fd, track_socket(fd, (type & SOCK_NONBLOCK) != 0)); });
+  }
+  return fd;
+}
+
+IBWSD_HOOK int connect(int fd, const sockaddr* address, socklen_t size) {
+  const int result = real::connect(fd, address, size);
+  if (!Descriptors::concerns_us(fd) || (result != 0 && errno != EINPROGRESS && errno != EINTR)) {
+    return result;
+  }
+  const int error = enter(0, [&] {
+    const Pin file = Descriptors::pin(fd);
+    Connection* connection = file.unsettled();
+    if (connection != nullptr && address->sa_family == AF_UNSPEC) {
+      connection->abandon();
+      return 0;
+    }
+    return connection != nullptr ? connection->on_connect(result != 0) : 0;
+  });
+  return error != 0 ? with_errno(-error) : result;
+}
+
+IBWSD_HOOK int listen(int fd, int backlog) noexcept {
+  if (!Descriptors::concerns_us(fd)) {
+    return real::listen(fd, backlog);
+  }
+  return with_errno(enter(-ENOMEM, [&] {
+    const Pin file = Descriptors::pin(fd);
+    const bool is_new = file && file->connection && !file->listener;
+    // If the port is known, the door opens first: a request may follow the first connection at
+    // once.
+    const bool bound = is_new && Endpoint::local_of(fd).value_or(Endpoint{}).port != 0;
+    std::shared_ptr<Listener> listener = bound ? Listener::create(fd, backlog) : nullptr;
+    if (real::listen(fd, backlog) != 0) {
+      return -errno;
+    }
+    if (is_new) {
+      file->listener = bound ? std::move(listener) : Listener::create(fd, backlog);
+      file->connection->on_listen();
+    }
+    return 0;
+  }));
+}
+
+IBWSD_HOOK int accept4(int listening, sockaddr* address, socklen_t* size, int flags) {
+  if (this_thread.inside || (address != nullptr && (size == nullptr || int(*size) < 0))) {
+    return real::accept4(listening, address, size, flags);
+  }
+  sockaddr_storage from{};
+  socklen_t from_size = sizeof from;
+  const int fd = real::accept4(listening, as_sockaddr(from), &from_size, flags);
+  if (fd < 0) {
+    return fd;
+  }
+  if (address != nullptr) {
+    std::memcpy(address, &from, std::min(*size, from_size));
+    *size = from_size;
+  }
+  if (const auto peer = Endpoint::from(from)) {
+    enter([&] { track_accepted(listening, fd, *peer, (flags & SOCK_NONBLOCK) != 0); });
+  }
+  return fd;
+}
+
+IBWSD_HOOK int accept(int listening, sockaddr* address, socklen_t* size) {
+  return accept4(listening, address, size, 0);
+}
+
+IBWSD_HOOK int shutdown(int fd, int how) noexcept {
+  if (!Descriptors::concerns_us(fd) || how < SHUT_RD || how > SHUT_RDWR) {
+    return real::shutdown(fd, how);
+  }
+  const auto error = enter(std::optional(ENOMEM), [&] {
+    const Pin file = Descriptors::pin(fd);
+    return file.unsettled() != nullptr ? file->connection->shut_down(how) : std::nullopt;
+  });
+  return error ? with_errno(-*error) : real::shutdown(fd, how);
+}
+
+IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, socklen_t size) noexcept {
+  if (needs_the_kernel(level, name)) {
+    lose_sight_of(fd);
+  }
+  const int result = real::setsockopt(fd, level, name, value, size);
+  if (result == 0 && Descriptors::concerns_us(fd)) {
+    enter([&] {
+      if (const Pin file = Descriptors::pin(fd); file.unsettled() != nullptr) {
+        file->connection->on_option_set(level, name);
+      }
+    });
+  }
+  return result;
+}
+
+IBWSD_HOOK int getsockopt(int fd, int level, int name, void* value, socklen_t* size) noexcept {
+  if (!Descriptors::concerns_us(fd) || is_null(value) || is_null(size) || int(*size) < 0) {
+    return real::getsockopt(fd, level, name, value, size);
+  }
+  const auto ours = enter(std::optional<int>(), [&] {
+    const Pin file = Descriptors::pin(fd);
+    return file.unsettled() != nullptr ? file->connection->get_option(level, name) : std::nullopt;
+  });
+  if (!ours) {
+    return real::getsockopt(fd, level, name, value, size);
+  }
+  *size = std::min<socklen_t>(*size, sizeof(int));
+  std::memcpy(value, &*ours, *size);
+  return 0;
+}
+
+IBWSD_HOOK int ibwsd_query(int fd, ibwsd_info* info, size_t size) {
+  if (info == nullptr) {
+    return with_errno(-EINVAL);
+  }
+  ibwsd_info found{};
+  const bool known = Descriptors::concerns_us(fd) && enter(false, [&] {
+                       const Pin file = Descriptors::pin(fd);
+                       return file && file->connection && !file->listener &&
+                              Engine::describe(*file->connection, found);
+                     });
+  if (!known) {
+    return with_errno(-ENOTCONN);
+  }
+  std::memset(info, 0, size);
+  std::memcpy(info, &found, std::min(size, sizeof found));
+  return 0;
+}
+
+}  // namespace ibwsd

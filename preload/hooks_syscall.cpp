@@ -1,0 +1,102 @@
+// Calls that programs make through syscall(), as libuv does for close.
+#include <sys/syscall.h>
+
+#include <array>
+#include <cstdarg>
+
+#include "preload/descriptors.hpp"
+#include "preload/entry.hpp"
+#include "preload/hooks_socket.hpp"
+
+namespace ibwsd {
+namespace {
+
+using Words = std::array<long, 6>;
+
+template <typename T>
+T from_word(long word) {
+  if constexpr (std::is_pointer_v<T>) {
+    return reinterpret_cast<T>(word);
+  } else {
+    return static_cast<T>(word);
+  }
+}
+
+template <typename Result, typename... Parameters>
+long forward(Result (*hook)(Parameters...), const Words& words) {
+  return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return hook(from_word<Parameters>(words[kIndex])...);
+  }
+  (std::index_sequence_for<Parameters...>());
+}
+
+std::optional<long> through_hook(long number, const Words& words) {
+  const auto fd = static_cast<int>(words[0]);
+  switch (number) {
+#define IBWSD_SAME_AS_LIBC(name) \
+  case SYS_##name:               \
+    return forward(name, words)
+    IBWSD_SAME_AS_LIBC(close_range);
+    IBWSD_SAME_AS_LIBC(dup3);
+#ifdef SYS_dup2
+    IBWSD_SAME_AS_LIBC(dup2);
+#endif
+    IBWSD_SAME_AS_LIBC(close);
+    case SYS_io_uring_setup:
+      on_io_uring_setup();
+      return std::nullopt;
+    case SYS_epoll_ctl:
+      return Descriptors::concerns_us(static_cast<int>(words[2]))
+                 ? std::optional(forward(epoll_ctl, words))
+                 : std::nullopt;
+    default:
+      break;
+  }
+  if (!Descriptors::concerns_us(fd)) {
+    return std::nullopt;
+  }
+  switch (number) {
+    IBWSD_SAME_AS_LIBC(accept4);
+    IBWSD_SAME_AS_LIBC(dup);
+    IBWSD_SAME_AS_LIBC(epoll_pwait);
+#ifdef SYS_epoll_wait
+    IBWSD_SAME_AS_LIBC(epoll_wait);
+#endif
+    IBWSD_SAME_AS_LIBC(read);
+    IBWSD_SAME_AS_LIBC(readv);
+    IBWSD_SAME_AS_LIBC(recvfrom);
+    IBWSD_SAME_AS_LIBC(recvmmsg);
+    IBWSD_SAME_AS_LIBC(recvmsg);
+    IBWSD_SAME_AS_LIBC(sendfile);
+    IBWSD_SAME_AS_LIBC(sendmmsg);
+    IBWSD_SAME_AS_LIBC(sendmsg);
+    IBWSD_SAME_AS_LIBC(sendto);
+    IBWSD_SAME_AS_LIBC(shutdown);
+    IBWSD_SAME_AS_LIBC(write);
+    IBWSD_SAME_AS_LIBC(writev);
+    default:
+      return std::nullopt;
+  }
+#undef IBWSD_SAME_AS_LIBC
+}
+
+}  // namespace
+
+// Reads six words however many were passed, as libc's own does.
+IBWSD_HOOK [[gnu::no_sanitize_address]] long syscall(long number, ...) noexcept {
+  Words words{};
+  va_list rest;
+  va_start(rest, number);
+  for (long& word : words) {
+    word = va_arg(rest, long);
+  }
+  va_end(rest);
+  if (!this_thread.inside) {
+    if (const auto result = through_hook(number, words)) {
+      return *result;
+    }
+  }
+  return real::syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+}
+
+}  // namespace ibwsd

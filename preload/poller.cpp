@@ -1,0 +1,112 @@
+#include "preload/poller.hpp"
+
+#include "preload/epoll_set.hpp"
+#include "preload/kernel_pace.hpp"
+#include "preload/real.hpp"
+
+namespace ibwsd {
+namespace {
+
+uint32_t reported_events(const pollfd& entry) {
+  return static_cast<uint16_t>(entry.events) | POLLERR | POLLHUP;
+}
+
+}  // namespace
+
+Poller::Poller(std::span<pollfd> entries) : entries_(entries) {
+  Services::take_turn();
+  for (size_t i = 0; i < entries.size(); ++i) {
+    Pin file = Descriptors::pin(entries[i].fd);
+    if (file.unsettled() != nullptr) {
+      sockets_.push_back({std::move(file), i});
+    } else if (file && file->epoll) {
+      file->epoll->expose();
+    }
+  }
+}
+
+Poller::~Poller() {
+  for (const Socket& socket : std::span(sockets_).first(watching_ ? sockets_.size() : 0)) {
+    socket.file->connection->unwatch(Waiter::current());
+  }
+}
+
+// Answers for the engaged connections, and leaves all else in `for_kernel_`.
+int Poller::look_at_engaged() {
+  for_kernel_.assign(entries_.begin(), entries_.end());
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    entries_[i].revents = for_kernel_[i].revents = 0;
+  }
+  int ready = 0;
+  size_t engaged = 0;
+  for (Socket& socket : sockets_) {
+    const auto events = socket.file->connection->events();
+    socket.engaged = events.has_value();
+    if (events) {
+      pollfd& entry = entries_[socket.index];
+      entry.revents = static_cast<short>(*events & reported_events(entry));
+      for_kernel_[socket.index].fd = -1;
+      ready += entry.revents != 0 ? 1 : 0;
+      ++engaged;
+    }
+  }
+  any_engaged_ = engaged > 0;
+  any_for_kernel_ = engaged < entries_.size();
+  return ready;
+}
+
+// If so, what the kernel reported may have been a token and not the program's bytes.
+bool Poller::engagement_changed() const {
+  return std::any_of(sockets_.begin(), sockets_.end(), [](const Socket& socket) {
+    return !socket.engaged && socket.file->connection->engaged();
+  });
+}
+
+int Poller::merge_kernel_results() {
+  int ready = 0;
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    if (for_kernel_[i].revents != 0) {
+      entries_[i].revents = for_kernel_[i].revents;
+      ++ready;
+    }
+  }
+  KernelPace::asked(ready > 0);
+  return ready;
+}
+
+int Poller::wait(Deadline deadline) {
+  Waiter& waiter = Waiter::current();
+  bool last = deadline == Deadline();
+  Progress::poll();
+  for (bool first = true;; first = false) {
+    waiter.reset();
+    const int ready = look_at_engaged();
+    if (ready > 0 || last) {
+      if (!any_for_kernel_ || (ready > 0 && !(first && KernelPace::due()))) {
+        return ready;
+      }
+      real::poll(for_kernel_.data(), for_kernel_.size(), 0);
+    } else if (!std::exchange(watching_, true)) {
+      for (const Socket& socket : sockets_) {
+        socket.file->connection->watch(waiter, reported_events(entries_[socket.index]));
+      }
+      continue;
+    } else {
+      const Waiter::Outcome outcome =
+          waiter.wait(std::span(for_kernel_).first(any_for_kernel_ ? for_kernel_.size() : 0),
+                      {.deadline = deadline, .on_links = any_engaged_});
+      if (outcome == Waiter::Outcome::kInterrupted) {
+        return -EINTR;
+      }
+      last = outcome == Waiter::Outcome::kTimedOut;
+      if (outcome != Waiter::Outcome::kKernelReady) {
+        continue;
+      }
+    }
+    if (!engagement_changed()) {
+      return ready + merge_kernel_results();
+    }
+  }
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/select.h>
+#include <sys/sendfile.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+
+namespace ibwsd {
+
+// The definition of a libc function that comes after ours: the simulator's, or libc's own. It is
+// looked up at the first call, since other libraries' start-up code may call before ours could run.
+template <typename Function>
+class Next {
+ public:
+  constexpr explicit Next(const char* name) : name_(name) {}
+
+  Function* get() {
+    Function* function = function_.load(std::memory_order_relaxed);
+    if (function == nullptr) [[unlikely]] {
+      function = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name_));
+      function_.store(function, std::memory_order_relaxed);
+    }
+    return function;
+  }
+  template <typename... Arguments>
+  auto operator()(Arguments... arguments) {
+    return get()(arguments...);
+  }
+
+ private:
+  const char* name_;
+  std::atomic<Function*> function_ = nullptr;
+};
+
+}  // namespace ibwsd
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define IBWSD_NEXT(name)                               \
+  namespace ibwsd::real {                              \
+  inline constinit Next<decltype(::name)> name{#name}; \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+// libc's declarations carry attributes, such as nonnull, that a template argument drops.
+#pragma GCC diagnostic ignored "-Wignored-attributes"
+
+// Those that more than one file needs.
+IBWSD_NEXT(close)
+IBWSD_NEXT(epoll_ctl)
+IBWSD_NEXT(epoll_pwait)
+IBWSD_NEXT(fcntl)
+IBWSD_NEXT(poll)
+IBWSD_NEXT(syscall)
+
+// Defines and exports a hook. Nothing else leaves the library.
+#define IBWSD_HOOK extern "C" [[gnu::visibility("default")]]

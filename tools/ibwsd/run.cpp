@@ -1,0 +1,95 @@
+#include <unistd.h>
+
+#include <cstring>
+#include <cxxopts.hpp>
+#include <filesystem>
+#include <iostream>
+
+#include "provider/support/log.hpp"
+#include "provider/support/settings.hpp"
+#include "tools/ibwsd/commands.hpp"
+
+namespace ibwsd {
+namespace {
+
+// As env and the shells have them.
+constexpr int kOwnFailure = 125;
+constexpr int kCannotRun = 126;
+constexpr int kNotFound = 127;
+
+// Ours goes before the others, the simulator's above all, but after a sanitizer's runtime.
+std::string preload_list(const std::string& library) {
+  const std::string runtime = IBWSD_SANITIZER_RUNTIME;
+  std::string list = runtime.empty() ? library : runtime + ':' + library;
+  const char* inherited = std::getenv("LD_PRELOAD");
+  for (std::string_view rest = inherited != nullptr ? inherited : ""; !rest.empty();) {
+    const std::string_view entry = rest.substr(0, rest.find_first_of(": "));
+    rest.remove_prefix(std::min(entry.size() + 1, rest.size()));
+    if (!entry.empty() && entry != runtime && !entry.ends_with(IBWSD_PRELOAD_NAME)) {
+      list += concat(":", entry);
+    }
+  }
+  return list;
+}
+
+// Here, once, and not again in every process that the command starts.
+void warn_of_bad_settings() {
+  std::vector<BadSetting> bad;
+  read_settings(bad);
+  for (const BadSetting& setting : bad) {
+    complain(0, "warning: " + setting.message);
+    unsetenv(setting.name);
+  }
+}
+
+}  // namespace
+
+int run_command(Arguments arguments) {
+  cxxopts::Options options("ibwsd run", "Runs CMD with its TCP connections over RDMA.");
+  options.custom_help("[--apm] [--strict] -- CMD [ARGUMENTS]");
+  options.add_options()                                                            //
+      ("apm", "Survive a failed port or cable by path migration (IBWSD_USE_APM)")  //
+      ("strict", "Fail instead of falling back to kernel TCP (IBWSD_NO_IPOIB)")    //
+      ("h,help", "Show this text");
+
+  // Our options end at "--" or at the first word that is none.
+  size_t ours = 1;
+  while (ours < arguments.size() && arguments[ours][0] == '-' &&
+         std::string_view(arguments[ours]) != "--") {
+    ++ours;
+  }
+  const auto given = options.parse(static_cast<int>(ours), arguments.data());
+  if (given.count("help") > 0) {
+    std::cout << options.help();
+    return 0;
+  }
+  Arguments command = arguments.subspan(ours);
+  command = command.subspan(!command.empty() && std::string_view(command[0]) == "--" ? 1 : 0);
+  if (command.empty()) {
+    return complain(kUsageError, "no command to run; usage: ibwsd run [--apm] [--strict] -- CMD");
+  }
+
+  const std::string library =
+      std::filesystem::canonical("/proc/self/exe").parent_path().parent_path() / "lib" /
+      IBWSD_PRELOAD_NAME;
+  if (access(library.c_str(), R_OK) != 0) {
+    return complain(kOwnFailure, concat("cannot read ", library, ": ", std::strerror(errno)));
+  }
+  if (library.find_first_of(": ") != std::string::npos) {
+    return complain(kOwnFailure, "LD_PRELOAD cannot hold a space or a colon, as in " + library);
+  }
+  for (const auto& [option, variable] :
+       {std::pair{"apm", "IBWSD_USE_APM"}, std::pair{"strict", "IBWSD_NO_IPOIB"}}) {
+    if (given.count(option) > 0) {
+      setenv(variable, given[option].as<bool>() ? "1" : "0", 1);
+    }
+  }
+  warn_of_bad_settings();
+  setenv("LD_PRELOAD", preload_list(library).c_str(), 1);
+  execvp(command[0], command.data());
+  const int error = errno;
+  return complain(error == ENOENT ? kNotFound : kCannotRun,
+                  concat("cannot run ", command[0], ": ", std::strerror(error)));
+}
+
+}  // namespace ibwsd
