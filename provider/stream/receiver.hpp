@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cerrno>
+
 #include "provider/stream/carriers.hpp"
 
 namespace ibwsd {
@@ -15,8 +17,11 @@ class Receiver {
       : anchor_(anchor), anchor_position_(anchor_position) {}
 
   IoResult read(IoCursor& into) {
-    if (!on_ring() || consumed_ == received_) [[unlikely]] {
+    if (!on_ring()) [[unlikely]] {
       return read_across_moves(into);
+    }
+    if (consumed_ == received_) {
+      return has_end_ ? 0 : -EAGAIN;
     }
     const size_t size = std::min(into.remaining(), unread_in_ring());
     ring_.get(consumed_, size, into);
