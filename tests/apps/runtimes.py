@@ -1,0 +1,44 @@
+"""An echo server and client on each language's own event loop.
+
+Each program in programs/ takes `server ADDRESS PORT` or `client ADDRESS PORT FILE CONNECTIONS`.
+The client sends the file on all connections at once, and prints the digest of each echo.
+"""
+from stage import MIB, PROGRAMS, SERVER, Stage, require_equal
+from support.process import run
+from support.workloads import PORT
+
+CONNECTIONS = 3
+
+
+def echo(stage: Stage, what: str, *program: object, offloaded: bool = True) -> None:
+    sample = stage.sample("sample", 128 * MIB)
+    server = stage.serve(*program, "server", SERVER, PORT)
+    with stage.measure(what, offloaded) as traffic:
+        digests = stage.run(*program, "client", SERVER, PORT, sample.path, CONNECTIONS).split()
+        require_equal(digests, [sample.digest] * CONNECTIONS, "the digests of the echoes")
+        traffic.payload = 2 * CONNECTIONS * sample.size
+    server.require_running()
+    require_equal(server.output, "", "the server's output")
+
+
+def python(stage: Stage) -> None:
+    echo(stage, "asyncio streams", "python3", PROGRAMS / "echo.py")
+
+
+def node(stage: Stage) -> None:
+    echo(stage, "net streams", "node", PROGRAMS / "echo.js")
+
+
+def java(stage: Stage) -> None:
+    run(["javac", "-d", stage.directory, PROGRAMS / "Echo.java"])
+    echo(stage, "NIO selector and transferTo", "java", "-cp", stage.directory, "Echo")
+
+
+def go(stage: Stage) -> None:
+    program = stage.directory / "echo"
+    run(["env", "CGO_ENABLED=0", f"GOCACHE={stage.directory}/cache",
+         "go", "build", "-o", program, PROGRAMS / "echo.go"])
+    echo(stage, "a static binary", program, offloaded=False)
+
+
+APPLICATIONS = (python, node, java, go)

@@ -1,0 +1,95 @@
+"""OpenSSH, rsync and socat: servers that fork for each connection."""
+import os
+import pwd
+import signal
+
+from stage import MIB, SERVER, Stage, require_equal
+from support.process import run
+from support.workloads import PORT
+
+# As root, sshd needs a directory that only Debian's service makes.
+WITH_PRIVATE_RUN = ("unshare", "--mount", "sh", "-c",
+                    'mount -t tmpfs -o mode=755 run /run && mkdir /run/sshd && exec "$@"', "-")
+
+
+def openssh(stage: Stage) -> None:
+    sample, copy = stage.sample("sample", 256 * MIB), stage.directory / "copy"
+    host_key, user_key = stage.directory / "host", stage.directory / "user"
+    for key in (host_key, user_key):
+        run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key])
+    known = stage.write("known", f"[{SERVER}]:{PORT} {host_key.with_suffix('.pub').read_text()}")
+    server_options = stage.write("sshd_config", f"""
+        ListenAddress {SERVER}:{PORT}
+        HostKey {host_key}
+        AuthorizedKeysFile {user_key}.pub
+        AuthenticationMethods publickey
+        StrictModes no
+        PidFile none
+        Subsystem sftp internal-sftp\n""")
+    client_options = stage.write("ssh_config", f"""
+        User {pwd.getpwuid(os.geteuid()).pw_name}
+        Port {PORT}
+        IdentityFile {user_key}
+        IdentityAgent none
+        UserKnownHostsFile {known}
+        BatchMode yes\n""")
+    server = stage.serve(*(WITH_PRIVATE_RUN if os.geteuid() == 0 else ()),
+                         "/usr/sbin/sshd", "-D", "-e", "-f", server_options)
+    with stage.measure("scp up and down", offloaded=False) as traffic:
+        for ends in ((sample.path, f"{SERVER}:{copy}"), (f"{SERVER}:{sample.path}", copy)):
+            stage.run("scp", "-F", client_options, *ends)
+            sample.require_copy(copy)
+            traffic.payload += sample.size
+    stage.stop(server)
+
+
+def rsync(stage: Stage) -> None:
+    sample = stage.sample("sample", 256 * MIB)
+    inbox = stage.directory / "inbox"
+    inbox.mkdir()
+    inbox.chmod(0o777)
+    configuration = stage.write("rsyncd.conf", f"""
+        use chroot = no
+        reverse lookup = no
+        log file = {stage.directory}/rsyncd.log
+        [files]
+        path = {stage.directory}
+        read only = no\n""")
+    server = stage.serve("rsync", "--daemon", "--no-detach", f"--config={configuration}",
+                         f"--address={SERVER}", f"--port={PORT}")
+    module = f"rsync://{SERVER}:{PORT}/files"
+    for what, ends in (("a large file from the daemon", (f"{module}/sample", inbox)),
+                       ("a large file to the daemon", (sample.path, f"{module}/inbox/"))):
+        with stage.measure(what) as traffic:
+            stage.run("rsync", *ends)
+            sample.require_copy(inbox / "sample")
+            traffic.payload = sample.size
+
+    (stage.directory / "tree").mkdir()
+    (stage.directory / "tree").chmod(0o755)
+    files = [stage.sample(f"tree/{number}", 64 << 10) for number in range(2000)]
+    with stage.measure("2,000 small files from the daemon") as traffic:
+        stage.run("rsync", "--recursive", f"{module}/tree/", inbox)
+        for file in files:
+            file.require_copy(inbox / file.path.name)
+            traffic.payload += file.size
+    stage.stop(server)
+
+
+def socat(stage: Stage) -> None:
+    sample = stage.sample("sample", 128 * MIB)
+    patient = ("socat", "-t", 120)
+    for port, (what, handler, offloaded) in enumerate((
+            ("fork, with a program behind it", "EXEC:sha256sum", True),
+            ("fork, with the socket as the program's stdin", "EXEC:sha256sum,nofork", False)), PORT):
+        server = stage.serve(*patient, f"TCP-LISTEN:{port},bind={SERVER},fork", handler, port=port)
+        with stage.measure(what, offloaded) as traffic:
+            clients = [stage.start(*patient, f"OPEN:{sample.path},rdonly!!STDOUT",
+                                   f"TCP:{SERVER}:{port}") for _ in range(3)]
+            for client in clients:
+                require_equal(client.finish(), f"{sample.digest}  -", "the server's digest")
+                traffic.payload += sample.size
+        stage.stop(server, status=128 + signal.SIGTERM)
+
+
+APPLICATIONS = (openssh, rsync, socat)
