@@ -1,0 +1,92 @@
+#include "tests/differential/moves.hpp"
+#include "tests/differential/report.hpp"
+#include "tests/differential/sequence.hpp"
+
+namespace differential {
+
+Sequence::Move Sequence::choose_move() {
+  const Side side = one_in(2) ? 0 : 1;
+  const size_t choice = below(before_offload_ ? 2 : 10);
+  if (choice == 0 && !left_out_.contains("fork")) {
+    note("    meanwhile a child closes ", side);
+    return [side](Pair& pair) {
+      End copy{pair[side].descriptors};
+      in_child(copy, true, [](End&) { return Outcome{}; });
+    };
+  }
+  if (choice == 2 && !left_out_.contains("stdio")) {
+    note("    meanwhile fdopen of ", side);
+    may_offload_ = false;
+    return [side](Pair& pair) { open_with_stdio(pair[side]); };
+  }
+  if (choice == 3 && !left_out_.contains("cable")) {
+    note("    meanwhile the cable is pulled");
+    may_offload_ = plugged_ = false;
+    return [this](Pair& pair) {
+      if (&pair == &twins_.ibwsd()) {
+        set_cable(false);
+      }
+    };
+  }
+  return [](Pair&) {};
+}
+
+void Sequence::offload(Side /*either*/) {
+  // Holders that keep alternating are left on the kernel.
+  if (!may_offload_ || handovers_ > 2 || !flows_from(0) || !flows_from(1)) {
+    return;
+  }
+  empty(0);
+  empty(1);
+  note("exchange bytes until the kernel no longer sees them");
+  await_offload(twins_.ibwsd());
+}
+
+void Sequence::idle_child(Side side) {
+  const bool closes = one_in(2);
+  note(side, ": a child ", closes ? "closes it" : "exits");
+  twins_.on_both(
+      [&](Pair& pair) { return in_child(pair[side], closes, [](End&) { return Outcome{}; }); });
+}
+
+void Sequence::busy_child(Side side) {
+  const bool sends = one_in(2);
+  const bool closes = one_in(2);
+  const Transfer transfer = sends ? choose_send(side) : choose_receive(side);
+  note(side, ": a child ", sends ? "sends " : "receives ", transfer, closes ? ", and closes" : "");
+  ++handovers_;
+  twins_.on_both([&](Pair& pair) {
+    return in_child(pair[side], closes, [&](End& end) {
+      return sends ? send_all(end, transfer) : receive_once(end, transfer);
+    });
+  });
+}
+
+void Sequence::go_on_in_child(Side /*both*/) {
+  note("the parent exits, and its child goes on");
+  ++handovers_;
+  daemonise();
+}
+
+void Sequence::use_stdio(Side side) {
+  note(side, ": fdopen");
+  may_offload_ = false;
+  twins_.on_both([&](Pair& pair) { return open_with_stdio(pair[side]), Outcome{}; });
+}
+
+void Sequence::pass_on(Side side) {
+  note(side, ": SCM_RIGHTS");
+  may_offload_ = false;
+  twins_.on_both([&](Pair& pair) {
+    pair[side].descriptors.push_back(pass_over_unix_socket(pair[side]));
+    return Outcome{};
+  });
+}
+
+void Sequence::toggle_cable(Side /*both*/) {
+  note("the cable is ", plugged_ ? "pulled" : "plugged");
+  may_offload_ = false;
+  set_cable(plugged_ ^= true);
+}
+
+}  // namespace differential
