@@ -24,6 +24,14 @@ if(IBWSD_WERROR)
   add_compile_options(-Werror)
 endif()
 
+# A message crosses five layers, and calls between them would cost as much as their work.
+function(ibwsd_optimise_across_files)
+  if(CMAKE_BUILD_TYPE STREQUAL "Release" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU"
+     AND NOT IBWSD_SANITIZE)
+    set_target_properties(${ARGN} PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+  endif()
+endfunction()
+
 if(IBWSD_SANITIZE)
   add_compile_options(-fsanitize=${IBWSD_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -O1)

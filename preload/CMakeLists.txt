@@ -8,4 +8,6 @@ target_link_libraries(ibwsd-preload PRIVATE ibwsd-provider)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(ibwsd-preload PROPERTIES LINK_DEPENDS ${exports})
 target_link_options(ibwsd-preload PRIVATE -static-libstdc++ LINKER:--version-script=${exports}
-  LINKER:--exclude-libs,libstdc++.a LINKER:--gc-sections LINKER:-z,defs LINKER:-z,nodelete)
+  LINKER:--exclude-libs,libstdc++.a LINKER:--gc-sections LINKER:-z,defs LINKER:-z,nodelete
+  LINKER:-Bsymbolic-functions)
+ibwsd_optimise_across_files(ibwsd-preload)

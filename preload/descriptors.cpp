@@ -74,6 +74,7 @@ Pin Descriptors::add(int fd, std::shared_ptr<Connection> connection,
   drop_stale(fd);
   OpenFile& file = new_file();
   file.connection = std::move(connection);
+  file.identity = file.connection.get();
   file.epoll = std::move(epoll);
   file.pins = 2;
   const Guard guard(table_mutex);
@@ -142,6 +143,7 @@ void Descriptors::finish(OpenFile& file) {
   } catch (const std::bad_alloc&) {
     // The kernel's close still ends the connection, and the peer takes that for a killed process.
   }
+  file.identity = nullptr;
   file.connection.reset();
   file.listener.reset();
   file.epoll.reset();

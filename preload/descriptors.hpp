@@ -18,6 +18,7 @@ struct OpenFile {
   // One for all its descriptors together, and one for each call in progress.
   std::atomic<uint32_t> pins = 0;
   std::shared_ptr<Connection> connection;
+  std::atomic<const Connection*> identity = nullptr;  // The same, to compare without a pin.
   std::shared_ptr<Listener> listener;
   std::shared_ptr<EpollSet> epoll;
   std::vector<int> descriptors;  // Under the table's lock.
@@ -65,6 +66,13 @@ class Descriptors {
       }
     }
     return {};
+  }
+  // The descriptor's connection, if the thread holds it anyway.
+  static Connection* recent(int fd) {
+    const OpenFile* file = peek(fd);
+    Connection* held = this_thread.waiter != nullptr ? this_thread.waiter->recent.get() : nullptr;
+    return file != nullptr && file->identity.load(std::memory_order_relaxed) == held ? held
+                                                                                     : nullptr;
   }
   static std::vector<Pin> pin_all();
   static std::vector<int> descriptors_of(const OpenFile& file);

@@ -77,6 +77,36 @@ IoResult on_connection(int fd, Call call) {
   }
 }
 
+// These two try the connection's calls that need no pin, and give 0 if the full call is needed.
+ssize_t send_at_once(int fd, const void* data, size_t size, int flags) {
+  if ((flags & kSendsOnlyByKernel) != 0 || is_null(data)) {
+    return 0;
+  }
+  return enter(ssize_t{0}, [&] {
+    Connection* connection = Descriptors::recent(fd);
+    return connection != nullptr
+               ? connection->send_at_once({static_cast<const std::byte*>(data), size})
+               : 0;
+  });
+}
+
+ssize_t receive_at_once(int fd, void* data, size_t size, int flags) {
+  if ((flags & ~MSG_NOSIGNAL) != 0 || is_null(data) || size == 0) {
+    return 0;
+  }
+  const uint32_t without_restart = this_thread_signals.without_restart;
+  const IoResult got = enter(IoResult{0}, [&] {
+    Connection* connection = Descriptors::recent(fd);
+    return connection != nullptr
+               ? connection->receive_at_once({static_cast<std::byte*>(data), size})
+               : 0;
+  });
+  if (got == kRestart) {
+    return this_thread_signals.without_restart != without_restart ? with_errno(-EINTR) : 0;
+  }
+  return got;
+}
+
 ssize_t finish_send(IoResult result, int flags) {
   if (result == -EPIPE && (flags & MSG_NOSIGNAL) == 0) [[unlikely]] {
     raise(SIGPIPE);
@@ -96,6 +126,12 @@ ssize_t send_buffers(int fd, Buffers buffers, int flags, Kernel kernel) {
     return buffers.error != 0 ? -buffers.error : connection.send(buffers.cursor, flags);
   });
   return result == kAskKernel ? kernel() : finish_send(result, flags);
+}
+
+template <typename Kernel>
+ssize_t send_bytes(int fd, const void* data, size_t size, int flags, Kernel kernel) {
+  const ssize_t sent = send_at_once(fd, data, size, flags);
+  return sent != 0 ? sent : send_buffers(fd, buffers_of(data, size), flags, kernel);
 }
 
 // `ours` runs if the library served the call, to fill in what the kernel would.
@@ -209,8 +245,11 @@ int flags_of_rwf(int rwf) {
 
 IBWSD_HOOK ssize_t read(int fd, void* data, size_t size) {
   const auto kernel = [&] { return real::read(fd, data, size); };
-  return Descriptors::concerns_us(fd) ? read_buffers(fd, buffers_of(data, size), 0, kernel)
-                                      : kernel();
+  if (!Descriptors::concerns_us(fd)) {
+    return kernel();
+  }
+  const ssize_t got = receive_at_once(fd, data, size, 0);
+  return got != 0 ? got : read_buffers(fd, buffers_of(data, size), 0, kernel);
 }
 
 IBWSD_HOOK ssize_t readv(int fd, const iovec* parts, int count) {
@@ -233,11 +272,17 @@ IBWSD_HOOK ssize_t recvfrom(int fd, void* data, size_t size, int flags, sockaddr
   if (!Descriptors::concerns_us(fd)) {
     return kernel();
   }
-  return receive_buffers(fd, buffers_of(data, size), flags, kernel, [&] {
+  const auto give_no_address = [&] {
     if (address != nullptr && address_size != nullptr) {
       *address_size = 0;
     }
-  });
+  };
+  const ssize_t got = receive_at_once(fd, data, size, flags);
+  if (got > 0) {
+    give_no_address();
+  }
+  return got != 0 ? got
+                  : receive_buffers(fd, buffers_of(data, size), flags, kernel, give_no_address);
 }
 
 IBWSD_HOOK ssize_t recv(int fd, void* data, size_t size, int flags) {
@@ -275,8 +320,7 @@ IBWSD_HOOK int recvmmsg(int fd, mmsghdr* messages, unsigned count, int flags, ti
 
 IBWSD_HOOK ssize_t write(int fd, const void* data, size_t size) {
   const auto kernel = [&] { return KernelPace::touch(), real::write(fd, data, size); };
-  return Descriptors::concerns_us(fd) ? send_buffers(fd, buffers_of(data, size), 0, kernel)
-                                      : kernel();
+  return Descriptors::concerns_us(fd) ? send_bytes(fd, data, size, 0, kernel) : kernel();
 }
 
 IBWSD_HOOK ssize_t writev(int fd, const iovec* parts, int count) {
@@ -301,8 +345,7 @@ IBWSD_HOOK ssize_t sendto(int fd, const void* data, size_t size, int flags, cons
   const auto kernel = [&] {
     return KernelPace::touch(), real::sendto(fd, data, size, flags, address, address_size);
   };
-  return Descriptors::concerns_us(fd) ? send_buffers(fd, buffers_of(data, size), flags, kernel)
-                                      : kernel();
+  return Descriptors::concerns_us(fd) ? send_bytes(fd, data, size, flags, kernel) : kernel();
 }
 
 IBWSD_HOOK ssize_t send(int fd, const void* data, size_t size, int flags) {

@@ -346,13 +346,16 @@ void Connection::detach(ibwsd_reason reason, const std::string& detail, bool fau
   counters_.migrations += migrations;
   counters_.moves += route_.empty() ? 1 : 0;
   const ibwsd_reason own = stream_->reason();
+  // A server's link may be an impostor's, whose failure must not fail the connection.
+  const bool relied_on =
+      role_ == Role::kClient || stream_->sender().on_link() || stream_->receiver().on_link();
   stream_->on_link_closed(fault);
   reason_ = own != IBWSD_REASON_NONE ? own : reason;
   if (stream_->reason() == IBWSD_REASON_CLOSING) {
     reason_ = IBWSD_REASON_CLOSING;
   }
   anchor_.resume_timeouts();
-  if (settings().no_ipoib && fault && !closed_ && reason_ != IBWSD_REASON_CLOSING) {
+  if (settings().no_ipoib && fault && relied_on && !closed_ && reason_ != IBWSD_REASON_CLOSING) {
     on_link_wanted_in_vain(reason_, detail);
     return;
   }
@@ -418,7 +421,7 @@ void Connection::disengage() {
   anchor_watch_.reset();
   interest_.reset();
   engaged_ = false;
-  steady_ = false;
+  steady_ = reader_waits_ = false;
   yielding_ = false;
   unread_hint_ = 0;
   if (share_ && share_->mine()) {

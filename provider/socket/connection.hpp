@@ -68,6 +68,10 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   // ---- The program's calls (connection_io.cpp).
   IoResult send(IoCursor& from, int flags);
   IoResult receive(IoCursor& into, int flags);
+  // The common cases of those two with no flags, which never sleep and so need no hold on the
+  // descriptor. They give 0 if the full call is needed.
+  IoResult send_at_once(std::span<const std::byte> bytes);
+  IoResult receive_at_once(std::span<std::byte> bytes);
   // Runs a write that only the kernel can do, such as sendfile, if the connection is plain and the
   // call would not block.
   std::optional<IoResult> send_by_kernel(const std::function<ssize_t()>& call);
@@ -174,6 +178,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   void claim_and_ask(Lock& lock);
   void ask_for_link(Lock& lock);
   void await_request(bool holds_door);
+  void make_recent();
+  bool polls_after_send() const;
   IoResult try_send(IoCursor& from, int flags);
   IoResult try_receive(IoCursor& into, bool peek);
   IoResult block(Lock& lock, Blocking& blocking);
@@ -191,6 +197,10 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
     if (!ticking_ || !steady_ || !stream_->offloaded()) [[unlikely]] {
       follow_stream_closely();
     }
+    reader_waits_.store(steady_ && simple_reads_ && stream_->receiver().on_ring() &&
+                            stream_->receiver().unread_in_ring() == 0 &&
+                            !stream_->receiver().has_end() && !stream_->shut(),
+                        std::memory_order_relaxed);
   }
   void follow_stream_closely();
   void on_anchor_ready();
@@ -223,6 +233,9 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   bool steady_ = false;  // Offloaded, and nothing but the program's I/O is going on.
   Stage stage_ = Stage::kUnconnected;
   std::atomic<size_t> unread_hint_ = 0;
+  bool simple_reads_ = false;  // No time-out and no low-water mark.
+  // A blocking read would have to wait for the link, and for nothing else.
+  std::atomic<bool> reader_waits_ = false;
   std::unique_ptr<Stream> stream_;
   std::vector<std::pair<Watcher*, uint32_t>> watchers_;
   Burst burst_;

@@ -20,6 +20,7 @@ const Connection::Options& Connection::options() {
   if (!options_) [[unlikely]] {
     options_ = {anchor_.timeout(SO_RCVTIMEO), anchor_.timeout(SO_SNDTIMEO),
                 static_cast<size_t>(std::max(anchor_.option(SOL_SOCKET, SO_RCVLOWAT), 1))};
+    simple_reads_ = !options_->receive_timeout && options_->low_water == 1;
   }
   return *options_;
 }
@@ -35,9 +36,59 @@ IoResult Connection::try_send(IoCursor& from, int flags) {
   const IoResult sent = stream_->write(from, flags, verdict != Burst::Verdict::kSend);
   if (verdict == Burst::Verdict::kGatherAndSetTimer) [[unlikely]] {
     services_->flush_soon(*this, burst_.last_look());
+    make_recent();
   }
   follow_stream();
   return sent;
+}
+
+void Connection::make_recent() {
+  // The one that is dropped may be the last reference, but its destructor takes no connection's
+  // lock.
+  if (Waiter& waiter = Waiter::current(); waiter.recent.get() != this) {
+    waiter.recent = shared_from_this();
+  }
+}
+
+IoResult Connection::send_at_once(std::span<const std::byte> bytes) {
+  Lock lock(mutex_);
+  if (!steady_ || stream_->sender().finished() || bytes.size() > stream_->sender().room()) {
+    return 0;
+  }
+  IoCursor from(bytes);
+  try_send(from, 0);
+  const bool polls = stream_ && polls_after_send();
+  lock.unlock();
+  if (polls) {
+    Progress::poll();
+  }
+  return static_cast<IoResult>(bytes.size() - from.remaining());
+}
+
+IoResult Connection::receive_at_once(std::span<std::byte> bytes) {
+  Services::take_turn();
+  const auto waits = [&] { return reader_waits_.load(std::memory_order_relaxed); };
+  if (waits() && !nonblocking()) {
+    this_thread.waiter->spin_until(
+        [&](int /*polls*/) { return !waits() || this_thread.interrupted; });
+    if (waits() && this_thread.interrupted) {
+      return kRestart;
+    }
+  } else if (unread_hint_.load(std::memory_order_relaxed) < bytes.size()) {
+    Progress::poll();
+  }
+  const Guard guard(mutex_);
+  if (!steady_ || !simple_reads_ || !stream_->receiver().on_ring() ||
+      stream_->receiver().unread_in_ring() == 0) {
+    return 0;
+  }
+  IoCursor into(bytes);
+  return try_receive(into, false);
+}
+
+// A poll takes completions and credit, and right after a write it costs the message no time.
+bool Connection::polls_after_send() const {
+  return stream_->sender().unposted() == 0 || stream_->waits_for_link();
 }
 
 IoResult Connection::send(IoCursor& from, int flags) {
@@ -61,9 +112,7 @@ IoResult Connection::send(IoCursor& from, int flags) {
       return so_far(sent);
     }
     const bool done = sent >= 0 && from.remaining() == 0;
-    if (stream_ &&
-        (done ? stream_->sender().unposted() == 0 || stream_->waits_for_link() : !polled)) {
-      // Takes completions and credit. After a send, this costs the message no time.
+    if (stream_ && (done ? polls_after_send() : !polled)) {
       lock.unlock();
       Progress::poll();
       if (done) {
@@ -188,6 +237,9 @@ IoResult Connection::block(Lock& lock, Blocking& blocking) {
   }
 
   Waiter& waiter = Waiter::current();
+  if (steady_) {
+    make_recent();
+  }
   waiter.reset();
   add_watcher(waiter, blocking.events | POLLERR | POLLHUP);
   lock.unlock();
@@ -282,6 +334,7 @@ void Connection::on_option_set(int level, int name) {
   const Guard guard(mutex_);
   if (level == SOL_SOCKET) {
     options_.reset();
+    simple_reads_ = reader_waits_ = false;
   }
   if (stream_ && level == SOL_SOCKET && name == SO_RCVLOWAT) {
     notify(kReadable);

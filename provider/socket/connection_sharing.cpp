@@ -32,7 +32,7 @@ void Connection::after_fork_in_child() {
   anchor_.forget_suspension();
   services_ = nullptr;
   link_ = nullptr;
-  engaged_ = ticking_ = steady_ = yielding_ = path_awaited_ = false;
+  engaged_ = reader_waits_ = ticking_ = steady_ = yielding_ = path_awaited_ = false;
   awaited_ = 0;
   std::erase_if(watchers_, [](const auto& entry) { return !entry.first->survives_fork(); });
   counters_ = {};
@@ -79,6 +79,7 @@ void Connection::take_over(Lock& lock) {
   }
 
   options_.reset();
+  simple_reads_ = false;
   nonblocking_ = anchor_.nonblocking();
   const KernelAnchor::Counts counts = anchor_.counts(role_ == Role::kClient);
   anchor_sent_ = counts.sent;

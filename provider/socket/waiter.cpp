@@ -37,7 +37,9 @@ void Waiter::forget_after_fork() {
 }
 
 void Waiter::wake() {
-  if (state_.exchange(State::kWoken) == State::kSleeping) {
+  if (this == this_thread.waiter && state_.load(std::memory_order_relaxed) != State::kSleeping) {
+    state_.store(State::kWoken, std::memory_order_relaxed);
+  } else if (state_.exchange(State::kWoken) == State::kSleeping) {
     eventfd_write(bell_.get(), 1);
   }
 }
@@ -57,37 +59,21 @@ Waiter::Outcome Waiter::wait(std::span<pollfd> descriptors, const Options& optio
 }
 
 bool Waiter::spin(std::span<pollfd> descriptors, Deadline deadline, Outcome& outcome) {
-  // The first polls follow each other closely. Later ones are spread out, so that together they
-  // outlast a sleeping peer's wake-up; otherwise two ends that once slept would go on sleeping.
-  constexpr int kClosePolls = 128;
-  constexpr int kLaterPauses = 6;
   constexpr int kPollsPerLook = 64;
-  if (settings().poll == 0 || !policy_.should_spin()) {
-    return false;
-  }
-  for (int polls = 1; polls <= settings().poll; ++polls) {
-    Progress::poll();
-    if (woken()) {
-      policy_.paid();
-      return true;
-    }
-    for (int pause = 0; pause < (polls <= kClosePolls ? 1 : kLaterPauses); ++pause) {
-      cpu_relax();
-    }
-    if (polls % kPollsPerLook != 0) {
-      continue;
+  const auto done = [&](int polls) {
+    if (woken() || polls % kPollsPerLook != 0) {
+      return woken();
     }
     if (!descriptors.empty() && poll(descriptors.data(), descriptors.size(), 0) > 0) {
       outcome = Outcome::kKernelReady;
-      return true;
-    }
-    if (deadline != kNever && Clock::now() >= deadline) {
+    } else if (deadline != kNever && Clock::now() >= deadline) {
       outcome = Outcome::kTimedOut;
-      return true;
     }
-  }
-  policy_.wasted();
-  return false;
+    return outcome != Outcome::kWoken;
+  };
+  const bool ended = !spun_in_vain_ && spin_until(done);
+  spun_in_vain_ = false;
+  return ended;
 }
 
 Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, Deadline deadline) {

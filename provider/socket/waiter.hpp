@@ -6,10 +6,15 @@
 #include <span>
 #include <vector>
 
+#include "provider/link/progress.hpp"
 #include "provider/support/clock.hpp"
 #include "provider/support/private_fd.hpp"
+#include "provider/support/settings.hpp"
+#include "provider/support/thread_state.hpp"
 
 namespace ibwsd {
+
+class Connection;
 
 // Told of changes to a connection, with that connection's lock held.
 class Watcher {
@@ -75,6 +80,15 @@ class Waiter final : public Watcher {
     return wait(descriptors, options);
   }
 
+  // Polls the links until `done(polls)`, for as long as that has been paying. If it gives up, the
+  // wait() that follows goes straight to sleep.
+  template <typename Done>
+  bool spin_until(Done done);
+
+  // The connection that this thread used last for a blocking read or a burst. Holding it lets the
+  // next call on it skip the descriptor table's reference count.
+  std::shared_ptr<Connection> recent;
+
   void on_events(uint32_t /*events*/) override { wake(); }
   void on_engagement(bool /*engaged*/) override { wake(); }
 
@@ -88,8 +102,34 @@ class Waiter final : public Watcher {
 
   std::atomic<State> state_ = State::kRunning;
   SpinPolicy policy_;
+  bool spun_in_vain_ = false;
   PrivateFd bell_;
   std::vector<pollfd> all_;
 };
+
+template <typename Done>
+bool Waiter::spin_until(Done done) {
+  // The first polls follow each other closely. Later ones are spread out, so that together they
+  // outlast a sleeping peer's wake-up; otherwise two ends that once slept would go on sleeping.
+  constexpr int kClosePolls = 128;
+  constexpr int kLaterPauses = 6;
+  spun_in_vain_ = true;
+  if (settings().poll == 0 || !policy_.should_spin()) {
+    return false;
+  }
+  for (int polls = 1; polls <= settings().poll; ++polls) {
+    Progress::poll();
+    if (done(polls)) {
+      policy_.paid();
+      spun_in_vain_ = false;
+      return true;
+    }
+    for (int pause = 0; polls > kClosePolls && pause < kLaterPauses; ++pause) {
+      cpu_relax();
+    }
+  }
+  policy_.wasted();
+  return false;
+}
 
 }  // namespace ibwsd

@@ -14,8 +14,8 @@ inline void cpu_relax() {
 #endif
 }
 
-// Unlike std::mutex it inlines to one instruction, and spins before it sleeps: the data path holds
-// its locks for less time than a futex call takes.
+// Unlike std::mutex it costs one atomic instruction, not two, and spins before it sleeps: the data
+// path holds its locks for less time than a futex call takes.
 class Mutex {
  public:
   void lock() {
@@ -23,27 +23,23 @@ class Mutex {
       lock_contended();
     }
   }
-  bool try_lock() {
-    uint32_t expected = kFree;
-    return state_.compare_exchange_strong(expected, kHeld, std::memory_order_acquire);
-  }
+  bool try_lock() { return held_.exchange(1, std::memory_order_acquire) == 0; }
   void unlock() {
-    if (state_.exchange(kFree, std::memory_order_release) == kAwaited) [[unlikely]] {
+    held_.store(0, std::memory_order_release);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (sleepers_.load(std::memory_order_relaxed) != 0) [[unlikely]] {
       wake_one();
     }
   }
-  // For the child of fork, in which the thread that held the lock does not exist.
-  void reset() { state_.store(kFree); }
+  // For the child of fork, in which the other threads do not exist.
+  void reset() { held_ = sleepers_ = 0; }
 
  private:
-  static constexpr uint32_t kFree = 0;
-  static constexpr uint32_t kHeld = 1;
-  static constexpr uint32_t kAwaited = 2;
-
   void lock_contended();
   void wake_one();
 
-  std::atomic<uint32_t> state_{kFree};
+  std::atomic<uint32_t> held_ = 0;
+  std::atomic<uint32_t> sleepers_ = 0;
 };
 
 using Lock = std::unique_lock<Mutex>;
