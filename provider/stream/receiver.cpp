@@ -9,6 +9,8 @@ namespace ibwsd {
 namespace {
 
 constexpr uint64_t kNoLimit = std::numeric_limits<uint64_t>::max();
+// This many random bytes do not match by chance.
+constexpr uint64_t kSureMatch = 4;
 
 }  // namespace
 
@@ -108,6 +110,9 @@ IoResult Receiver::from_anchor(IoCursor& into, uint64_t limit, bool peek) {
   const IoResult got = anchor_.receive(into, limit, peek);
   if (got > 0) {
     anchor_position_ += peek ? 0 : got;
+  } else if (got == 0 && ring_) {
+    // The FIN may have overtaken the link's records. It ends the link, and that brings them all.
+    return -EAGAIN;
   } else if (got != -EAGAIN && got != -EFAULT) {
     vanished_ = phase_ == Phase::kAwaitingReplay && header_size_ == 0;
     end_with(failure_at_anchor_end(static_cast<int>(-got)));
@@ -119,12 +124,24 @@ IoResult Receiver::from_anchor(IoCursor& into, uint64_t limit, bool peek) {
 void Receiver::end_with(int failure) {
   ended_ = true;
   failure_ = failure;
+  // A token that was cut short is still not the program's.
+  if (expecting_ && (failure != 0 || token_matched_ >= kSureMatch)) {
+    token_matched_ = 0;
+  }
+  if (expecting_) {
+    give_up_token();
+  }
 }
 
 // The anchor's FIN is the stream's end only if no byte can be missing before it.
 int Receiver::failure_at_anchor_end(int anchor_error) const {
   if (vanished_) {
-    return has_end_ || (quiet_ && parting_ != Parting::kFault) ? 0 : ECONNRESET;
+    if (anchor_error != 0 && !reset_excused_) {
+      return has_end_ ? EPIPE : ECONNRESET;
+    }
+    const bool whole =
+        has_end_ || parting_ == Parting::kFarewell || (quiet_ && parting_ != Parting::kFault);
+    return whole ? 0 : ECONNRESET;
   }
   bool whole = has_end_;
   if (phase_ == Phase::kAnchor) {
@@ -147,7 +164,8 @@ void Receiver::advance() {
   }
   if (phase_ == Phase::kLink && link_closed_ && parting_ != Parting::kFinal) {
     // With nothing received there can be no header, and so nothing to wait for.
-    const bool nothing_to_learn = received_ == 0 && parting_ != Parting::kUnexplained;
+    const bool nothing_to_learn =
+        received_ == 0 && (parting_ == Parting::kAgreed || parting_ == Parting::kFault);
     phase_ = nothing_to_learn ? Phase::kSkippingReplay : Phase::kAwaitingReplay;
   }
   if (phase_ == Phase::kAwaitingReplay) {
@@ -209,9 +227,12 @@ void Receiver::dig_for_token() {
   }
 }
 
+bool Receiver::token_in_doubt() const {
+  return expecting_ && token_matched_ > 0 && token_matched_ < kSureMatch;
+}
+
 void Receiver::doubt_token() {
-  // Four random bytes do not match by chance.
-  if (expecting_ && token_matched_ > 0 && token_matched_ < 4) {
+  if (token_in_doubt()) {
     give_up_token();
   }
 }
@@ -270,6 +291,12 @@ bool Receiver::on_anchor_only() const {
   return (never_left || back) && staged_.empty() && failure() == 0;
 }
 
+bool Receiver::awaits_protocol_bytes() {
+  advance();
+  const bool awaits = expecting_ || (received_ > 0 && phase_ != Phase::kAnchorAgain);
+  return awaits && (anchor_.events() & POLLRDHUP) == 0;
+}
+
 bool Receiver::may_reach_anchor() const {
   if (!staged_.empty() || failure() != 0 || vanished_) {
     return false;
@@ -288,12 +315,11 @@ bool Receiver::ended() {
       (phase_ != Phase::kAnchor || anchor_position_ + anchor_.unread() >= link_start_)) {
     return phase_ != Phase::kAnchorAgain || replay_offset_ + anchor_.unread() >= replay_end_;
   }
-  return ended_ || (!on_link() && (anchor_.events() & POLLRDHUP) != 0);
+  return ended_ || (!ring_ && (anchor_.events() & POLLRDHUP) != 0);
 }
 
 bool Receiver::anchor_spoke() {
-  return (anchor_.events() & (POLLRDHUP | POLLERR)) != 0 ||
-         (opened_ && anchor_position_ + anchor_.unread() > link_start_);
+  return (anchor_.events() & (POLLRDHUP | POLLERR)) != 0 || replay_began();
 }
 
 bool Receiver::offer_ring(Link& link, size_t size, const Token& secret) {

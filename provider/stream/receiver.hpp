@@ -42,6 +42,8 @@ class Receiver {
   bool on_link() const { return opened_ && !link_closed_; }
   // What is left on the anchor is the program's, and there is nothing elsewhere.
   bool on_anchor_only() const;
+  // A token, a header or bytes that the ring had already may yet come on the anchor.
+  bool awaits_protocol_bytes();
   // The peer will write no more.
   bool ended();
   bool has_end() const { return has_end_; }
@@ -50,6 +52,7 @@ class Receiver {
   bool peer_vanished() const { return vanished_; }
   // The anchor shows bytes or an end that it would not show while the peer used the link.
   bool anchor_spoke();
+  bool replay_began() { return opened_ && anchor_position_ + anchor_.unread() > link_start_; }
 
   // The peer's token will be at `position`, unless the peer has written on. Replaces an earlier
   // one.
@@ -60,7 +63,9 @@ class Receiver {
   bool token_matched() const { return token_matched_ == token_.size(); }
   // Sets aside the bytes before the token, for a program that does not read them.
   void dig_for_token();
-  // Decides that the few bytes which look like the token's start are the program's.
+  // So few bytes look like the token's start that they may be the program's.
+  bool token_in_doubt() const;
+  // Decides that they are.
   void doubt_token();
 
   // These give false if the peer broke the protocol.
@@ -96,8 +101,11 @@ class Receiver {
     kAgreed,       // A move back to the anchor.
     kFault,        // The same, but bytes may have been lost on the way.
     kUnexplained,  // A move, or the death of the peer.
+    kFarewell,     // A move, or the exit that the peer announced.
   };
   void on_link_closed(Parting parting);
+  // If the peer is dead, our own replay draws a reset, which then says nothing about the stream.
+  void excuse_reset() { reset_excused_ = true; }
   // Where the replay has bytes that the ring had too, leave them on the anchor.
   void prefer_anchor() { prefer_anchor_ = true; }
   // Whether on_anchor_only() can still come true without the program's reading.
@@ -109,7 +117,7 @@ class Receiver {
     codec(phase_, parting_, link_closed_, opened_, quiet_, has_end_, ended_, vanished_, failure_,
           received_, consumed_, anchor_position_, link_start_, first_byte_, secret_, epoch_,
           expecting_, token_position_, token_, token_matched_, header_, header_size_,
-          replay_offset_, replay_end_);
+          replay_offset_, replay_end_, reset_excused_);
     staged_.fields(codec);
     leftover_.fields(codec);
   }
@@ -147,6 +155,7 @@ class Receiver {
   uint64_t link_start_ = 0;
   bool ended_ = false;  // The anchor gives no more.
   bool vanished_ = false;
+  bool reset_excused_ = false;
   int failure_ = 0;
 
   bool expecting_ = false;

@@ -117,7 +117,7 @@ class Stream {
   void violated(const char* what);
   void reset_with(int error);
   void tick_sender();
-  bool anchor_may_close();
+  bool doubts_token() const { return link_ == nullptr && receiver_.token_in_doubt(); }
   bool holds_sends() const { return strict_ || briefly_held(); }
 
   Sender sender_;
@@ -163,7 +163,7 @@ class Stream {
   bool growth_refused_ = false;
   int stalled_ticks_ = 0;
   int link_ticks_left_ = 0;
-  int token_ticks_left_ = 0;
+  int doubtful_ticks_ = 0;
 };
 
 }  // namespace ibwsd

@@ -157,13 +157,10 @@ bool Stream::may_release() {
     anchor_.reset();
     return true;
   }
-  return reset_ || (sender_.drained() && anchor_may_close());
-}
-
-// A token or a header that reached a closed socket would draw a reset, and with it the kernel would
-// drop the bytes that it has yet to deliver for us.
-bool Stream::anchor_may_close() {
-  return receiver_.on_anchor_only() || receiver_.ended() || anchor_.unacknowledged() == 0;
+  // A token or a header that reached a closed socket would draw a reset, and with it the kernel
+  // would drop the bytes and the FIN that it has yet to deliver for us.
+  return reset_ || (sender_.drained() &&
+                    (!receiver_.awaits_protocol_bytes() || anchor_.unacknowledged() == 0));
 }
 
 void Stream::say_farewell(bool abortive) {
@@ -189,7 +186,8 @@ bool Stream::delivered() {
   if (sender_.on_link()) {
     return !leaving_ && !congested_ && link_->acknowledged();
   }
-  return sender_.drained() && anchor_may_close();
+  // No FIN has gone ahead, so the peer would take a reset that its own header drew for ours.
+  return sender_.drained() && !receiver_.awaits_protocol_bytes();
 }
 
 void Stream::pump() {
@@ -244,7 +242,7 @@ bool Stream::needs_tick() const {
   }
   // No event tells when the anchor's last bytes are acknowledged.
   const bool awaits_anchor = closed_ && sender_.drained();
-  return link_ticks_left_ > 0 || token_ticks_left_ > 0 || awaits_anchor ||
+  return link_ticks_left_ > 0 || doubts_token() || awaits_anchor ||
          (proof_ && proof_->needs_tick());
 }
 

@@ -118,8 +118,9 @@ void Stream::on_data(size_t size, Stamp stamp) {
     changes_ |= kReadable;
     peer_farewell_.reset();
     if (read_shut_ && sender_.finished() && !closed_ && sender_.on_link()) [[unlikely]] {
+      // The link may end before the record has left, so the anchor says it too.
       send_ending(Type::kClose, true);
-      reset_with(ECONNRESET);
+      abort(ECONNRESET, IBWSD_REASON_CLOSING);
     }
   }
 }
@@ -166,7 +167,8 @@ const char* Stream::handle(const Control& control) {
     case Type::kRing:
       return on_ring(control);
     case Type::kOpen:
-      if (!receiver_.on_open(control)) {
+      // A replay that overtook this record has had its only event.
+      if (!receiver_.on_open(control) || receiver_.replay_began()) {
         close_link();
       }
       return nullptr;
@@ -179,13 +181,14 @@ const char* Stream::handle(const Control& control) {
       return receiver_.on_end(control.offset) ? nullptr : "an end at the wrong offset";
     case Type::kClose:
     case Type::kFarewell:
-      if (!receiver_.on_link() || (control.key == 0 && control.offset != receiver_.received())) {
+      if (control.type == Type::kFarewell && control.key != 0) {
+        peer_farewell_.reset();
+      } else if (!receiver_.on_link() || control.offset != receiver_.received()) {
         return "a close at the wrong offset";
-      }
-      if (control.type == Type::kClose) {
+      } else if (control.type == Type::kClose) {
         on_peer_closed(control);
       } else {
-        peer_farewell_ = control.key == 0 ? std::optional(control) : std::nullopt;
+        peer_farewell_ = control;
       }
       return nullptr;
     case Type::kLeave:
@@ -299,12 +302,16 @@ void Stream::drain_anchor() {
 void Stream::on_link_closed(bool fault) {
   using Parting = Receiver::Parting;
   close_delivered_ = close_sent_ && link_->acknowledged();
-  if (peer_farewell_ && !fault && !leaving_ && !peer_closed_ && !reset_) {
+  // A peer that replays is alive, and the record that took its farewell back may have been lost.
+  if (peer_farewell_ && !fault && !leaving_ && !peer_closed_ && !reset_ &&
+      !receiver_.replay_began()) {
     on_peer_closed(*peer_farewell_);
   }
   Parting parting = leaving_ ? Parting::kAgreed : Parting::kUnexplained;
   if (peer_closed_ || reset_) {
     parting = Parting::kFinal;
+  } else if (peer_farewell_) {
+    parting = peer_farewell_->flag ? Parting::kFault : Parting::kFarewell;
   } else if (fault) {
     parting = Parting::kFault;
   }
@@ -315,7 +322,6 @@ void Stream::on_link_closed(bool fault) {
   proof_.reset();
   link_closing_ = true;
   link_ticks_left_ = 0;
-  token_ticks_left_ = receiver_.expecting() ? static_cast<int>(std::chrono::seconds(1) / kTick) : 0;
   receiver_.on_link_closed(parting);
   follow_receiver();
   if (close_delivered_) {
@@ -324,6 +330,9 @@ void Stream::on_link_closed(bool fault) {
     abort(fault ? ETIMEDOUT : ECONNRESET, reason_);
   }
   sender_.return_to_anchor();
+  if (!sender_.drained() && (parting != Parting::kAgreed || receiver_.has_end())) {
+    receiver_.excuse_reset();
+  }
   link_ = nullptr;
   drain_anchor();
   changes_ = kAnyEvent;
@@ -353,7 +362,8 @@ void Stream::tick() {
   if (link_ticks_left_ > 0 && --link_ticks_left_ == 0) {
     close_link();
   }
-  if (token_ticks_left_ > 0 && --token_ticks_left_ == 0) {
+  // Long enough for TCP to resend the rest of a real token several times.
+  if (doubts_token() && ++doubtful_ticks_ == std::chrono::seconds(5) / kTick) {
     receiver_.doubt_token();
     changes_ |= kReadable;
   }
