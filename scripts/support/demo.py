@@ -170,8 +170,9 @@ def main() -> None:
 
     narrator.step("Connect, and stream an echo")
     with echo_from_a_to_b(narrator) as echo:
-        first = port_of(echo.await_event("offloaded"))
-        echo.await_event("armed")
+        # The queue pair may be armed before the last bytes on TCP have been read.
+        offloaded, _ = echo.log.wait_for_each(["offloaded", "armed"], echo.client)
+        first = port_of(offloaded.detail)
         # The bytes before this went over TCP, while the queue pair was being set up.
         echo.begin_period()
         echo.show_offloaded_period()

@@ -2,7 +2,7 @@
 import dataclasses
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from support.process import Failure, Process, until
@@ -35,19 +35,37 @@ class EventLog:
                 raise Failure(f"{error}\nThe library logged:\n{self._text}{self._file.read()}")
 
     def next(self) -> Event | None:
+        if event := self._read():
+            self._on_event(event)
+        return event
+
+    def _read(self) -> Event | None:
         self._text += self._file.read()
         for line in self._text.split("\n")[self._lines_read:-1]:
             self._lines_read += 1
             if match := _LINE.search(line):
-                event = Event(*match.groups())
-                self._on_event(event)
-                return event
+                return Event(*match.groups())
         return None
+
+    def wait_for_each(self, kinds: Sequence[str], program: Process,
+                      timeout: float = 30) -> list[Event]:
+        """For events that come in any order. Gives and reports them in the order of `kinds`."""
+        found: dict[str, Event] = {}
+
+        def probe() -> bool:
+            program.require_running()
+            while len(found) < len(kinds) and (event := self._read()):
+                if event.kind in kinds:
+                    found[event.kind] = event
+                else:
+                    self._on_event(event)
+            return len(found) == len(kinds)
+
+        until(probe, f"the events {kinds}", timeout)
+        for kind in kinds:
+            self._on_event(found[kind])
+        return [found[kind] for kind in kinds]
 
     def wait_for(self, kind: str, program: Process, timeout: float = 30) -> Event:
         """Gives the next event of this kind."""
-        def probe() -> Event | None:
-            program.require_running()
-            return next((event for event in iter(self.next, None) if event.kind == kind), None)
-
-        return until(probe, f"the event '{kind}'", timeout)
+        return self.wait_for_each([kind], program, timeout)[0]
