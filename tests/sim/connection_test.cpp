@@ -316,16 +316,17 @@ TEST_F(Connections, MatchListenersByFamilyAndAddress) {
   EXPECT_TRUE(reaches("127.0.0.1", "::", 0));
   EXPECT_FALSE(reaches("127.0.0.1", "::", 1));
   EXPECT_FALSE(reaches("::1", "0.0.0.0", 1));
-  EXPECT_TRUE(reaches("127.0.0.1", "::ffff:127.0.0.1", 0));
-  EXPECT_TRUE(reaches("::ffff:127.0.0.1", "127.0.0.1", 1));
   EXPECT_TRUE(reaches("127.0.1.1", "0.0.0.0", 1));
   EXPECT_FALSE(reaches("127.0.1.1", "127.0.0.1", 1));
 }
 
 TEST_F(Connections, NeedAnAddressOnTheFabric) {
-  active_ = client_.create_id();
-  ASSERT_EQ(rdma_resolve_addr(active_.get(), nullptr, Where("127.0.0.3").get(), 100), 0);
-  client_.expect(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
+  for (const char* address : {"127.0.0.3", "::ffff:127.0.0.1"}) {
+    active_ = client_.create_id();
+    EXPECT_EQ(bind_to(active_, address), EADDRNOTAVAIL);
+    ASSERT_EQ(rdma_resolve_addr(active_.get(), nullptr, Where(address).get(), 100), 0);
+    client_.expect(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
+  }
 }
 
 TEST_F(Connections, NeedTheSaOnlyOnInfiniBand) {
@@ -353,8 +354,10 @@ TEST_F(Connections, AreEstablishedByFirstDataWhenTheRtuIsLate) {
   drive(active_, near);
   ASSERT_EQ(rdma_establish(active_.get()), 0);
   EXPECT_GE(status_number("rtu", "held"), 1);
-  ASSERT_EQ(near.post(IBV_WR_RDMA_WRITE, {}), 0);
-  EXPECT_EQ(adapter.next_event().event_type, IBV_EVENT_COMM_EST);
+  ASSERT_EQ(far.post_receive(), 0);
+  ASSERT_EQ(near.ping(), 0);
+  EXPECT_EQ(far.next_completion().status, IBV_WC_SUCCESS);
+  EXPECT_FALSE(is_readable(adapter.context->async_fd)) << "COMM_EST is for a QP in RTR only";
   EXPECT_TRUE(server_.is_quiet());
   ASSERT_EQ(rdma_notify(passive_.get(), IBV_EVENT_COMM_EST), 0);
   server_.expect(RDMA_CM_EVENT_ESTABLISHED);
@@ -415,12 +418,16 @@ TEST_F(Resends, RunOutOnAPulledCable) {
 // These run on the simulator's own SA, and again on OpenSM.
 class PathQueries : public Connections {
  protected:
-  void ask(const char* destination, int timeout_ms = kLongTimeoutMs) {
+  void address(const char* destination) {
     active_ = client_.create_id(RDMA_PS_IB);
     ASSERT_EQ(rdma_resolve_addr(active_.get(), Where("fe80::2:c903:0:a02").get(),
-                                Where(destination).get(), timeout_ms),
+                                Where(destination).get(), kLongTimeoutMs),
               0);
     client_.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
+  }
+
+  void ask(const char* destination, int timeout_ms = kLongTimeoutMs) {
+    address(destination);
     ASSERT_EQ(rdma_resolve_route(active_.get(), timeout_ms), 0);
   }
 
@@ -452,6 +459,12 @@ TEST_F(PathQueries, FailForAnUnknownGidOrAPulledCable) {
     client_.expect(RDMA_CM_EVENT_ROUTE_ERROR, -EINVAL);
     EXPECT_TRUE(logged(destination, "no-path"));
   }
+}
+
+TEST_F(PathQueries, CannotLeaveFromAPortThatIsDown) {
+  pull_cable("a 2");
+  address("fe80::2:c903:0:b02");
+  EXPECT_EQ(rdma_resolve_route(active_.get(), kLongTimeoutMs) == 0 ? 0 : errno, EAGAIN);
 }
 
 TEST_F(PathQueries, TimeOutAndMayBeRepeated) {

@@ -51,7 +51,7 @@ bool Peer::probe(uint32_t first_psn) {
 
   Passage passage = pass_packet(process_.fabric(), own_, slot_);
   if (passage.acknowledged && !std::exchange(ever_acknowledged_, true) &&
-      (slot_.word.load().state == IBV_QPS_RTR || slot_.awaits_rtu)) {
+      slot_.word.load().state == IBV_QPS_RTR) {
     passage.responder_alerts |= kAlertFirstPacket;
   }
   if (passage.responder_alerts != 0) alert(passage.responder_alerts);

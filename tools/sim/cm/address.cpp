@@ -80,8 +80,7 @@ ibv_gid Address::gid() const {
 }
 
 bool Address::is_ipv4() const {
-  const in6_addr ip = host();
-  return family() != AF_IB && IN6_IS_ADDR_V4MAPPED(&ip);
+  return family() == AF_INET;
 }
 
 bool Address::is_wildcard() const {
@@ -92,11 +91,14 @@ bool Address::is_wildcard() const {
 bool Address::same_host(const Address& other) const {
   const in6_addr mine = host();
   const in6_addr theirs = other.host();
-  return (family() == AF_IB) == (other.family() == AF_IB) && IN6_ARE_ADDR_EQUAL(&mine, &theirs);
+  return family() == other.family() && IN6_ARE_ADDR_EQUAL(&mine, &theirs);
 }
 
 PortId Address::owner(const Fabric& fabric) const {
-  if (family() != AF_IB) return port_with_ip(host());
+  const in6_addr ip = host();
+  // The kernel's CM looks for a mapped address among the IPv6 ones.
+  if (family() == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&ip)) return kNoPort;
+  if (family() != AF_IB) return port_with_ip(ip);
   return fabric.profile == Profile::kRoce ? kNoPort : port_with_gid(fabric, gid());
 }
 

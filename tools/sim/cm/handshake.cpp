@@ -56,14 +56,6 @@ ibv_path_record reversed_path(const CmMessage& request) {
   return path;
 }
 
-// The passive side sees an IPv4-mapped address as the IPv4 address that it is on the wire.
-Address unmapped(const Address& address) {
-  if (!address.is_ipv4()) return address;
-  Address plain = Address::from_ip(AF_INET, address.host());
-  plain.set_port(address.port());
-  return plain;
-}
-
 CmMessage message_from(const CmId& id, Kind kind) {
   return {.kind = kind,
           .from = id.port,
@@ -98,7 +90,6 @@ int Handshakes::connect(CmId& id, const rdma_ucm_conn_param& parameters) {
   id.connection = {.remote_port = fabric_.profile == Profile::kRoce
                                       ? port_with_gid(fabric_, path.dgid)
                                       : port_with_lid(fabric_, be16toh(path.dlid)),
-                   .local_qpn = parameters.qp_num,
                    .receive_psn = random_psn(),
                    .responder_resources = parameters.responder_resources,
                    .initiator_depth = parameters.initiator_depth,
@@ -108,8 +99,8 @@ int Handshakes::connect(CmId& id, const rdma_ucm_conn_param& parameters) {
   request.parameters = offer;
   request.psn = id.connection.receive_psn;
   request.port_space = id.port_space;
-  request.source = unmapped(id.source);
-  request.destination = unmapped(id.destination);
+  request.source = id.source;
+  request.destination = id.destination;
   request.path = path;
   request.ack_timeout = id.connection.ack_timeout;
   enter(id, Handshake::kReqSent);
@@ -167,7 +158,6 @@ int Handshakes::accept(CmId& id, const rdma_ucm_conn_param& parameters) {
     reject(id, kRejectByConsumer, {});
     return EINVAL;
   }
-  connection.local_qpn = parameters.qp_num;
   connection.responder_resources = parameters.responder_resources;
   connection.initiator_depth = parameters.initiator_depth;
   enter(id, Handshake::kRepSent);
@@ -336,11 +326,6 @@ void Handshakes::send_back(const CmMessage& message, Kind kind, uint32_t reject_
 
 void Handshakes::enter(CmId& id, Handshake state) {
   Connection& connection = id.connection;
-  QpSlot& qp = fabric_.qps[connection.local_qpn];
-  if (connection.local_qpn != 0 && qp.word.load().qpn == connection.local_qpn &&
-      (state == Handshake::kRepSent || connection.state == Handshake::kRepSent)) {
-    qp.awaits_rtu = state == Handshake::kRepSent;
-  }
   connection.state = state;
   connection.timer.reset();
   if (state == Handshake::kIdle) passive_ids_.erase(connection.remote_id);

@@ -26,7 +26,6 @@ struct Connection {
   Handshake state = Handshake::kIdle;
   PortId remote_port = kNoPort;
   uint32_t remote_id = 0;
-  uint32_t local_qpn = 0;
   uint32_t remote_qpn = 0;
   uint32_t receive_psn = 0;
   uint32_t send_psn = 0;

@@ -8,8 +8,7 @@ bool is_family_only(const CmId& id) {
 }
 
 bool same_family(const Address& first, const Address& second) {
-  return first.is_ipv4() == second.is_ipv4() &&
-         (first.family() == AF_IB) == (second.family() == AF_IB);
+  return first.family() == second.family();
 }
 
 bool accepts(const CmId& listener, const Address& destination) {

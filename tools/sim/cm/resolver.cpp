@@ -61,8 +61,7 @@ int Resolver::resolve_address(CmId& id, const std::optional<Address>& source,
   }
   // A GID is taken on trust until the SA is asked.
   const PortId remote = id.destination.owner(fabric_);
-  if (!by_gid &&
-      (!has_source || remote == kNoPort || id.source.is_ipv4() != id.destination.is_ipv4())) {
+  if (!by_gid && (!has_source || remote == kNoPort)) {
     id.report(CmEventType::kAddressError, -EHOSTUNREACH);
     return 0;
   }
@@ -92,6 +91,7 @@ bool Resolver::choose_source(CmId& id) {
 int Resolver::resolve_route(CmId& id, std::chrono::milliseconds timeout) {
   if (id.state != State::kAddressResolved || timeout.count() == 0) return EINVAL;
   if (fabric_.profile == Profile::kRoce) return set_path(id, ethernet_path(id));
+  if (!fabric_.ports[id.port].up) return EAGAIN;
 
   id.state = State::kRouteQuery;
   sa_.query(id.sgid, id.dgid, timeout,

@@ -98,7 +98,6 @@ struct QpSlot {
   std::atomic<uint32_t> alerts;
   std::atomic<uint32_t> access;
   std::atomic<uint8_t> min_rnr_timer;
-  std::atomic<bool> awaits_rtu;
   // The peer reads these only after `word` has shown RTR.
   uint8_t max_dest_rd_atomic;
   bool has_srq;
