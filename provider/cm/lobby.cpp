@@ -1,5 +1,7 @@
 #include "provider/cm/lobby.hpp"
 
+#include <algorithm>
+
 #include "provider/cm/acceptor.hpp"
 #include "provider/support/log.hpp"
 
@@ -15,9 +17,10 @@ constexpr int kLongestQueue = 4096;
 Status Lobby::open_door(const DoorAddress& address, int backlog) {
   auto held = doors_.find(address.endpoint);
   if (held == doors_.end()) {
-    auto door = Door::open(board_.loop(), board_.channel(), address,
-                           {[this](CmEvent& event) { on_request(event); },
-                            [this](const Claim& claim) { on_claim(claim); }});
+    auto door =
+        Door::open(board_.loop(), board_.channel(), address,
+                   {[this, at = address.endpoint](CmEvent& event) { on_request(at, event); },
+                    [this](const Claim& claim) { on_claim(claim); }});
     if (!door) {
       return door.error();
     }
@@ -36,12 +39,13 @@ void Lobby::close_door(const DoorAddress& address) {
   }
 }
 
-size_t Lobby::room_to_wait() const {
-  size_t room = 0;
-  for (const auto& [endpoint, held] : doors_) {
-    room += held.backlog;
-  }
-  return room;
+// A side door has no queue: its requests come by redirect, for sockets that are accepted already.
+bool Lobby::has_room_at(const Endpoint& door) const {
+  const auto held = doors_.find(door);
+  const auto waits_there = [&](const auto& entry) { return entry.second.door == door; };
+  return held != doors_.end() &&
+         (std::ssize(waiting_) < held->second.backlog ||
+          std::count_if(waiting_.begin(), waiting_.end(), waits_there) < held->second.backlog);
 }
 
 void Lobby::claim(const DoorAddress& address, const Ends& ends) {
@@ -49,7 +53,7 @@ void Lobby::claim(const DoorAddress& address, const Ends& ends) {
   auto side_door = side_doors_.find(local);
   if (side_door == side_doors_.end()) {
     auto id = listen_for_requests(board_.channel(), {local},
-                                  [this](CmEvent& event) { on_request(event); });
+                                  [this, local](CmEvent& event) { on_request(local, event); });
     if (!id) {
       log(Level::kWarning, Part::kSetup, id.error().message);
       return;
@@ -89,7 +93,7 @@ void Lobby::forget(const Ends& ends, const Connection& connection) {
   }
 }
 
-void Lobby::on_request(CmEvent& event) {
+void Lobby::on_request(const Endpoint& door, CmEvent& event) {
   if (!event.request) {
     return;
   }
@@ -114,12 +118,12 @@ void Lobby::on_request(CmEvent& event) {
   }
   // Set first: a socket that is accepted during answer() must find the request.
   anyone_waits_ = true;
-  Waiting waiting{std::move(event.request), *request};
+  Waiting waiting{std::move(event.request), *request, door};
   if (answer(ends, waiting)) {
     anyone_waits_ = !waiting_.empty();
     return;
   }
-  if (waiting_.size() >= room_to_wait()) {
+  if (!has_room_at(door)) {
     reject(*waiting.id, {Cause::kFull});
     anyone_waits_ = !waiting_.empty();
     return;

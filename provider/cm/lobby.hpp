@@ -33,15 +33,16 @@ class Lobby {
   struct Waiting {
     std::unique_ptr<CmId> id;
     Request request;
+    Endpoint door;
     std::unique_ptr<EventLoop::Timer> expiry;
   };
 
-  void on_request(CmEvent& event);
+  void on_request(const Endpoint& door, CmEvent& event);
   void on_claim(const Claim& claim);
   void fetch(const Ends& ends);
   // False if the request has to wait.
   bool answer(const Ends& ends, Waiting& waiting);
-  size_t room_to_wait() const;
+  bool has_room_at(const Endpoint& door) const;
   void stop_waiting(const Ends& ends);
 
   Switchboard& board_;
