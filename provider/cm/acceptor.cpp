@@ -76,7 +76,7 @@ void Acceptor::send_reply(const std::optional<Route>& alternate) {
     end(IBWSD_REASON_LINK_FAILED, system_error("rdma_accept", errno).message);
     return;
   }
-  timer_.set(kRequestTimeout, [this] { end(IBWSD_REASON_SETUP_TIMED_OUT, "no RTU came"); });
+  await_proof();
 }
 
 void Acceptor::on_event(const CmEvent& event) {

@@ -7,6 +7,17 @@ namespace {
 
 constexpr int kResolveTimeoutMs = 2000;
 
+// The connection manager's reasons for a REJ.
+constexpr int kStaleConnection = 10;
+constexpr int kRejectedByProgram = 28;
+
+// Most obstacles pass in a moment, but a false request may keep the server for kProofTimeout.
+Duration pause_after(int earlier_attempts) {
+  constexpr std::array<Duration, 3> kPauses{std::chrono::milliseconds(20),
+                                            std::chrono::milliseconds(500), kProofTimeout};
+  return kPauses[std::min<size_t>(earlier_attempts, kPauses.size() - 1)];
+}
+
 }  // namespace
 
 void Connector::start(Switchboard& board, const std::shared_ptr<Connection>& connection) {
@@ -149,9 +160,12 @@ void Connector::try_again(Duration delay, ibwsd_reason reason, const std::string
 }
 
 void Connector::on_rejected(const CmEvent& event) {
-  constexpr int kRejectedByProgram = 28;
   const auto rejection = decode_rejection(event.private_data);
-  const Duration pause = std::chrono::milliseconds(20) * (1 << 2 * std::min(attempts_, 3));
+  const Duration pause = pause_after(attempts_);
+  if (event.status == kStaleConnection) {
+    // The peer's kernel still remembers an earlier queue pair that had this one's number.
+    return try_again(pause, IBWSD_REASON_PEER_REFUSED, event.text());
+  }
   if (event.status != kRejectedByProgram || (!rejection && rejection.error().code == ENOMSG)) {
     if (rdma_port_ != ends_.peer.port) {
       return try_again(pause, IBWSD_REASON_PEER_REFUSED,
@@ -189,6 +203,10 @@ std::optional<Route> Connector::take_failover_answer(const Reply& reply) {
   if (reply.alternate.local.guid != Guid{}) {
     board_.resolver().learn_sibling(route_.path.remote.guid, reply.alternate.local.guid);
   }
+  if (reply.failover == Reply::Failover::kNoPath) {
+    // No event here tells that the peer's other port has gone down, or has a new LID.
+    board_.resolver().forget(request_.alternate);
+  }
   if (reply.failover != Reply::Failover::kAccepted || !other_port_) {
     return std::nullopt;
   }
@@ -211,6 +229,7 @@ void Connector::on_reply(const CmEvent& event) {
     end(IBWSD_REASON_LINK_FAILED, system_error("rdma_establish", errno).message);
     return;
   }
+  await_proof();
   connection_->start_proof();
   on_established();
 }

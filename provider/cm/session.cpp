@@ -118,16 +118,18 @@ rdma_conn_param Session::parameters(std::span<const std::byte> private_data) con
           .qp_num = link_->qp()->qp_num};
 }
 
-void Session::on_established() {
-  if (std::exchange(established_, true)) {
-    return;
-  }
-  timer_.set(2 * kRequestTimeout, [this] {
-    if (!connection_->offloaded()) {
+void Session::await_proof() {
+  timer_.set(kProofTimeout, [this] {
+    if (!established_) {
+      end(IBWSD_REASON_SETUP_TIMED_OUT, "no RTU came");
+    } else if (!connection_->offloaded()) {
       connection_->leave(IBWSD_REASON_PROOF_FAILED);
     }
   });
-  if (apm_) {
+}
+
+void Session::on_established() {
+  if (!std::exchange(established_, true) && apm_) {
     apm_->review();
   }
 }

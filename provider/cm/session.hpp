@@ -6,6 +6,10 @@
 
 namespace ibwsd {
 
+// From the REP to the end of the proof. It is longer than the client's wait for the REP, so that a
+// lost one is the client's to notice and to ask for again.
+inline constexpr Duration kProofTimeout = 2 * kRequestTimeout;
+
 // One attempt to give a connection a link, and then that link's life: what both sides do alike.
 // Service thread only.
 class Session : public LinkOwner, public std::enable_shared_from_this<Session> {
@@ -30,6 +34,8 @@ class Session : public LinkOwner, public std::enable_shared_from_this<Session> {
   bool attach(const Secrets& secrets);
   // Brings the queue pair to RTS, with the alternate loaded if there is one.
   bool make_ready(const std::optional<Route>& alternate);
+  // Call when the REP has been sent or received.
+  void await_proof();
   void on_established();
   // For the events that mean the same on both sides.
   void on_cm_failure(const CmEvent& event);
