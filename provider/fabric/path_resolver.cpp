@@ -66,8 +66,7 @@ void PathResolver::on_event(const Key& key, const CmEvent& event) {
   Query& query = queries_.at(key);
   if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED) {
     if (rdma.rdma_resolve_route(query.id->get(), timeout_ms()) != 0) {
-      finish(key, errno == EAGAIN ? Error{EAGAIN, "the port has no subnet manager"}
-                                  : system_error("sending the path query", errno));
+      on_query_refused(key, errno);
     }
   } else if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
     finish(key, known_[key] = query.id->path());
@@ -80,6 +79,23 @@ void PathResolver::on_event(const Key& key, const CmEvent& event) {
     finish(key, Error{EINVAL, concat("it knows none to ", std::get<1>(key).text())});
   } else {
     finish(key, Error{EHOSTUNREACH, event.text()});
+  }
+}
+
+// After every event of a port, the kernel needs a moment to find its subnet manager again.
+void PathResolver::on_query_refused(const Key& key, int error) {
+  constexpr Duration kPause = std::chrono::milliseconds(20);
+  Query& query = queries_.at(key);
+  if (error != EAGAIN) {
+    finish(key, system_error("sending the path query", error));
+  } else if (query.attempts > settings().sa_retry) {
+    finish(key, Error{EAGAIN, "the port has no subnet manager"});
+  } else {
+    log(Level::kDebug, Part::kFabric, std::get<0>(key).text(), " has no subnet manager yet");
+    query.id.reset();
+    query.pause = std::make_unique<EventLoop::Timer>(loop_);
+    query.pause->set(std::min<Duration>(kPause * query.attempts, settings().sa_timeout),
+                     [this, key] { ask(key); });
   }
 }
 

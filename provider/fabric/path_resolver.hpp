@@ -31,12 +31,14 @@ class PathResolver {
   struct Query {
     std::unique_ptr<CmId> id;
     int attempts = 0;
+    std::unique_ptr<EventLoop::Timer> pause;
     std::vector<std::weak_ptr<Callback>> waiting;
   };
 
   static Key key_of(const Path& ends) { return {ends.local, ends.remote, ends.pkey}; }
   void ask(const Key& key);
   void on_event(const Key& key, const CmEvent& event);
+  void on_query_refused(const Key& key, int error);
   void finish(const Key& key, const Result<Path>& result);
   void answer(std::weak_ptr<Callback> callback, const Result<Path>& result);
 
