@@ -139,9 +139,11 @@ void Apm::step() {
   if (state_ == IBV_MIG_REARM) {
     // The offer and its answer are also the traffic, both ways, that arming needs.
     context_.tell_peer({PathMessage::Type::kOffer, migrations_, standby_.path});
-  } else if (state_ == IBV_MIG_MIGRATED && peer_followed_ &&
-             context_.device.port(standby_.port).active) {
-    // REARM clears the bit in our packets that makes the peer migrate, hence the wait for it.
+  } else if (state_ == IBV_MIG_MIGRATED && !peer_followed_) {
+    // REARM clears the bit in our packets that makes the peer migrate, hence the wait for it. A
+    // link that is backed up drops path messages, so the probe is repeated.
+    context_.tell_peer({.type = PathMessage::Type::kProbe, .migrations = migrations_});
+  } else if (state_ == IBV_MIG_MIGRATED && context_.device.port(standby_.port).active) {
     ask_for_standby();
   } else {
     return;
@@ -191,7 +193,8 @@ void Apm::on_message(const PathMessage& message) {
 
 ibwsd_apm Apm::state() {
   refresh();
-  if (state_ == IBV_MIG_MIGRATED) {
+  // A queue pair stays armed when its alternate's cable is pulled, but would survive nothing.
+  if (state_ == IBV_MIG_MIGRATED || !context_.device.port(standby_.port).active) {
     return IBWSD_APM_MIGRATED;
   }
   return state_ == IBV_MIG_ARMED ? IBWSD_APM_ARMED : IBWSD_APM_ARMING;
