@@ -76,6 +76,10 @@ class Process:
             self._child.wait()
 
     @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
     def output(self) -> str:
         return "\n".join(self.lines)
 

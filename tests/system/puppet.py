@@ -1,0 +1,171 @@
+"""A socket program that does what a test tells it, and makes no call in between.
+
+usage: puppet.py ORDERS_FD ANSWERS_FD
+"""
+import pickle
+import random
+import select
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import public_api
+
+# A prime, so that a lost or repeated block of any round size shows.
+PERIOD = 65_521
+PATTERN = memoryview(random.Random(0).randbytes(PERIOD) * 2)
+
+
+class Socket:
+    """Sends the pattern, and checks that the pattern is what it receives."""
+
+    def __init__(self, own: socket.socket) -> None:
+        self._socket = own
+        self._sent = 0
+        self._received = 0
+        self._threads: list[threading.Thread] = []
+        self._failures: list[Exception] = []
+        self._flowing = False
+
+    def listen(self, address: str, port: int, backlog: int, ipv6_only: bool | None) -> None:
+        if ipv6_only is not None:
+            self._socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, ipv6_only)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._socket.bind((address, port))
+        self._socket.listen(backlog)
+
+    def bind(self, address: str) -> None:
+        self._socket.bind((address, 0))
+
+    def accept(self) -> int:
+        return adopt(self._socket.accept()[0])
+
+    def connect(self, address: str, port: int) -> None:
+        self._socket.connect((address, port))
+
+    def connect_without_blocking(self, address: str, port: int) -> tuple[int, int]:
+        """Gives the errno of connect, and SO_ERROR once poll says that it has ended."""
+        self._socket.setblocking(False)
+        started = self._socket.connect_ex((address, port))
+        poller = select.poll()
+        poller.register(self._socket, select.POLLOUT)
+        poller.poll()
+        self._socket.setblocking(True)
+        return started, self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+
+    def port(self) -> int:
+        return self._socket.getsockname()[1]
+
+    def query(self) -> public_api.Info:
+        return public_api.query(self._socket.fileno())
+
+    def bytes_received_by_tcp(self) -> int:
+        """The kernel's own count: tcpi_bytes_received."""
+        info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+        return int.from_bytes(info[128:], sys.byteorder)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def send(self, count: int, piece: int = PERIOD, flags: int = 0) -> None:
+        end = self._sent + count
+        while self._sent < end:
+            start = self._sent % PERIOD
+            size = min(piece, end - self._sent)
+            self._sent += self._socket.send(PATTERN[start:start + size], flags)
+
+    def receive(self, count: int, flags: int = 0) -> None:
+        end = self._received + count
+        while self._received < end:
+            if not self._receive_some(end - self._received, flags):
+                raise EOFError(f"the stream ended after {self._received} bytes")
+
+    def ping(self, rounds: int, size: int) -> None:
+        for _ in range(rounds):
+            self.send(size)
+            self.receive(size)
+
+    def pong(self, rounds: int, size: int) -> None:
+        for _ in range(rounds):
+            self.receive(size)
+            self.send(size)
+
+    def start_sending(self, piece: int = PERIOD) -> None:
+        """Sends in a thread until stop_sending(), and then shuts that direction down."""
+        def send_on() -> None:
+            while self._flowing:
+                self.send(piece, piece)
+            self._socket.shutdown(socket.SHUT_WR)
+
+        self._flowing = True
+        self._start(send_on)
+
+    def stop_sending(self) -> None:
+        self._flowing = False
+
+    def start_receiving(self) -> None:
+        """Receives in a thread until the stream ends."""
+        def receive_on() -> None:
+            while self._receive_some(PERIOD, 0):
+                pass
+
+        self._start(receive_on)
+
+    def progress(self) -> tuple[int, int]:
+        """The bytes sent and received. Raises what a thread has met."""
+        if self._failures:
+            raise self._failures[0]
+        return self._sent, self._received
+
+    def join(self) -> tuple[int, int]:
+        for thread in self._threads:
+            thread.join()
+        return self.progress()
+
+    def _receive_some(self, most: int, flags: int) -> int:
+        data = self._socket.recv(min(most, PERIOD), flags)
+        start = self._received % PERIOD
+        if data != PATTERN[start:start + len(data)].tobytes():
+            raise ValueError(f"wrong bytes among the {len(data)} from offset {self._received}")
+        self._received += len(data)
+        return len(data)
+
+    def _start(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as failure:
+                self._failures.append(failure)
+
+        self._threads.append(threading.Thread(target=guarded, daemon=True))
+        self._threads[-1].start()
+
+
+sockets: list[Socket] = []
+
+
+def adopt(own: socket.socket) -> int:
+    sockets.append(Socket(own))
+    return len(sockets) - 1
+
+
+def obey(number: int | None, name: str, arguments: tuple[Any, ...]) -> Any:
+    if number is None:
+        return adopt(socket.socket(*arguments))
+    return getattr(sockets[number], name)(*arguments)
+
+
+def main() -> None:
+    with open(int(sys.argv[1]), "rb") as orders, open(int(sys.argv[2]), "wb", 0) as answers:
+        while orders.peek(1):
+            try:
+                answer = obey(*pickle.load(orders))
+            except Exception as failure:
+                answer = failure
+            answers.write(pickle.dumps(answer))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Requests from an RDMA client that does not hold the TCP connection that it names."""
+import signal
+
+from fabric_fixture import FabricTest, await_offload, main, ping_pong, queue_pairs, total
+from public_api import Reason
+from support.process import Process, until
+from support.product import ADDRESSES, on_host, program
+from support.workloads import PORT
+
+# The answer to a proposal, and the server's leaving. Neither holds data or a key.
+EXPECTING, LEAVE = "record 2 key 0", "record 10 key 0"
+
+
+class Tests(FabricTest):
+    def impostor(self, client_ports, *steps, host="a"):
+        return self.enterContext(Process([*on_host(host), program("impostor"), ADDRESSES["b"], PORT,
+                                          ",".join(map(str, client_ports)), *steps]))
+
+    def quiet_pair(self):
+        """A connection whose client asks for a link at its next I/O."""
+        listener = self.start("b").listen()
+        return self.start("a", OFFLOAD_AFTER=1).connect(), listener.accept()
+
+    def assert_offloads(self, client, server):
+        until(lambda: ping_pong(client, server) or client.reason() == Reason.NONE, "offload", 30)
+        await_offload(client, server)
+        self.assert_on_rdma(client, server)
+
+    def assert_got_nothing(self, impostor):
+        self.assertLessEqual(set(impostor.lines), {"accepted", EXPECTING, LEAVE, "disconnected"})
+
+    def test_queue_is_bounded_by_its_own_backlog(self):
+        server = self.start("b")
+        server.listen(backlog=2)
+        server.listen(port=PORT + 1, backlog=100)
+        # The kernel too queues one more than the backlog.
+        self.assertEqual(self.impostor([1, 2, 3, 4]).finish(), "rejected: full")
+        self.assertEqual((total("req"), total("rep"), total("qps_created")), (4, 0, 1))
+
+    def test_duplicate_of_a_request_in_set_up(self):
+        listener = self.start("b").listen()
+        client, _ = self.start_plain("a").connect(), listener.accept()
+        self.assertEqual(self.impostor([client.port()] * 2).finish(), "rejected: duplicate")
+        self.assertEqual(total("rep"), 1)
+
+    def test_stale_request(self):
+        client, server = self.pair()
+        numbers = queue_pairs("qpn")
+        self.assertEqual(self.impostor([client.port()]).finish(), "rejected: stale")
+        self.assertEqual(queue_pairs("qpn"), numbers)
+        self.assert_on_rdma(client, server)
+
+    def test_request_from_another_address_matches_nothing(self):
+        client, server = self.quiet_pair()
+        self.assertEqual(self.impostor([client.port()] * 2, host="b").finish(),
+                         "rejected: duplicate")
+        self.assertEqual(total("rep"), 0)
+        self.assert_offloads(client, server)
+
+    def test_plain_client_sees_only_the_programs_bytes(self):
+        listener = self.start("b").listen()
+        client, server = self.start_plain("a").connect(), listener.accept()
+        impostor = self.impostor([client.port()], "propose:0")
+        impostor.expect(EXPECTING)
+        self.assert_on_kernel(client, server)
+        impostor.finish()
+        self.assert_got_nothing(impostor)
+        self.assert_on_kernel(client, server)
+        self.assertEqual(client.bytes_received_by_tcp(), server.progress()[0])
+
+    def test_records_out_of_turn(self):
+        client, server = self.quiet_pair()
+        for step in "expecting", "ring", "open", "close", "leave", "write", "noise":
+            with self.subTest(step):
+                impostor = self.impostor([client.port()], step)
+                impostor.finish()
+                self.assertEqual(impostor.lines[0], "accepted")
+                self.assertNotRegex(impostor.output, r"data|record [13] |key [^0]")
+                self.assertEqual(client.bytes_received_by_tcp(), 0)
+        self.assert_offloads(client, server)
+
+    def test_silent_one_only_delays_the_offload(self):
+        client, server = self.quiet_pair()
+        impostor = self.impostor([client.port()])
+        impostor.expect("accepted")
+        self.assert_offloads(client, server)
+        impostor.finish()
+        self.assert_got_nothing(impostor)
+
+    def check_offloads_after_proposal(self, offset):
+        client, server = self.quiet_pair()
+        impostor = self.impostor([client.port()], f"propose:{offset}")
+        impostor.expect(EXPECTING)
+        impostor.signal(signal.SIGKILL)
+        impostor.wait()
+        self.assert_got_nothing(impostor)
+        self.assert_offloads(client, server)
+
+    def test_proposal_of_the_next_byte(self):
+        self.check_offloads_after_proposal(0)
+
+    def test_proposal_of_a_byte_far_ahead(self):
+        self.check_offloads_after_proposal(1 << 40)
+
+    def test_broken_link_does_not_fail_a_strict_server(self):
+        listener = self.start("b", "--strict", QP_RETRY=0).listen()
+        client, server = self.start("a", OFFLOAD_AFTER=1).connect(), listener.accept()
+        self.impostor([client.port()], "deaf", "propose:0").finish()
+        self.assertEqual(total("retry_exceeded"), 1)
+        self.assert_offloads(client, server)
+
+
+main(Tests)

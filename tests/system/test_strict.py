@@ -1,0 +1,117 @@
+"""`ibwsd run --strict`: an error instead of the kernel."""
+import errno
+import socket
+
+from fabric_fixture import FabricTest, fabric, main, total
+from support.network import loopback_bytes
+from support.process import until
+from support.product import ADDRESSES, fabric_status
+from support.workloads import PORT
+
+TOKEN_SIZE = 16
+SERVER = (ADDRESSES["b"], PORT)
+
+
+class Tests(FabricTest):
+    def test_silent_sa_fails_a_blocking_connect(self):
+        fabric("sa down")
+        self.start("b", "--strict").listen()
+        with self.assert_errno(errno.EHOSTUNREACH):
+            self.start("a", "--strict", SA_TIMEOUT=10).connect()
+        self.assertEqual((total("sa_queries"), total("req")), (5, 0))
+
+    def test_silent_sa_fails_a_non_blocking_connect(self):
+        fabric("sa down")
+        self.start("b", "--strict").listen()
+        client = self.start("a", "--strict", SA_TIMEOUT=10).socket()
+        self.assertEqual(client.connect_without_blocking(*SERVER),
+                         (errno.EINPROGRESS, errno.EHOSTUNREACH))
+        self.assertEqual((total("sa_queries"), total("req")), (5, 0))
+
+    def test_connect_may_be_tried_again(self):
+        fabric("port b 1 down")
+        self.start_plain("b").listen(port=PORT + 1)
+        listener = self.start("b", "--strict").listen()
+        client = self.start("a", "--strict").socket()
+        with self.assert_errno(errno.EHOSTUNREACH):
+            client.connect(ADDRESSES["b"], PORT + 1)
+        fabric("port b 1 up")
+        client.connect(*SERVER)
+        self.assert_on_rdma(client, listener.accept())
+
+    def test_closed_port_is_refused(self):
+        program = self.start("a", "--strict")
+        with self.assert_errno(errno.ECONNREFUSED):
+            program.connect()
+        self.assertEqual(program.socket().connect_without_blocking(*SERVER),
+                         (errno.EINPROGRESS, errno.ECONNREFUSED))
+        self.assertEqual(total("req"), 0)
+
+    def test_only_the_tokens_cross_the_kernel(self):
+        listener = self.start("b", "--strict", OFFLOAD_AFTER="1s").listen()
+        client = self.start("a", "--strict", OFFLOAD_AFTER="1s").socket()
+        self.assertEqual(client.connect_without_blocking(*SERVER), (errno.EINPROGRESS, 0))
+        server = listener.accept()
+        self.assert_on_rdma(client, server)
+        for end in client, server:
+            self.assertEqual(end.bytes_received_by_tcp(), TOKEN_SIZE)
+
+    def test_one_thread_connects_and_then_accepts(self):
+        program = self.start("a", "--strict")
+        listener = program.listen(ADDRESSES["a"])
+        client, server = program.connect(ADDRESSES["a"]), listener.accept()
+        for sender, receiver in (client, server), (server, client):
+            sender.send(1000)
+            receiver.receive(1000)
+            self.assertEqual(receiver.bytes_received_by_tcp(), TOKEN_SIZE)
+
+    def test_sends_are_held_until_the_link_is_up(self):
+        fabric("cm hold rep")
+        listener = self.start("b", "--strict").listen()
+        client, server = self.start("a", "--strict").connect(), listener.accept()
+        until(lambda: fabric_status()["cm"]["held"]["rep"], "the REP")
+        before = loopback_bytes()
+        for end in client, server:
+            with self.assert_errno(errno.EAGAIN):
+                end.send(1, 1, socket.MSG_DONTWAIT)
+            end.begin("send", 30_000)
+        fabric("cm release rep")
+        for end in client, server:
+            end.program.answer()
+            end.receive(30_000)
+        self.assertLess(loopback_bytes() - before, 30_000)
+        self.assertGreaterEqual(total("rtu"), 1)
+
+    def test_plain_server_gives_an_error(self):
+        listener = self.start_plain("b").listen()
+        client = self.start("a", "--strict").socket()
+        # connect does not wait for the REJ, but may see it.
+        with self.assert_errno(errno.ECONNRESET):
+            client.connect(*SERVER)
+            client.send(1)
+        server = listener.accept()
+        with self.assert_errno(errno.ECONNRESET):
+            server.receive(1)
+        self.assertEqual(total("rej"), 1)
+
+    def test_plain_client_gives_an_error(self):
+        listener = self.start("b", "--strict").listen()
+        client, server = self.start_plain("a").connect(), listener.accept()
+        with self.assert_errno(errno.ETIMEDOUT):
+            server.send(1)
+        with self.assert_errno(errno.ECONNRESET):
+            client.receive(1)
+
+    def test_broken_queue_pair_gives_an_error(self):
+        client, server = self.pair("--strict", QP_RETRY=1)
+        fabric("port a 1 down")
+        before = loopback_bytes()
+        with self.assert_errno(errno.ETIMEDOUT):
+            client.ping(1, 30_000)
+        with self.assert_errno(errno.ECONNRESET):
+            server.receive(1)
+        self.assertGreaterEqual(total("retry_exceeded"), 1)
+        self.assertLess(loopback_bytes() - before, 30_000)
+
+
+main(Tests)
