@@ -21,8 +21,11 @@ SERVER = ADDRESSES["b"]
 MIB = 1 << 20
 NOBODY = 65534
 
-# Every connection starts on the kernel, and these programs make many.
-BULK_OFFLOADED = 0.1
+# Every connection starts on the kernel, and these programs send at full speed from the start.
+OFFLOADED_BELOW = 0.25
+ON_KERNEL_ABOVE = 0.9
+# Or a lone transfer would be half over before a crowded machine has set its link up.
+RATE_LIMIT = "100M"
 
 
 def as_user(user: int, group: int) -> list[str]:
@@ -135,6 +138,6 @@ class Stage:
         print(f"  {what:52} {traffic.payload / 1e6:6.0f} MB, {min(share, 1):6.1%} on the kernel",
               flush=True)
         if offloaded and not self._plain:
-            require(share < BULK_OFFLOADED, f"{what}: the bulk was not offloaded")
+            require(share < OFFLOADED_BELOW, f"{what}: the bulk was not offloaded")
         else:
-            require(share > 1 - BULK_OFFLOADED, f"{what}: it was expected to stay on the kernel")
+            require(share > ON_KERNEL_ABOVE, f"{what}: it was expected to stay on the kernel")

@@ -3,7 +3,7 @@ import os
 import pwd
 import signal
 
-from stage import MIB, SERVER, Stage, require_equal
+from stage import MIB, RATE_LIMIT, SERVER, Stage, require_equal
 from support.process import run
 from support.workloads import PORT
 
@@ -57,11 +57,12 @@ def rsync(stage: Stage) -> None:
         read only = no\n""")
     server = stage.serve("rsync", "--daemon", "--no-detach", f"--config={configuration}",
                          f"--address={SERVER}", f"--port={PORT}")
+    client = ("rsync", f"--bwlimit={RATE_LIMIT}")
     module = f"rsync://{SERVER}:{PORT}/files"
     for what, ends in (("a large file from the daemon", (f"{module}/sample", inbox)),
                        ("a large file to the daemon", (sample.path, f"{module}/inbox/"))):
         with stage.measure(what) as traffic:
-            stage.run("rsync", *ends)
+            stage.run(*client, *ends)
             sample.require_copy(inbox / "sample")
             traffic.payload = sample.size
 
@@ -69,7 +70,7 @@ def rsync(stage: Stage) -> None:
     (stage.directory / "tree").chmod(0o755)
     files = [stage.sample(f"tree/{number}", 64 << 10) for number in range(2000)]
     with stage.measure("2,000 small files from the daemon") as traffic:
-        stage.run("rsync", "--recursive", f"{module}/tree/", inbox)
+        stage.run(*client, "--recursive", f"{module}/tree/", inbox)
         for file in files:
             file.require_copy(inbox / file.path.name)
             traffic.payload += file.size

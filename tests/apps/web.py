@@ -7,7 +7,7 @@ import re
 import signal
 from collections.abc import Iterator
 
-from stage import MIB, PROGRAMS, SERVER, Sample, Stage, require_equal
+from stage import MIB, PROGRAMS, RATE_LIMIT, SERVER, Sample, Stage, require_equal
 from support.process import Process, require, until
 from support.product import ADDRESSES
 from support.workloads import PORT
@@ -63,7 +63,7 @@ class Site:
 
     def download(self, url: str) -> int:
         copy = self._stage.directory / "copy"
-        self._stage.run(*CURL, "--output", copy, f"{url}/large")
+        self._stage.run(*CURL, "--limit-rate", RATE_LIMIT, "--output", copy, f"{url}/large")
         self.large.require_copy(copy)
         return self.large.size
 
