@@ -1,0 +1,171 @@
+// The bytes that docs/protocol.md promises. A change that fails here needs a new wire version.
+#include <gtest/gtest.h>
+
+#include <cerrno>
+
+#include "provider/cm/wire.hpp"
+#include "provider/fabric/apm.hpp"
+
+namespace ibwsd {
+namespace {
+
+using Bytes = std::vector<std::byte>;
+
+Bytes hex(std::string text) {
+  std::erase(text, ' ');
+  Bytes bytes;
+  for (size_t at = 0; at < text.size(); at += 2) {
+    bytes.push_back(static_cast<std::byte>(std::stoi(text.substr(at, 2), nullptr, 16)));
+  }
+  return bytes;
+}
+
+Bytes to_bytes(std::span<const std::byte> bytes) {
+  return {bytes.begin(), bytes.end()};
+}
+
+Bytes with(Bytes bytes, size_t at, uint8_t value) {
+  bytes.at(at) = std::byte{value};
+  return bytes;
+}
+
+template <typename Message>
+int error_of(const Result<Message>& result) {
+  return result ? 0 : result.error().code;
+}
+
+Token token() {
+  Token made{};
+  std::ranges::copy(hex("a0a1a2a3a4a5a6a7a8a9aaabacadaeaf"), made.begin());
+  return made;
+}
+
+const std::string kToken = "a0a1a2a3a4a5a6a7a8a9aaabacadaeaf";
+const std::string kPathBytes = "0102030405060708 1112131415161718 2221 3231 03 04 07 12";
+const Path kPath{.local = {.guid = {1, 2, 3, 4, 5, 6, 7, 8}},
+                 .remote = {.guid = {0x11, 0x12, 0x13, 0x14, 0x15, 0x16, 0x17, 0x18}},
+                 .local_lid = 0x2122,
+                 .remote_lid = 0x3132,
+                 .service_level = 3,
+                 .mtu = 4,
+                 .rate = 7,
+                 .lifetime = 18};
+
+const Bytes kRequest = hex("49575344 01 3412 5000 05 03" + kPathBytes);
+const Bytes kReply = hex("49575344 01" + kToken + "04 02" + kPathBytes);
+const Bytes kRejection = hex("49575344 01 05 cdab");
+const Bytes kControl = hex("03 01 04030201 1817161514131211 2827262524232221" + kToken);
+const Bytes kPathMessage = hex("81 04030201" + kPathBytes);
+
+TEST(Wire, RequestLayout) {
+  EXPECT_EQ(encode(Request{0x1234, 80, 5, Request::Failover::kOffered, kPath}), kRequest);
+  const auto decoded = decode_request(kRequest);
+  ASSERT_TRUE(decoded);
+  EXPECT_EQ(encode(*decoded), kRequest);
+}
+
+TEST(Wire, ReplyLayout) {
+  EXPECT_EQ(encode(Reply{token(), 4, Reply::Failover::kAccepted, kPath}), kReply);
+  const auto decoded = decode_reply(kReply);
+  ASSERT_TRUE(decoded);
+  EXPECT_EQ(encode(*decoded), kReply);
+}
+
+TEST(Wire, RejectionLayout) {
+  EXPECT_EQ(encode(Rejection{Rejection::Cause::kRedirect, 0xabcd}), kRejection);
+  const auto decoded = decode_rejection(kRejection);
+  ASSERT_TRUE(decoded);
+  EXPECT_EQ(encode(*decoded), kRejection);
+}
+
+TEST(Wire, PaddingIsIgnored) {
+  Bytes padded = kRequest;
+  padded.resize(56, std::byte{0xff});
+  EXPECT_TRUE(decode_request(padded));
+}
+
+TEST(Wire, ShortMessagesAreRefused) {
+  constexpr size_t kHeader = 5;
+  const auto check = [](const Bytes& whole, auto decode) {
+    for (size_t size = 0; size < whole.size(); ++size) {
+      EXPECT_EQ(error_of(decode(std::span(whole).first(size))), size < kHeader ? ENOMSG : EBADMSG);
+    }
+  };
+  check(kRequest, decode_request);
+  check(kReply, decode_reply);
+  check(kRejection, decode_rejection);
+}
+
+TEST(Wire, OtherProgramsAndOtherVersionsAreToldApart) {
+  EXPECT_EQ(error_of(decode_request(Bytes(56))), ENOMSG);
+  EXPECT_EQ(error_of(decode_reply(with(kReply, 3, 'X'))), ENOMSG);
+  EXPECT_EQ(error_of(decode_request(with(kRequest, 4, 2))), EPROTONOSUPPORT);
+  EXPECT_EQ(error_of(decode_rejection(with(kRejection, 4, 0))), EPROTONOSUPPORT);
+}
+
+TEST(Wire, FieldsOutOfRangeAreRefused) {
+  EXPECT_EQ(error_of(decode_request(with(kRequest, 9, 0))), EBADMSG);
+  EXPECT_EQ(error_of(decode_request(with(kRequest, 9, 6))), EBADMSG);
+  EXPECT_EQ(error_of(decode_request(with(kRequest, 10, 4))), EBADMSG);
+  EXPECT_EQ(error_of(decode_reply(with(kReply, 21, 6))), EBADMSG);
+  EXPECT_EQ(error_of(decode_reply(with(kReply, 22, 3))), EBADMSG);
+  EXPECT_EQ(error_of(decode_rejection(with(kRejection, 5, 6))), EBADMSG);
+}
+
+TEST(Records, ControlLayout) {
+  const Control control{Control::Type::kRing, true,   0x01020304, 0x1112131415161718,
+                        0x2122232425262728,   token()};
+  EXPECT_EQ(to_bytes(control.encode()), kControl);
+  EXPECT_EQ(to_bytes(Control::decode(kControl).value_or(Control{}).encode()), kControl);
+}
+
+TEST(Records, ControlTypesKeepTheirNumbers) {
+  using enum Control::Type;
+  int number = 0;
+  for (const Control::Type type : {kPropose, kExpecting, kRing, kOpen, kWantRoom, kSwitch, kFinish,
+                                   kClose, kFarewell, kLeave}) {
+    EXPECT_EQ(static_cast<int>(type), ++number);
+  }
+}
+
+TEST(Records, ShortOrUnknownControlIsRefused) {
+  EXPECT_FALSE(Control::decode({}));
+  EXPECT_FALSE(Control::decode(std::span(kControl).first(Control::kSize - 1)));
+  EXPECT_FALSE(Control::decode(with(kControl, 0, 0)));
+  EXPECT_FALSE(Control::decode(with(kControl, 0, 11)));
+}
+
+TEST(Records, ReplayHeaderLayout) {
+  const auto bytes = ReplayHeader{std::byte{0x7e}, token(), 2, 0x0102, 0x030405}.encode();
+  EXPECT_EQ(to_bytes(bytes), hex("7e" + kToken + "02000000 0201000000000000 0504030000000000"));
+  EXPECT_EQ(ReplayHeader::decode(bytes).encode(), bytes);
+}
+
+TEST(Records, StampHoldsThirtyBitsOfCreditAndTheQuietBit) {
+  EXPECT_EQ(Stamp::of(0x1'ffff'fffe).pack(), 0x3fff'fffe);
+  EXPECT_EQ(Stamp::of(5, true).pack(), 0x4000'0005);
+  EXPECT_TRUE(Stamp::unpack(0x4000'0005).quiet);
+  EXPECT_EQ(Stamp::unpack(0x8000'0005).pack(), 5);
+}
+
+TEST(PathMessages, Layout) {
+  const PathMessage message{PathMessage::Type::kOffer, 0x01020304, kPath};
+  EXPECT_EQ(to_bytes(message.encode()), kPathMessage);
+  EXPECT_EQ(to_bytes(PathMessage::decode(kPathMessage).value_or(PathMessage{}).encode()),
+            kPathMessage);
+}
+
+TEST(PathMessages, FirstByteTellsThemFromRecords) {
+  EXPECT_TRUE(PathMessage::starts(kPathMessage));
+  EXPECT_FALSE(PathMessage::starts(kControl));
+  EXPECT_FALSE(PathMessage::starts({}));
+}
+
+TEST(PathMessages, ShortOrUnknownOnesAreRefused) {
+  EXPECT_FALSE(PathMessage::decode(std::span(kPathMessage).first(PathMessage::kSize - 1)));
+  EXPECT_FALSE(PathMessage::decode(with(kPathMessage, 0, 0x83)));
+  EXPECT_FALSE(PathMessage::decode(kControl));
+}
+
+}  // namespace
+}  // namespace ibwsd

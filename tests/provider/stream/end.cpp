@@ -1,0 +1,282 @@
+#include "tests/provider/stream/end.hpp"
+
+#include <sys/socket.h>
+
+#include <numeric>
+#include <random>
+
+#include "provider/support/codec.hpp"
+
+namespace ibwsd::test {
+namespace {
+
+// Its period is a prime, so a byte that is out by a ring's size shows.
+std::span<const std::byte> pattern(bool from_client, uint64_t offset, size_t size) {
+  constexpr size_t kPeriod = End::kLargestCall;
+  static const std::vector<std::byte> bytes = [] {
+    std::vector<std::byte> made(2 * kPeriod);
+    std::minstd_rand random;
+    for (size_t i = 0; i < kPeriod; ++i) {
+      made[i] = made[i + kPeriod] = static_cast<std::byte>(random() >> 8);
+    }
+    return made;
+  }();
+  return std::span(bytes).subspan((offset + (from_client ? 0 : 777)) % kPeriod, size);
+}
+
+// A codec for fields(), which shows what the stream holds on the heap.
+struct QueueSizes {
+  Digest& digest;
+
+  void operator()(const std::vector<std::byte>& bytes, uint64_t& head) const {
+    digest.add(bytes.size() - head);
+  }
+  template <typename First, typename Second, typename Third, typename... More>
+  void operator()(First&, Second&, Third&, More&...) const {}
+};
+
+}  // namespace
+
+End::End(Wire& wire, End& peer, Role role, const Options& options)
+    : anchor(wire, peer.anchor, options.anchor_buffer),
+      link(wire, peer.link, options.link_depth),
+      role_(role),
+      options_(options) {
+  make_stream();
+  stream->attach(link, role, secrets_of(role));
+}
+
+Token End::token(uint8_t first) {
+  Token made{};
+  for (std::byte& byte : made) {
+    byte = std::byte{first++};
+  }
+  return made;
+}
+
+Secrets End::secrets_of(Role role) {
+  return role == Role::kClient ? Secrets{token(0x10), token(0x20), token(0x30)}
+                               : Secrets{token(0x20), {}, token(0x40)};
+}
+
+void End::make_stream() {
+  // describe() reads the padding too. The compiler would drop a plain memset before a constructor.
+  explicit_bzero(storage_.data(), storage_.size());
+  stream = new (storage_.data()) Stream(anchor, 0, 0, options_.strict);
+}
+
+void End::drop_stream() {
+  if (stream != nullptr) {
+    std::exchange(stream, nullptr)->~Stream();
+  }
+}
+
+IoResult End::note(IoResult result) {
+  if (result < 0 && result != -EAGAIN && error == 0) {
+    error = static_cast<int>(-result);
+  }
+  follow();
+  return result;
+}
+
+IoResult End::write(size_t size, bool gather) {
+  IoCursor from(pattern(role_ == Role::kClient, written, std::min(size, kLargestCall)));
+  const IoResult sent = stream != nullptr ? stream->write(from, 0, gather) : anchor.send(from, 0);
+  written += std::max<IoResult>(sent, 0);
+  return note(sent);
+}
+
+IoResult End::read(size_t size, bool peek) {
+  thread_local std::vector<std::byte> buffer(kLargestCall);
+  IoCursor into{std::span(buffer).first(std::min(size, kLargestCall))};
+  const IoResult got =
+      stream != nullptr ? stream->read(into, peek) : anchor.receive(into, size, peek);
+  if (got > 0) {
+    if (std::memcmp(buffer.data(), pattern(role_ != Role::kClient, received, got).data(), got) !=
+        0) {
+      failure = "wrong bytes at " + std::to_string(received);
+    }
+    received += peek ? 0 : got;
+  } else if (got == 0 && size > 0 && !std::exchange(saw_end, true)) {
+    end_offset = received;
+  }
+  return note(got);
+}
+
+void End::shut_down() {
+  if (stream != nullptr) {
+    stream->shut_down(SHUT_WR);
+  } else {
+    anchor.shut_down(SHUT_WR);
+  }
+  follow();
+}
+
+void End::close(bool abortive) {
+  closed = true;
+  if (stream != nullptr) {
+    stream->close(abortive);
+    follow();
+    return;
+  }
+  if (abortive) {
+    anchor.reset();
+  }
+  anchor.close();
+}
+
+void End::leave(bool refill) {
+  if (stream != nullptr) {
+    stream->leave(IBWSD_REASON_UNSEEN_IO, refill);
+    follow();
+  }
+}
+
+void End::say_farewell() {
+  if (stream != nullptr) {
+    stream->say_farewell(false);
+    follow();
+  }
+}
+
+void End::take_back_farewell() {
+  if (stream != nullptr) {
+    stream->take_back_farewell();
+    follow();
+  }
+}
+
+void End::die() {
+  closed = true;
+  link.stop();
+  drop_stream();
+  anchor.close();
+}
+
+void End::spill() {
+  if (stream == nullptr) {
+    return;
+  }
+  Encoder measure({});
+  stream->fields(measure);
+  std::vector<std::byte> record(measure.size());
+  Encoder encoder(record);
+  stream->fields(encoder);
+  drop_stream();
+  make_stream();
+  Decoder decoder(record);
+  stream->fields(decoder);
+  stream->leave(IBWSD_REASON_SHARED, true);
+  stream->on_anchor_ready();
+  wakes = kAnyEvent;
+  follow();
+}
+
+bool End::can(Event event) const {
+  const bool linked = stream != nullptr && stream->has_link();
+  switch (event) {
+    case Event::kLand:
+      return linked && link.can_land();
+    case Event::kPoll:
+      return linked && link.can_poll();
+    case Event::kAcknowledge:
+      return linked && link.can_acknowledge();
+    case Event::kTransmit:
+      return anchor.can_transmit();
+    case Event::kAnchorReady:
+      return anchor.has_edge();
+    case Event::kEnd:
+      // The connection manager is slower than a segment that was sent before its message.
+      return linked && link.can_end() && !anchor.reset_is_coming();
+    case Event::kFail:
+      return linked && link.can_fail();
+  }
+  return false;
+}
+
+void End::run(Event event, size_t segment) {
+  switch (event) {
+    case Event::kLand:
+      return link.land();
+    case Event::kPoll:
+      link.poll(*stream);
+      return follow();
+    case Event::kAcknowledge:
+      link.acknowledge(*stream);
+      return follow();
+    case Event::kTransmit:
+      return anchor.transmit(segment);
+    case Event::kAnchorReady:
+      anchor.clear_edge();
+      if (stream != nullptr) {
+        stream->on_anchor_ready();
+      } else {
+        wakes = kAnyEvent;
+      }
+      return follow();
+    case Event::kEnd:
+    case Event::kFail:
+      return end_link(event == Event::kFail);
+  }
+}
+
+void End::end_link(bool fault) {
+  link.stop();
+  while (link.can_poll()) {
+    link.poll(*stream);
+    follow();
+  }
+  stream->on_link_closed(fault);
+  follow();
+}
+
+bool End::tick() {
+  if (stream == nullptr || !stream->needs_tick()) {
+    return false;
+  }
+  stream->tick();
+  follow();
+  return true;
+}
+
+void End::follow() {
+  if (stream == nullptr) {
+    return;
+  }
+  wakes |= stream->take_changes();
+  if (const char* what = stream->take_violation()) {
+    violation = what;
+  }
+  if (closed && !anchor.closed && stream->may_release()) {
+    anchor.close();
+    stream->close_link();
+  } else if (!closed && options_.hands_over && stream->plain()) {
+    stream->hand_to_kernel();
+    drop_stream();
+    wakes = kAnyEvent;
+  }
+  if (stream != nullptr && anchor.closed && !stream->has_link()) {
+    drop_stream();
+  }
+}
+
+// The stream goes in as raw memory, so that no field can be forgotten. Addresses differ from run to
+// run, and count only as set or not.
+void End::describe(Digest& digest) {
+  digest.add(written, received, closed, saw_end, end_offset, error, stream != nullptr);
+  anchor.describe(digest);
+  link.describe(digest);
+  if (stream == nullptr) {
+    return;
+  }
+  for (size_t at = 0; at < storage_.size(); at += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    std::memcpy(&word, &storage_[at], sizeof word);
+    const bool is_address = word >> 42 != 0 && word >> 48 == 0;
+    digest.add(is_address ? 1 : word);
+  }
+  QueueSizes sizes{digest};
+  stream->fields(sizes);
+}
+
+}  // namespace ibwsd::test

@@ -1,0 +1,327 @@
+#include "tests/provider/stream/fakes.hpp"
+
+#include <sys/socket.h>
+
+namespace ibwsd::test {
+
+using Hold = std::lock_guard<Wire>;
+
+IoResult FakeAnchor::send(IoCursor& from, int /*flags*/) {
+  const Hold hold(wire_);
+  if (dead_ || write_shut_) {
+    return error_ != 0 ? -std::exchange(error_, 0) : -EPIPE;
+  }
+  std::vector<std::byte> bytes(std::min(from.remaining(), buffer_ - outgoing_.size()));
+  wants_room_ = wants_room_ || bytes.size() < from.remaining();
+  from.copy_to(bytes);
+  outgoing_.push(bytes);
+  sent += bytes.size();
+  return bytes.empty() ? -EAGAIN : static_cast<IoResult>(bytes.size());
+}
+
+IoResult FakeAnchor::receive(IoCursor& into, size_t limit, bool peek) {
+  const Hold hold(wire_);
+  if (!incoming_.empty()) {
+    const size_t size = std::min({limit, into.remaining(), incoming_.size()});
+    into.fill_from(incoming_.front().first(size));
+    incoming_.drop(peek ? 0 : size);
+    return static_cast<IoResult>(size);
+  }
+  if (error_ != 0 && !got_fin_) {
+    return -std::exchange(error_, 0);
+  }
+  return got_fin_ || dead_ || read_shut_ ? 0 : -EAGAIN;
+}
+
+void FakeAnchor::shut_down(int how) {
+  const Hold hold(wire_);
+  read_shut_ = read_shut_ || how != SHUT_WR;
+  if (how != SHUT_RD && !std::exchange(write_shut_, true)) {
+    fin_due_ = !dead_;
+  }
+}
+
+void FakeAnchor::break_off() {
+  reset_due_ = reset_due_ || !dead_;
+  dead_ = true;
+  fin_due_ = false;
+  outgoing_ = {};
+}
+
+void FakeAnchor::reset() {
+  const Hold hold(wire_);
+  break_off();
+  incoming_ = {};
+  got_fin_ = false;
+  error_ = ECONNRESET;
+  edge_ = true;
+}
+
+void FakeAnchor::on_reset() {
+  if (!std::exchange(dead_, true)) {
+    error_ = got_fin_ ? EPIPE : ECONNRESET;
+    fin_due_ = false;
+    outgoing_ = {};
+    edge_ = true;
+  }
+}
+
+void FakeAnchor::close() {
+  const Hold hold(wire_);
+  closed = true;
+  if (incoming_.empty()) {
+    shut_down(SHUT_RDWR);
+  } else {
+    break_off();
+  }
+}
+
+uint32_t FakeAnchor::events() {
+  const Hold hold(wire_);
+  const bool input_shut = got_fin_ || dead_ || read_shut_;
+  const bool output_shut = dead_ || write_shut_;
+  const bool writable = output_shut || outgoing_.size() < buffer_;
+  wants_room_ = wants_room_ || !writable;
+  return (incoming_.empty() ? 0 : kReadable) | (input_shut ? kReadable | POLLRDHUP : 0) |
+         (writable ? kWritable : 0) | (input_shut && output_shut ? POLLHUP : 0) |
+         (error_ != 0 ? POLLERR : 0);
+}
+
+size_t FakeAnchor::unread() {
+  const Hold hold(wire_);
+  return incoming_.size();
+}
+
+size_t FakeAnchor::unacknowledged() {
+  const Hold hold(wire_);
+  return outgoing_.size() + (fin_due_ ? 1 : 0);
+}
+
+bool FakeAnchor::can_transmit() const {
+  const Hold hold(wire_);
+  if (outgoing_.empty()) {
+    return reset_due_ || fin_due_;
+  }
+  return peer_.closed || peer_.dead_ || peer_.incoming_.size() < buffer_;
+}
+
+bool FakeAnchor::reset_is_coming() const {
+  const Hold hold(wire_);
+  return peer_.reset_due_;
+}
+
+void FakeAnchor::transmit(size_t most) {
+  const Hold hold(wire_);
+  if (std::exchange(reset_due_, false)) {
+    peer_.on_reset();
+  } else if (outgoing_.empty()) {
+    fin_due_ = false;
+    peer_.got_fin_ = peer_.edge_ = true;
+  } else {
+    const bool refused = peer_.closed || peer_.dead_;
+    const size_t size = refused
+                            ? outgoing_.size()
+                            : std::min({most, outgoing_.size(), buffer_ - peer_.incoming_.size()});
+    if (refused) {
+      peer_.break_off();
+    } else {
+      peer_.incoming_.push(outgoing_.front().first(size));
+      peer_.edge_ = true;
+    }
+    outgoing_.drop(size);
+    edge_ = std::exchange(wants_room_, false) || edge_;
+  }
+}
+
+bool FakeAnchor::has_edge() const {
+  const Hold hold(wire_);
+  return edge_ && !closed;
+}
+
+void FakeAnchor::clear_edge() {
+  const Hold hold(wire_);
+  edge_ = false;
+}
+
+void FakeAnchor::describe(Digest& digest) const {
+  digest.add(closed, sent, outgoing_.size(), incoming_.size(), write_shut_, read_shut_, fin_due_,
+             got_fin_, reset_due_, dead_, wants_room_, has_edge(), error_);
+  for (const ByteQueue* queue : {&outgoing_, &incoming_}) {
+    for (const std::byte byte : queue->front()) {
+      digest.add(byte);
+    }
+  }
+}
+
+struct FakeLink::Memory final : Block {
+  Memory(FakeLink& owner, size_t size) : link(owner), storage(new std::byte[size]) {
+    bytes = {storage.get(), size};
+    key = static_cast<uint32_t>(link.exposed_.size());
+  }
+  ~Memory() override {
+    const Hold hold(link.wire_);
+    link.exposed_[key] = {};
+  }
+
+  FakeLink& link;
+  std::unique_ptr<std::byte[]> storage;
+};
+
+std::unique_ptr<Block> FakeLink::allocate(size_t size, Use use) {
+  const Hold hold(wire_);
+  if (allocations_left == 0) {
+    return nullptr;
+  }
+  --allocations_left;
+  auto memory = std::make_unique<Memory>(*this, size);
+  exposed_.push_back(use == Use::kReceiving ? memory->bytes : std::span<std::byte>());
+  return memory;
+}
+
+void FakeLink::retire(std::unique_ptr<Block> block) {
+  const Hold hold(wire_);
+  if (!acknowledged()) {
+    retired_.push_back(std::move(block));
+  }
+}
+
+bool FakeLink::write(std::span<const std::byte> bytes, uint32_t /*key*/, RemoteRing ring,
+                     size_t position, Stamp stamp) {
+  const Hold hold(wire_);
+  if (requests_.size() - completed_ >= depth_ || close_asked_ || stopped_) {
+    return false;
+  }
+  requests_.push_back({bytes, {ring.address + position, ring.key}, Stamp::unpack(stamp.pack())});
+  bytes_written += bytes.size();
+  return true;
+}
+
+void FakeLink::send(const Control& control) {
+  const Hold hold(wire_);
+  requests_.push_back({.control = control});
+}
+
+bool FakeLink::acknowledged() const {
+  const Hold hold(wire_);
+  return completed_ == requests_.size();
+}
+
+bool FakeLink::backed_up() const {
+  const Hold hold(wire_);
+  return requests_.size() - completed_ > depth_;
+}
+
+void FakeLink::close() {
+  const Hold hold(wire_);
+  if (!std::exchange(close_asked_, true)) {
+    posted_at_close_ = requests_.size();
+  }
+}
+
+bool FakeLink::can_land() const {
+  const Hold hold(wire_);
+  return connected() &&
+         landed_ < std::min({requests_.size(), completed_ + depth_, posted_at_close_});
+}
+
+std::byte* FakeLink::find(RemoteRing target, size_t size) const {
+  const auto memory = target.key < exposed_.size() ? exposed_[target.key] : std::span<std::byte>();
+  const uint64_t offset = target.address - reinterpret_cast<uintptr_t>(memory.data());
+  return offset < memory.size() && size <= memory.size() - offset ? &memory[offset] : nullptr;
+}
+
+void FakeLink::land() {
+  const Hold hold(wire_);
+  if (!can_land()) {
+    return;
+  }
+  const Request& request = requests_[landed_];
+  if (!request.bytes.empty()) {
+    std::byte* const target = peer_.find(request.target, request.bytes.size());
+    if (target == nullptr) {
+      peer_.trespassed = true;
+      cut();
+      return;
+    }
+    std::memcpy(target, request.bytes.data(), copies ? request.bytes.size() : 0);
+  }
+  ++landed_;
+}
+
+bool FakeLink::can_poll() const {
+  const Hold hold(wire_);
+  return polled_ < peer_.landed_;
+}
+
+void FakeLink::poll(Stream& stream) {
+  std::unique_lock lock(wire_);
+  const Request request = peer_.requests_[polled_++];
+  lock.unlock();
+  if (request.control) {
+    stream.on_control(Control::decode(request.control->encode()).value_or(Control{}));
+  } else {
+    stream.on_data(request.bytes.size(), request.stamp);
+  }
+}
+
+// An acknowledgement may have been on its way when the peer stopped, but not across a cut.
+bool FakeLink::can_acknowledge() const {
+  const Hold hold(wire_);
+  return completed_ < landed_ && !cut_ && !stopped_;
+}
+
+void FakeLink::acknowledge(Stream& stream) {
+  std::unique_lock lock(wire_);
+  completed_ = landed_;
+  if (acknowledged()) {
+    retired_.clear();
+  }
+  lock.unlock();
+  stream.on_link_ready();
+}
+
+bool FakeLink::can_end() const {
+  const Hold hold(wire_);
+  return !stopped_ && (close_asked_ || (peer_.stopped_ && !cut_));
+}
+
+bool FakeLink::can_fail() const {
+  const Hold hold(wire_);
+  return !stopped_ && !close_asked_ && !connected() &&
+         (cut_ ? completed_ : landed_) < requests_.size();
+}
+
+void FakeLink::stop() {
+  const Hold hold(wire_);
+  stopped_ = true;
+}
+
+void FakeLink::cut() {
+  const Hold hold(wire_);
+  cut_ = peer_.cut_ = true;
+}
+
+void FakeLink::describe(Digest& digest) const {
+  const bool over = stopped_ && peer_.stopped_;
+  digest.add(stopped_, allocations_left, !over && cut_, !stopped_ && close_asked_);
+  if (!stopped_) {
+    digest.add(requests_.size() - completed_, landed_ - completed_,
+               close_asked_ ? posted_at_close_ - landed_ : 0);
+  }
+  const size_t end = connected() ? requests_.size() : landed_;
+  for (size_t i = peer_.polled_; i < end && !peer_.stopped_; ++i) {
+    const Request& request = requests_[i];
+    const Control control = request.control.value_or(Control{});
+    digest.add(i < landed_, request.bytes.size(), request.stamp.pack(), control.type, control.flag,
+               control.key, control.value,
+               control.type == Control::Type::kRing ? 0 : control.offset);
+  }
+}
+
+size_t FakeLink::count_sent(Control::Type type) const {
+  return std::count_if(requests_.begin(), requests_.end(), [&](const Request& request) {
+    return request.control && request.control->type == type;
+  });
+}
+
+}  // namespace ibwsd::test

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "provider/stream/stream.hpp"
+
+// Carriers that move nothing until they are told to. The methods are safe across threads; the
+// public fields are for tests with one thread.
+namespace ibwsd::test {
+
+using Wire = std::recursive_mutex;
+
+// Stands for a state, so that an exploration can tell that it has been there.
+struct Digest {
+  uint64_t value = 0;
+
+  template <typename... Words>
+  void add(Words... words) {
+    ((value = (value ^ value >> 29 ^ static_cast<uint64_t>(words)) * 0x9e3779b97f4a7c15 + 1), ...);
+  }
+};
+
+// One socket of a Linux TCP connection.
+class FakeAnchor final : public Anchor {
+ public:
+  FakeAnchor(Wire& wire, FakeAnchor& peer, size_t buffer)
+      : wire_(wire), peer_(peer), buffer_(buffer) {}
+
+  IoResult send(IoCursor& from, int flags) override;
+  IoResult receive(IoCursor& into, size_t limit, bool peek) override;
+  void push() override {}
+  void shut_down(int how) override;
+  void reset() override;
+  uint32_t events() override;
+  size_t unread() override;
+  size_t unacknowledged() override;
+
+  void close();
+  bool can_transmit() const;
+  bool reset_is_coming() const;
+  // Takes one segment to the peer: a reset, up to `most` bytes, or the FIN.
+  void transmit(size_t most);
+  // What an edge-triggered epoll would report.
+  bool has_edge() const;
+  void clear_edge();
+  void describe(Digest& digest) const;
+
+  bool closed = false;
+  uint64_t sent = 0;
+
+ private:
+  void break_off();
+  void on_reset();
+
+  Wire& wire_;
+  FakeAnchor& peer_;
+  size_t buffer_;
+  ByteQueue outgoing_;
+  ByteQueue incoming_;
+  bool write_shut_ = false;
+  bool read_shut_ = false;
+  bool fin_due_ = false;
+  bool got_fin_ = false;
+  bool reset_due_ = false;
+  bool dead_ = false;
+  bool wants_room_ = false;
+  bool edge_ = false;
+  int error_ = 0;
+};
+
+// One end of a queue pair. A request lands in the peer's memory, is polled there and is
+// acknowledged here, in three steps.
+class FakeLink final : public Link {
+ public:
+  FakeLink(Wire& wire, FakeLink& peer, size_t depth) : wire_(wire), peer_(peer), depth_(depth) {}
+
+  size_t first_ring_size() const override { return kSmallestRing; }
+  std::unique_ptr<Block> allocate(size_t size, Use use) override;
+  void retire(std::unique_ptr<Block> block) override;
+  bool write(std::span<const std::byte> bytes, uint32_t key, RemoteRing ring, size_t position,
+             Stamp stamp) override;
+  void send(const Control& control) override;
+  bool acknowledged() const override;
+  bool backed_up() const override;
+  void close() override;
+
+  bool can_land() const;
+  void land();
+  bool can_poll() const;
+  void poll(Stream& stream);
+  bool can_acknowledge() const;
+  void acknowledge(Stream& stream);
+  // This end asked for it, or the peer's disconnect got through.
+  bool can_end() const;
+  // Only an end with a request under way learns of a fault.
+  bool can_fail() const;
+  void stop();
+  // Nothing more gets through, either way.
+  void cut();
+  void describe(Digest& digest) const;
+  size_t count_sent(Control::Type type) const;
+
+  int allocations_left = 1000;
+  bool copies = true;
+  // A write of the peer's missed the memory that was offered to it.
+  bool trespassed = false;
+  uint64_t bytes_written = 0;
+
+ private:
+  struct Request {
+    std::span<const std::byte> bytes;  // Read when it lands, as an adapter would.
+    RemoteRing target;
+    Stamp stamp;
+    std::optional<Control> control;
+  };
+  struct Memory;
+
+  bool connected() const { return !cut_ && !stopped_ && !peer_.stopped_; }
+  std::byte* find(RemoteRing target, size_t size) const;
+
+  Wire& wire_;
+  FakeLink& peer_;
+  size_t depth_;
+  std::vector<Request> requests_;
+  size_t landed_ = 0;
+  size_t polled_ = 0;
+  size_t completed_ = 0;
+  size_t posted_at_close_ = SIZE_MAX;
+  bool close_asked_ = false;
+  bool stopped_ = false;
+  bool cut_ = false;
+  std::vector<std::span<std::byte>> exposed_;  // By key.
+  std::vector<std::unique_ptr<Block>> retired_;
+};
+
+}  // namespace ibwsd::test

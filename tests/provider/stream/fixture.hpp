@@ -1,0 +1,54 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "tests/provider/stream/world.hpp"
+
+namespace ibwsd::test {
+
+using Type = Control::Type;
+
+// Whatever else a test looks for, no end may read a wrong byte or write outside a ring.
+class StreamTest : public testing::Test, public World {
+ protected:
+  explicit StreamTest(const Options& options = {}) : World(options) {}
+
+  void TearDown() override {
+    EXPECT_EQ(client.failure + server.failure, "");
+    EXPECT_FALSE(client.link.trespassed || server.link.trespassed);
+  }
+
+  static void run_all(End& end, Event event) {
+    while (end.can(event)) {
+      end.run(event);
+    }
+  }
+  static void forge(End& to, const Control& control) {
+    to.stream->on_control(control);
+    to.follow();
+  }
+  // Gives the result that ended the reading.
+  IoResult read_all(End& end) {
+    IoResult got = 0;
+    do {
+      settle();
+      got = end.read();
+    } while (got > 0);
+    return got;
+  }
+  void expect_both_ways_work() {
+    EXPECT_EQ(client.write(10), 10);
+    EXPECT_EQ(server.write(10), 10);
+    EXPECT_EQ(read_all(client), -EAGAIN);
+    EXPECT_EQ(read_all(server), -EAGAIN);
+    EXPECT_EQ(client.received, server.written);
+    EXPECT_EQ(server.received, client.written);
+  }
+  void expect_plain() {
+    expect_both_ways_work();
+    EXPECT_TRUE(client.stream->plain());
+    EXPECT_TRUE(server.stream->plain());
+  }
+};
+
+}  // namespace ibwsd::test

@@ -1,0 +1,280 @@
+// From the first record to the move onto the link.
+#include "tests/provider/stream/fixture.hpp"
+
+namespace ibwsd::test {
+namespace {
+
+constexpr size_t kTokenSize = sizeof(Token);
+
+class Proving : public StreamTest {
+ protected:
+  // Leaves the server waiting for a token at offset 0 from someone who is not the client.
+  void propose_to_server() {
+    client.link.stop();
+    forge(server, {.type = Type::kPropose, .token = End::token(0x70)});
+  }
+  void send_raw(std::span<const std::byte> bytes) {
+    IoCursor from(bytes);
+    client.anchor.send(from, 0);
+    run_all(client, Event::kTransmit);
+    run_all(server, Event::kAnchorReady);
+  }
+  std::vector<std::byte> read_raw() {
+    std::vector<std::byte> bytes(100);
+    IoCursor into(bytes);
+    bytes.resize(std::max<IoResult>(server.stream->read(into, false), 0));
+    return bytes;
+  }
+
+  const Token challenge_ = End::secrets_of(Role::kServer).own_challenge;
+};
+
+TEST_F(Proving, CostsTheAnchorOneTokenEachWay) {
+  offload();
+  EXPECT_TRUE(client.stream->offloaded() && server.stream->offloaded());
+  expect_both_ways_work();
+  EXPECT_EQ(client.anchor.sent, kTokenSize);
+  EXPECT_EQ(server.anchor.sent, kTokenSize);
+}
+
+TEST_F(Proving, ServerWritesAndOffersNothingUntilTheWholeTokenHasCome) {
+  client.stream->start_proof();
+  settle({Event::kTransmit});
+  for (size_t i = 0; i < kTokenSize; ++i) {
+    EXPECT_EQ(server.anchor.sent, 0);
+    EXPECT_EQ(server.link.count_sent(Type::kPropose) + server.link.count_sent(Type::kRing), 0);
+    EXPECT_EQ(server.read(), -EAGAIN);
+    client.run(Event::kTransmit, 1);
+    settle({Event::kTransmit});
+  }
+  EXPECT_EQ(server.anchor.sent, kTokenSize);
+}
+
+TEST_F(Proving, ClientGivesNoRingOrDataToAnUnprovenServer) {
+  client.stream->start_proof();
+  settle({Event::kTransmit});
+  client.run(Event::kTransmit);
+  settle({Event::kTransmit});
+  ASSERT_EQ(server.link.count_sent(Type::kRing), 1);
+  EXPECT_EQ(client.write(10), 10);
+  EXPECT_EQ(client.link.count_sent(Type::kRing) + client.link.count_sent(Type::kOpen), 0);
+  EXPECT_EQ(client.link.bytes_written, 0);
+}
+
+TEST_F(Proving, ClientRefusesAProposalBeforeItHasWritten) {
+  forge(client, {.type = Type::kPropose});
+  EXPECT_EQ(client.violation, "a proposal out of turn");
+  settle();
+  expect_plain();
+}
+
+TEST_F(Proving, ForgedPeerNeverMakesTheServerWrite) {
+  propose_to_server();
+  EXPECT_EQ(client.write(100), 100);
+  run_all(client, Event::kTransmit);
+  EXPECT_EQ(server.read(), 100);
+  forge(server, {.type = Type::kExpecting});
+  EXPECT_EQ(server.violation, "an answer to no proposal");
+  EXPECT_EQ(server.anchor.sent, 0);
+  EXPECT_EQ(server.link.count_sent(Type::kRing), 0);
+}
+
+TEST_F(Proving, DataFromAnUnprovenPeerEndsOnlyTheLink) {
+  server.stream->on_data(10, {});
+  settle();
+  EXPECT_EQ(server.stream->reason(), IBWSD_REASON_PROOF_FAILED);
+  expect_plain();
+}
+
+TEST_F(Proving, NoRecordFromAnUnprovenPeerHarmsTheConnection) {
+  for (uint8_t type = 0; type <= static_cast<uint8_t>(Type::kLeave) + 1; ++type) {
+    for (const uint64_t number : {uint64_t{0}, uint64_t{2}, uint64_t{kSmallestRing}, UINT64_MAX}) {
+      SCOPED_TRACE(testing::Message() << "type " << int{type} << " with " << number);
+      World world;
+      world.client.end_link(false);
+      forge(world.server, {.type = Type{type}, .offset = number, .value = number});
+      world.client.write(100);
+      world.client.shut_down();
+      world.pass_ticks(300);
+      EXPECT_EQ(world.server.read(), 100);
+      EXPECT_EQ(world.server.read(), 0);
+      EXPECT_EQ(world.server.failure, "");
+      EXPECT_EQ(world.server.anchor.sent, 0);
+      EXPECT_TRUE(world.server.stream->plain());
+    }
+  }
+}
+
+TEST_F(Proving, BytesThatOnlyStartLikeTheTokenReachTheProgram) {
+  propose_to_server();
+  std::vector<std::byte> bytes(challenge_.begin(), challenge_.end());
+  bytes.back() = ~bytes.back();
+  send_raw(std::span(bytes).first(kTokenSize - 1));
+  EXPECT_TRUE(read_raw().empty());
+  send_raw(std::span(bytes).last(1));
+  EXPECT_EQ(read_raw(), bytes);
+  EXPECT_EQ(server.link.count_sent(Type::kRing), 0);
+}
+
+TEST_F(Proving, LookAlikeBeforeTheEndReachesTheProgram) {
+  propose_to_server();
+  send_raw(std::span(challenge_).first(2));
+  client.anchor.close();
+  settle();
+  EXPECT_EQ(read_raw().size(), 2);
+}
+
+TEST_F(Proving, TokenThatIsCutShortNeverReachesTheProgram) {
+  propose_to_server();
+  send_raw(std::span(challenge_).first(kTokenSize / 2));
+  client.anchor.close();
+  EXPECT_EQ(read_all(server), 0);
+  EXPECT_EQ(server.received, 0);
+}
+
+TEST_F(Proving, LookAlikeIsNotHeldForEverOnceTheLinkIsGone) {
+  propose_to_server();
+  server.end_link(false);
+  EXPECT_FALSE(server.stream->needs_tick());
+  send_raw(std::span(challenge_).first(1));
+  while (server.tick()) {
+  }
+  EXPECT_EQ(read_raw(), std::vector{challenge_[0]});
+}
+
+TEST_F(Proving, TokenIsStrippedEvenAfterTheLinkHasDied) {
+  client.stream->start_proof();
+  settle({Event::kTransmit});
+  client.end_link(true);
+  server.end_link(true);
+  EXPECT_FALSE(server.stream->plain());
+  expect_plain();
+}
+
+TEST_F(Proving, SendsAreHeldUntilTheOffsetIsConfirmed) {
+  client.stream->start_proof();
+  EXPECT_EQ(client.write(5), -EAGAIN);
+  EXPECT_TRUE(client.stream->briefly_held());
+  settle({Event::kTransmit});
+  EXPECT_NE(client.wakes & kWritable, 0);
+  EXPECT_EQ(client.write(5), 5);
+}
+
+TEST_F(Proving, HoldRunsOutAndTheOffsetIsProposedAgain) {
+  client.stream->start_proof();
+  while (client.tick()) {
+  }
+  EXPECT_NE(client.wakes & kWritable, 0);
+  EXPECT_EQ(client.write(5), 5);
+  pass_ticks(2);
+  EXPECT_EQ(client.link.count_sent(Type::kPropose), 2);
+  EXPECT_TRUE(client.stream->offloaded());
+  expect_both_ways_work();
+}
+
+TEST_F(Proving, TokenIsFoundBehindBytesThatNobodyReads) {
+  client.write(1000);
+  server.write(2000);
+  offload();
+  pass_ticks(4);
+  EXPECT_TRUE(client.stream->offloaded() && server.stream->offloaded());
+  expect_both_ways_work();
+}
+
+TEST_F(Proving, PeekAndAvailableSeePastTheTokenAndTheMove) {
+  client.write(10);
+  offload();
+  pass_ticks(2);
+  client.write(20);
+  settle();
+  EXPECT_EQ(server.stream->available(100), 30);
+  EXPECT_EQ(server.read(100, true), 30);
+  EXPECT_EQ(server.read(), 30);
+}
+
+TEST_F(Proving, LackOfMemoryAtAnyStepFallsBack) {
+  for (int step = 0; step < 4; ++step) {
+    World world;
+    (step % 2 == 0 ? world.client : world.server).link.allocations_left = step / 2;
+    world.offload();
+    EXPECT_TRUE(world.client.stream->plain() && world.server.stream->plain()) << step;
+    EXPECT_EQ((step % 2 == 0 ? world.client : world.server).stream->reason(),
+              IBWSD_REASON_NO_RESOURCES);
+  }
+}
+
+// The client can move, write, close and have its FIN arrive between the server's poll and its read.
+TEST_F(Proving, AnchorsEndDoesNotOvertakeRecordsThatWaitToBePolled) {
+  client.stream->start_proof();
+  settle({Event::kTransmit});
+  client.run(Event::kTransmit);
+  settle({Event::kTransmit});
+  server.run(Event::kTransmit);
+  client.run(Event::kAnchorReady);
+  client.write(10);
+  client.close();
+  settle({Event::kPoll, Event::kAnchorReady, Event::kEnd, Event::kFail});
+  ASSERT_TRUE(client.anchor.closed);
+
+  EXPECT_EQ(server.stream->events(1) & kReadable, 0);
+  EXPECT_EQ(server.read(), -EAGAIN);
+  EXPECT_EQ(read_all(server), 0);
+  EXPECT_EQ(server.received, 10);
+}
+
+TEST_F(Proving, ReplayThatOvertakesTheOpenStillEndsTheLink) {
+  client.stream->start_proof();
+  settle({Event::kTransmit});
+  client.run(Event::kTransmit);
+  settle({Event::kTransmit});
+  server.run(Event::kTransmit);
+  client.run(Event::kAnchorReady);
+  client.run(Event::kLand);
+  server.run(Event::kPoll);
+  settle({Event::kPoll});
+  client.link.cut();
+  client.write(10);
+  settle({Event::kPoll});
+  EXPECT_EQ(read_all(server), -EAGAIN);
+  EXPECT_EQ(server.received, 10);
+}
+
+class Strict : public StreamTest {
+ protected:
+  Strict() : StreamTest({.strict = true}) {}
+
+  void TearDown() override {
+    StreamTest::TearDown();
+    EXPECT_EQ(client.anchor.sent, kTokenSize);
+  }
+};
+
+TEST_F(Strict, SendsWaitForTheLinkHoweverLongItTakes) {
+  client.stream->start_proof();
+  while (client.tick()) {
+  }
+  EXPECT_EQ(client.write(5), -EAGAIN);
+  EXPECT_EQ(client.stream->events(1) & kWritable, 0);
+  settle();
+  expect_both_ways_work();
+}
+
+TEST_F(Strict, FaultFailsTheConnectionInsteadOfReplaying) {
+  offload();
+  client.link.cut();
+  client.write(5);
+  settle();
+  EXPECT_EQ(client.write(5), -ETIMEDOUT);
+  EXPECT_EQ(read_all(server), -ECONNRESET);
+}
+
+TEST_F(Strict, MoveThatWouldReplayResets) {
+  offload();
+  client.write(5);
+  server.leave(true);
+  settle();
+  EXPECT_EQ(client.write(5), -ECONNRESET);
+}
+
+}  // namespace
+}  // namespace ibwsd::test

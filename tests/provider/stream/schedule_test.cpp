@@ -1,0 +1,361 @@
+// Whole conversations, under every schedule, under random ones, and under the kernel's.
+#include <gtest/gtest.h>
+
+#include <random>
+#include <thread>
+#include <unordered_set>
+
+#include "tests/provider/stream/world.hpp"
+
+namespace ibwsd::test {
+namespace {
+
+using enum Step::Kind;
+using Move = World::Move;
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
+constexpr Step kWriteSome{kWrite, 3};
+constexpr Step kReadSome{kRead, 3};
+constexpr Step kReadAll{kRead, SIZE_MAX};
+constexpr Step kTimeOut{kPause, 300};
+
+enum class Ending {
+  kClean,   // No error, and whoever reads to the end has had every byte.
+  kHonest,  // A reset may come, but no end with bytes missing.
+  kAny,     // The writer is killed, and its last bytes may leave no trace.
+};
+
+struct Scenario {
+  const char* name;
+  std::vector<Thread> threads;
+  Ending ending = Ending::kClean;
+  bool starts_offloaded = true;
+  // Off where a disconnect that overtakes records is one of docs/protocol.md's undecidable cases.
+  bool times_out = true;
+  Options options{.hands_over = true};
+};
+
+void PrintTo(const Scenario& scenario, std::ostream* out) {
+  *out << scenario.name;
+}
+
+Thread client(std::vector<Step> steps) {
+  return {Role::kClient, std::move(steps)};
+}
+
+Thread server(std::vector<Step> steps) {
+  return {Role::kServer, std::move(steps)};
+}
+
+void start(World& world, const Scenario& scenario) {
+  world.threads = scenario.threads;
+  world.client.stream->start_proof();
+  if (scenario.starts_offloaded) {
+    world.settle();
+  }
+}
+
+std::string judge(const End& end, const End& peer, Ending ending) {
+  if (!end.failure.empty() || !end.violation.empty()) {
+    return end.failure + end.violation;
+  }
+  if (end.link.trespassed) {
+    return "a write missed the ring";
+  }
+  if (ending == Ending::kClean && end.error != 0) {
+    return "error " + std::to_string(end.error);
+  }
+  if (ending != Ending::kAny && end.saw_end && end.error == 0 && end.end_offset != peer.written) {
+    return "the end came at " + std::to_string(end.end_offset) + " of " +
+           std::to_string(peer.written);
+  }
+  return "";
+}
+
+std::string judge(const World& world, Ending ending) {
+  if (const std::string wrong = judge(world.client, world.server, ending); !wrong.empty()) {
+    return "client: " + wrong;
+  }
+  if (const std::string wrong = judge(world.server, world.client, ending); !wrong.empty()) {
+    return "server: " + wrong;
+  }
+  return world.find_hang();
+}
+
+std::string retell(const Scenario& scenario, const std::vector<Move>& schedule) {
+  World world(scenario.options);
+  start(world, scenario);
+  std::string story;
+  std::vector<Move> moves;
+  for (const Move move : schedule) {
+    world.find_moves(moves);
+    story += " " + world.name(move);
+    world.make(move);
+  }
+  return story;
+}
+
+// A stream cannot be copied, so each branch is reached by replaying the schedule that leads to it.
+class Explorer {
+ public:
+  explicit Explorer(const Scenario& scenario) : scenario_(scenario) {}
+
+  std::string run(size_t most_runs) {
+    for (; !branches_.empty() && runs_ < most_runs; ++runs_) {
+      std::vector<Move> schedule = std::move(branches_.back());
+      branches_.pop_back();
+      if (const std::string wrong = follow(schedule); !wrong.empty()) {
+        return wrong + ", after" + retell(scenario_, schedule);
+      }
+    }
+    return "";
+  }
+  bool exhausted() const { return branches_.empty(); }
+  size_t states() const { return seen_.size(); }
+  size_t runs() const { return runs_; }
+
+ private:
+  std::string follow(std::vector<Move>& schedule) {
+    World world(scenario_.options);
+    start(world, scenario_);
+    for (const Move move : schedule) {
+      world.find_moves(moves_);
+      world.make(move);
+    }
+    for (world.find_moves(moves_); !moves_.empty(); world.find_moves(moves_)) {
+      const bool unharmed = world.client.failure.empty() && world.server.failure.empty() &&
+                            world.client.violation.empty() && world.server.violation.empty();
+      if (unharmed && !seen_.insert(world.digest()).second) {
+        return "";
+      }
+      for (const Move other : std::span(moves_).subspan(1)) {
+        branches_.emplace_back(schedule).push_back(other);
+      }
+      schedule.push_back(moves_[0]);
+      world.make(moves_[0]);
+    }
+    return judge(world, scenario_.ending);
+  }
+
+  const Scenario& scenario_;
+  std::vector<std::vector<Move>> branches_{1};
+  std::unordered_set<uint64_t> seen_;
+  std::vector<Move> moves_;
+  size_t runs_ = 0;
+};
+
+// Each kind of move gets its own speed, changed now and then, so that some lag far behind.
+std::string walk(World& world, std::mt19937& random, size_t largest_amount, std::string* story) {
+  std::array<uint32_t, 32> speeds{};
+  std::vector<Move> moves;
+  for (size_t count = 0; world.find_moves(moves), !moves.empty(); ++count) {
+    for (uint32_t& speed : speeds) {
+      speed = count == 0 || random() % 64 == 0 ? 1U << random() % 4 * 3 : speed;
+    }
+    uint32_t total = 0;
+    Move chosen = 0;
+    for (const Move move : moves) {
+      total += speeds[move];
+      chosen = random() % total < speeds[move] ? move : chosen;
+    }
+    const size_t amount = 1 + random() % (random() % 4 == 0 ? 4 : largest_amount);
+    if (story != nullptr) {
+      *story += " " + world.name(chosen);
+    }
+    world.make(chosen, amount);
+  }
+  return story != nullptr ? *story : "";
+}
+
+const Thread kCutter = client({{kCut}});
+
+// One direction at a time, so that every schedule can be tried.
+std::vector<Scenario> small_scenarios() {
+  const Thread writer = client({kWriteSome, {kClose}});
+  const Thread reader = server({kReadAll, {kClose}});
+  const Thread asker = client({kWriteSome, kReadSome, kWriteSome, {kClose}});
+  const Thread answerer = server({kReadSome, kWriteSome, kReadAll, {kClose}});
+  const Thread exiter = client({kWriteSome, kReadSome, kWriteSome, {kFarewell}, {kExit}});
+  const Thread leaver = client({{kLeave}});
+  const Thread refiller = server({{kRefill}});
+  return {
+      {"Fault", {asker, answerer, kCutter}},
+      {"CrossingMoves", {writer, reader, leaver, refiller}},
+      {"FaultDuringCrossingMoves", {writer, reader, leaver, refiller, kCutter}},
+      {"FaultDuringAMove", {asker, answerer, refiller, kCutter}},
+      {"TimeOutDuringAMove", {writer, reader, server({{kRefill}, kTimeOut})}},
+      {"HalfCloseDuringAMoveAndAFault",
+       {client({kWriteSome, {kShutDown}, kReadAll, {kClose}}),
+        server({kReadAll, kWriteSome, {kClose}}), leaver, kCutter}},
+      {"ExitDuringAMoveAndAFault", {exiter, answerer, refiller, kCutter}},
+      {"SpillAfterAFault", {asker, answerer, server({{kSpill}}), kCutter}},
+      {"FaultDuringSetUp",
+       {client({kWriteSome}), server({kReadSome}), kCutter},
+       Ending::kClean,
+       false},
+  };
+}
+
+std::vector<Scenario> large_scenarios() {
+  return {
+      {"HalfClose",
+       {client({kWriteSome, kWriteSome, {kShutDown}, kReadAll, {kClose}}),
+        server({kWriteSome, kReadAll, kWriteSome, {kClose}})}},
+      {"ClientCloses",
+       {client({kWriteSome, kReadSome, kWriteSome, kWriteSome, {kClose}}),
+        server({kReadSome, kWriteSome, kReadAll, {kClose}})}},
+      {"ServerCloses", {client({kReadAll, {kClose}}), server({kWriteSome, kWriteSome, {kClose}})}},
+      {"Exit",
+       {client({kWriteSome, kReadSome, kWriteSome, {kFarewell}, {kExit}}),
+        server({kReadSome, kWriteSome, kReadAll, {kClose}})}},
+      {"FailedExec",
+       {client({kWriteSome, {kFarewell}, {kTakeBack}, kWriteSome, kReadSome, {kClose}}),
+        server({kReadSome, kReadSome, kWriteSome, kReadAll, {kClose}})},
+       Ending::kClean,
+       true,
+       false},
+      {"CloseWithUnreadData",
+       {client({kWriteSome, kWriteSome, {kClose}}), server({kWriteSome, kReadAll, {kClose}})},
+       Ending::kHonest,
+       true,
+       false},
+      {"Kill",
+       {client({kWriteSome, kReadSome, kWriteSome, {kKill}}),
+        server({kWriteSome, kReadAll, {kClose}})},
+       Ending::kAny},
+  };
+}
+
+void add_troubles(Scenario& scenario, std::mt19937& random) {
+  const std::array troubles{kCutter,
+                            client({{kLeave}}),
+                            server({{kLeave}}),
+                            client({{kRefill}, {kSpill}}),
+                            server({{kRefill}, {kSpill}}),
+                            client({{kPause, 3}, kTimeOut}),
+                            server({{kPause, 3}, kTimeOut})};
+  for (size_t count = random() % 4; count > 0; --count) {
+    scenario.threads.push_back(
+        troubles[random() % (troubles.size() - (scenario.times_out ? 0 : 2))]);
+  }
+  scenario.starts_offloaded = random() % 2 == 0;
+  // The first three bytes of a killed writer's token could not be told from its program's.
+  const bool splits_sends = random() % 2 == 0 && scenario.ending != Ending::kAny;
+  scenario.options = {.anchor_buffer = splits_sends ? 5U : 100U,
+                      .link_depth = 1 + random() % 4,
+                      .hands_over = random() % 4 != 0};
+}
+
+class EverySchedule : public testing::TestWithParam<Scenario> {};
+class RandomSchedules : public testing::TestWithParam<Scenario> {};
+
+TEST_P(EverySchedule, Holds) {
+  // The sanitizers are too slow for all of it, and what they look for shows in a part.
+  Explorer explorer(GetParam());
+  ASSERT_EQ(explorer.run(kSanitized ? 2'000 : 1'000'000), "");
+  EXPECT_TRUE(kSanitized || explorer.exhausted());
+  std::cout << explorer.states() << " states, " << explorer.runs() << " runs\n";
+}
+
+// --gtest_shuffle with --gtest_repeat tries other seeds.
+uint32_t first_seed() {
+  return GTEST_FLAG_GET(shuffle) ? testing::UnitTest::GetInstance()->random_seed() * 40'000U : 0;
+}
+
+TEST_P(RandomSchedules, Hold) {
+  std::mt19937 random(first_seed());
+  for (int round = 0; round < (kSanitized ? 500 : 5'000); ++round) {
+    Scenario scenario = GetParam();
+    add_troubles(scenario, random);
+    World world(scenario.options);
+    start(world, scenario);
+    std::string story;
+    walk(world, random, 64, &story);
+    ASSERT_EQ(judge(world, scenario.ending), "")
+        << "round " << round << ", offloaded " << scenario.starts_offloaded << ", buffer "
+        << scenario.options.anchor_buffer << ":" << story;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, EverySchedule, testing::ValuesIn(small_scenarios()),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, RandomSchedules, testing::ValuesIn(large_scenarios()),
+                         testing::PrintToStringParamName());
+
+TEST(RandomWalk, LargeTransfersSurviveGrowthMovesAndFaults) {
+  std::mt19937 random(first_seed());
+  for (int round = 0; round < (kSanitized ? 20 : 200); ++round) {
+    World world({.anchor_buffer = 1000 + random() % 100'000,
+                 .link_depth = 1 + random() % 8,
+                 .hands_over = true});
+    for (const Role role : {Role::kClient, Role::kServer}) {
+      const auto some = [&] { return random() % 500'000 + 1; };
+      const std::array<Step, 6> troubles{
+          {{kCut}, {kLeave}, {kRefill}, kTimeOut, {kPause, 1}, {kPause, 3}}};
+      const auto trouble = [&] { return troubles[random() % troubles.size()]; };
+      world.threads.push_back({role, {{kWrite, some()}, trouble(), {kWrite, some()}, {kShutDown}}});
+      world.threads.push_back({role, {{kRead, some()}, trouble(), kReadAll}});
+    }
+    world.client.link.allocations_left = static_cast<int>(random() % 24);
+    world.server.link.allocations_left = static_cast<int>(random() % 24);
+    world.client.stream->start_proof();
+    walk(world, random, 30'000, nullptr);
+    ASSERT_EQ(judge(world, Ending::kClean), "") << "round " << round;
+    ASSERT_TRUE(world.client.saw_end && world.server.saw_end) << "round " << round;
+  }
+}
+
+// Each thread is one end's program and the other end's service thread. A ring is written under the
+// wire's lock and read under the stream's, so only credits keep the two apart.
+TEST(TwoThreads, RingsAreNeverWrittenWhileTheyAreRead) {
+  constexpr uint64_t kTotal = 4 << 20;
+  World world({.hands_over = true});
+  world.offload();
+  const std::array ends{&world.client, &world.server};
+  std::array<std::mutex, 2> locks;
+  std::atomic<int> finished = 0;
+
+  const auto run = [&](size_t own) {
+    End& end = *ends[own];
+    End& other = *ends[1 - own];
+    for (bool done = false; finished < 2; std::this_thread::yield()) {
+      if (const std::lock_guard hold(locks[own]); !done) {
+        if (end.written == kTotal) {
+          end.shut_down();
+        } else {
+          end.write(std::min<uint64_t>(kTotal - end.written, 30'011));
+        }
+        end.read(20'011);
+        if (end.received > kTotal * 3 / 4) {
+          end.leave(own == 0);
+        }
+        done = (end.saw_end && end.written == kTotal) || end.error != 0;
+        if (done) {
+          end.shut_down();
+          ++finished;
+        }
+      }
+      const std::lock_guard hold(locks[1 - own]);
+      for (const Event event : kEvents) {
+        while (other.can(event)) {
+          other.run(event);
+        }
+      }
+    }
+  };
+  std::thread second(run, 1);
+  run(0);
+  second.join();
+
+  EXPECT_EQ(judge(world, Ending::kClean), "");
+  EXPECT_EQ(world.client.received + world.server.received, 2 * kTotal);
+  EXPECT_GT(world.client.link.bytes_written + world.server.link.bytes_written, kTotal / 2);
+}
+
+}  // namespace
+}  // namespace ibwsd::test

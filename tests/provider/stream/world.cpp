@@ -1,0 +1,178 @@
+#include "tests/provider/stream/world.hpp"
+
+namespace ibwsd::test {
+
+namespace {
+
+using Kind = Step::Kind;
+
+bool awaits_delivery(const Thread& thread) {
+  return thread.next > 0 && thread.steps[thread.next - 1].kind == Kind::kFarewell;
+}
+
+}  // namespace
+
+void World::settle(std::initializer_list<Event> held) {
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (const Event event : kEvents) {
+      const bool is_held = std::find(held.begin(), held.end(), event) != held.end();
+      for (End* end : {&client, &server}) {
+        for (; !is_held && end->can(event); moved = true) {
+          end->run(event);
+        }
+      }
+    }
+  }
+}
+
+void World::pass_ticks(int count) {
+  for (settle(); count > 0; --count) {
+    client.tick();
+    server.tick();
+    settle();
+  }
+}
+
+void World::offload() {
+  client.stream->start_proof();
+  settle();
+}
+
+void World::wake_threads() {
+  for (Thread& thread : threads) {
+    if ((thread.sleeps_for & end_of(thread.role).wakes) != 0) {
+      thread.sleeps_for = 0;
+    }
+  }
+  client.wakes = server.wakes = 0;
+}
+
+bool World::can_step(const Thread& thread) {
+  if (thread.next == thread.steps.size() || thread.sleeps_for != 0) {
+    return false;
+  }
+  Stream* const stream = end_of(thread.role).stream;
+  const Kind kind = thread.steps[thread.next].kind;
+  if (stream != nullptr && awaits_delivery(thread)) {
+    return stream->delivered();
+  }
+  return stream == nullptr || kind != Kind::kSpill || !stream->has_link();
+}
+
+void World::find_moves(std::vector<Move>& moves) {
+  constexpr int kLongestSilence = 600;
+  moves.clear();
+  for (int ticks = 0; ticks < kLongestSilence; ++ticks) {
+    wake_threads();
+    for (Move move = 0; move < kEventMoves + threads.size(); ++move) {
+      if (move < kEventMoves ? end_of(move).can(kEvents[move / 2])
+                             : can_step(threads[move - kEventMoves])) {
+        moves.push_back(move);
+      }
+    }
+    if (!moves.empty()) {
+      return;
+    }
+    const bool client_ticked = client.tick();
+    if (!server.tick() && !client_ticked) {
+      break;
+    }
+  }
+  for (size_t i = 0; i < threads.size(); ++i) {
+    if (awaits_delivery(threads[i])) {
+      moves.push_back(static_cast<Move>(kEventMoves + i));
+    }
+  }
+}
+
+void World::make(Move move, size_t amount) {
+  if (move < kEventMoves) {
+    end_of(move).run(kEvents[move / 2], amount);
+  } else {
+    step(threads[move - kEventMoves], amount);
+  }
+}
+
+void World::step(Thread& thread, size_t amount) {
+  End& end = end_of(thread.role);
+  Step& now = thread.steps[thread.next++];
+  if (end.closed && now.kind != Kind::kCut && now.kind != Kind::kPause) {
+    return;
+  }
+  switch (now.kind) {
+    case Kind::kWrite:
+    case Kind::kRead: {
+      const size_t size = std::min(now.size, amount);
+      const bool reads = now.kind == Kind::kRead;
+      const IoResult done = reads ? end.read(size) : end.write(size);
+      now.size -= std::max<IoResult>(done, 0);
+      thread.next -= done == -EAGAIN || (done > 0 && now.size > 0) ? 1 : 0;
+      wake_threads();
+      if (done == -EAGAIN) {
+        thread.sleeps_for = (reads ? kReadable | POLLRDHUP : kWritable) | POLLERR | POLLHUP;
+      }
+      return;
+    }
+    case Kind::kShutDown:
+      return end.shut_down();
+    case Kind::kClose:
+      return end.close();
+    case Kind::kLeave:
+    case Kind::kRefill:
+      return end.leave(now.kind == Kind::kRefill);
+    case Kind::kSpill:
+      return end.spill();
+    case Kind::kFarewell:
+      return end.say_farewell();
+    case Kind::kTakeBack:
+      return end.take_back_farewell();
+    case Kind::kExit:
+      // What is not delivered in time is left to a relay, which closes the stream.
+      return end.stream == nullptr || end.stream->delivered() ? end.die() : end.close();
+    case Kind::kKill:
+      return end.die();
+    case Kind::kCut:
+      return end.link.cut();
+    case Kind::kPause:
+      while (now.size > 0 && end.tick()) {
+        --now.size;
+      }
+      now.size = 0;
+      return;
+  }
+}
+
+std::string World::name(Move move) const {
+  constexpr std::array kEventNames{"land", "poll", "ack", "transmit", "ready", "end", "fail"};
+  constexpr std::array kStepNames{"WRITE",  "READ",  "SHUTDOWN", "CLOSE", "LEAVE",
+                                  "REFILL", "SPILL", "FAREWELL", "EXIT",  "TAKE_BACK",
+                                  "KILL",   "CUT",   "PAUSE"};
+  if (move < kEventMoves) {
+    return std::string(move % 2 == 0 ? "c." : "s.") + kEventNames[move / 2];
+  }
+  const Thread& thread = threads[move - kEventMoves];
+  return std::string(thread.role == Role::kClient ? "c." : "s.") +
+         kStepNames[static_cast<size_t>(thread.steps[thread.next].kind)];
+}
+
+uint64_t World::digest() {
+  Digest digest;
+  client.describe(digest);
+  server.describe(digest);
+  for (const Thread& thread : threads) {
+    digest.add(thread.next, thread.sleeps_for);
+  }
+  return digest.value;
+}
+
+std::string World::find_hang() const {
+  for (size_t i = 0; i < threads.size(); ++i) {
+    if (threads[i].next < threads[i].steps.size()) {
+      return "hangs in " + name(static_cast<Move>(kEventMoves + i));
+    }
+  }
+  const auto lingers = [](const End& end) { return end.closed && end.stream != nullptr; };
+  return lingers(client) || lingers(server) ? "a closed stream is never released" : "";
+}
+
+}  // namespace ibwsd::test
