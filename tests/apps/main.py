@@ -1,4 +1,4 @@
-"""Runs each application in a network namespace and on a fabric of its own. See scripts/test-apps."""
+"""Gives each application a network namespace and a fabric of its own. See scripts/test-apps."""
 import argparse
 import os
 import subprocess

@@ -82,7 +82,7 @@ def socat(stage: Stage) -> None:
     patient = ("socat", "-t", 120)
     for port, (what, handler, offloaded) in enumerate((
             ("fork, with a program behind it", "EXEC:sha256sum", True),
-            ("fork, with the socket as the program's stdin", "EXEC:sha256sum,nofork", False)), PORT):
+            ("fork, with the socket as its stdin", "EXEC:sha256sum,nofork", False)), PORT):
         server = stage.serve(*patient, f"TCP-LISTEN:{port},bind={SERVER},fork", handler, port=port)
         with stage.measure(what, offloaded) as traffic:
             clients = [stage.start(*patient, f"OPEN:{sample.path},rdonly!!STDOUT",
