@@ -154,6 +154,7 @@ bool Lobby::answer(const Ends& ends, Waiting& waiting) {
 
   const ibwsd_reason obstacle = connection ? connection->obstacle() : IBWSD_REASON_NONE;
   if (Session* session = connection ? board_.session_of(*connection) : nullptr) {
+    session->contest();
     reject(*waiting.id, {session->carries() ? Cause::kStale : Cause::kDuplicate});
   } else if (!connection || connection->held_elsewhere()) {
     const auto claim = claims_.extract(ends);

@@ -118,12 +118,18 @@ rdma_conn_param Session::parameters(std::span<const std::byte> private_data) con
           .qp_num = link_->qp()->qp_num};
 }
 
+// Each token waits behind all that TCP has queued, which takes long on a slow or busy connection.
 void Session::await_proof() {
+  constexpr int kMostPeriods = 30;
   timer_.set(kProofTimeout, [this] {
     if (!established_) {
       end(IBWSD_REASON_SETUP_TIMED_OUT, "no RTU came");
-    } else if (!connection_->offloaded()) {
+    } else if (connection_->offloaded()) {
+      review();
+    } else if (contested_ || ++proof_periods_ == kMostPeriods) {
       connection_->leave(IBWSD_REASON_PROOF_FAILED);
+    } else {
+      await_proof();
     }
   });
 }

@@ -6,8 +6,8 @@
 
 namespace ibwsd {
 
-// From the REP to the end of the proof. It is longer than the client's wait for the REP, so that a
-// lost one is the client's to notice and to ask for again.
+// How long a link may stay unproven while another request wants its place. It is longer than the
+// client's wait for the REP, so that a lost one is the client's to notice and to ask for again.
 inline constexpr Duration kProofTimeout = 2 * kRequestTimeout;
 
 // One attempt to give a connection a link, and then that link's life: what both sides do alike.
@@ -22,6 +22,8 @@ class Session : public LinkOwner, public std::enable_shared_from_this<Session> {
   void review();
   void describe(ibwsd_info& info);
   bool carries() { return attached_ && connection_->offloaded(); }
+  // Another request has come for the connection, so one of the two may be false.
+  void contest() { contested_ = true; }
   void on_device_event(ibv_event_type type);
 
   void on_link_ended(bool fault, const std::string& detail) override;
@@ -64,6 +66,8 @@ class Session : public LinkOwner, public std::enable_shared_from_this<Session> {
   std::unique_ptr<Apm> apm_;
   uint8_t ack_timeout_ = 0;
   bool attached_ = false;
+  bool contested_ = false;
+  int proof_periods_ = 0;
 };
 
 }  // namespace ibwsd

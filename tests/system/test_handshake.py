@@ -1,5 +1,7 @@
 """From the REQ to the RTU, and the listeners that a REQ can reach."""
+import errno
 import os
+import socket
 
 from fabric_fixture import (FabricTest, await_fallback, await_offload, fabric, main, on_fabric,
                             ping_pong, total)
@@ -54,6 +56,21 @@ class Tests(FabricTest):
         fabric("cm hold rtu")
         client, server = self.pair("--strict")
         fabric("cm release rtu")
+        self.assert_on_rdma(client, server)
+
+    def test_proof_waits_for_a_slow_reader(self):
+        listener = self.start("b").listen()
+        fabric("cm hold req")
+        client, server = self.start("a").connect(), listener.accept()
+        with self.assert_errno(errno.EAGAIN):
+            client.send(1 << 30, 1 << 15, socket.MSG_DONTWAIT)
+        fabric("cm release req")
+        until(lambda: total("rtu"), "the RTU")
+        # Three lost requests are a clock that outlasts a contested proof's time.
+        fabric("cm drop req 3")
+        self.connect(client.program, listener)
+        server.receive(client.progress()[0])
+        await_offload(client, server)
         self.assert_on_rdma(client, server)
 
     def test_plain_server_is_the_reason(self):
