@@ -154,6 +154,8 @@ Requester::Outcome Requester::receiver_not_ready() {
       return {.status = IBV_WC_RNR_RETRY_EXC_ERR};
     }
     qp_.slot().counters.rnr_waits.add();
+    // An adapter raises the SRQ's limit event whether or not its program polls.
+    if (qp_.peer().slot().has_srq) qp_.peer().wake();
     progress_.next_rnr_retry = now + rnr_delay(qp_.peer().slot().min_rnr_timer);
   }
   return {Wait::kReceiverNotReady};
