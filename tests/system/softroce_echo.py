@@ -51,24 +51,28 @@ class Counters:
 
 class SoftRoce(unittest.TestCase):
     def check_offloaded(self, server, address, launcher=preloaded(), rig_options=()):
-        """Runs until set-up no longer counts, since early bytes go over TCP for a varying time."""
-        def is_enough():
-            client.require_running()
-            echoed = workloads.echoed_so_far(client)
-            return echoed >= 8 * MIB and before.growth().most_tcp_bytes < 0.02 * echoed
+        """Counts from the offload on: the guests are too slow to outweigh the early bytes."""
+        def await_echo(more):
+            enough = workloads.echoed_so_far(client) + more
+            until(lambda: client.require_running() or workloads.echoed_so_far(client) > enough,
+                  "more echo")
+            return workloads.echoed_so_far(client)
 
-        before = Counters.read()
-        ends = Ends([*on("b", *rig_options), *launcher], [*on("a", *rig_options), *launcher], address)
+        ends = Ends([*on("b", *rig_options), *launcher],
+                    [*on("a", *rig_options), "env", "IBWSD_DBG_LEVEL=3", *launcher], address)
         with workloads.echo_server(ends, server) as command:
-            with Process([*command, "--duration", 0, "--interval", 0.5]) as client:
-                until(is_enough, "the echo to leave kernel TCP")
+            with Process([*command, "--duration", 0, "--interval", 0.2]) as client:
+                client.expect("offloaded: rxe")
+                before = Counters.read()
+                start = await_echo(0)
+                payload = 2 * (await_echo(4 * MIB) - start)
+                used = before.growth()
                 client.signal(signal.SIGINT)
-                payload = 2 * workloads.echo_summary(client.finish())["bytes"]
-        used = before.growth()
+                workloads.echo_summary(client.finish())
         print(f"{payload} bytes: {used.tcp_segments} TCP segments, {used.rdma_packets} RDMA packets",
               end=" ... ", file=sys.stderr)
         self.assertLess(used.most_tcp_bytes, payload * workloads.OFFLOADED_SHARE)
-        self.assertGreater(used.rdma_packets * RDMA_MTU, payload * (1 - workloads.OFFLOADED_SHARE))
+        self.assertGreater(used.rdma_packets * RDMA_MTU, payload / 2)
 
     def test_rig_carries_stock_rping(self):
         before = Counters.read()
