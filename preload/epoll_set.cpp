@@ -1,9 +1,8 @@
 #include "preload/epoll_set.hpp"
 
-#include <sys/eventfd.h>
-
 #include "preload/kernel_pace.hpp"
 #include "preload/real.hpp"
+#include "provider/support/bell.hpp"
 
 namespace ibwsd {
 namespace {
@@ -180,12 +179,12 @@ void EpollSet::wake_one() {
 
 void EpollSet::ring() {
   if (!bell_) {
-    bell_ = PrivateFd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    bell_ = make_bell();
     epoll_event event{.events = EPOLLIN, .data = {.u64 = kTagMark | kBellTag}};
     real::epoll_ctl(fd_.load(), EPOLL_CTL_ADD, bell_.get(), &event);
   }
   if (!std::exchange(rung_, true)) {
-    eventfd_write(bell_.get(), 1);
+    ring_bell(bell_.get());
   }
 }
 
@@ -203,8 +202,7 @@ int EpollSet::translate(std::span<epoll_event> events) {
     events[kept++] = event;
   }
   if (rung_ && (kernel_waiters_ == 0 || engaged_ == 0) && !(exposed_ && ready_ > 0)) {
-    eventfd_t count = 0;
-    eventfd_read(bell_.get(), &count);
+    silence_bell(bell_.get());
     rung_ = false;
   }
   return kept;

@@ -23,6 +23,7 @@ int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duratio
   if (!Descriptors::concerns_us(fd) || is_null(events) || most <= 0) {
     return kernel(timeout);
   }
+  pthread_testcancel();
   Deadline deadline = timeout ? Deadline() : kNever;
   if (timeout > Duration::zero()) {
     deadline = Clock::now() + *timeout;

@@ -61,6 +61,7 @@ Buffers buffers_of(const iovec* parts, size_t count, int too_many) {
 template <typename Call>
 IoResult on_connection(int fd, Call call) {
   for (;;) {
+    pthread_testcancel();
     const uint32_t without_restart = this_thread_signals.without_restart;
     const IoResult result = enter(IoResult{-ENOMEM}, [&] {
       const Pin file = Descriptors::pin(fd);
@@ -82,6 +83,7 @@ ssize_t send_at_once(int fd, const void* data, size_t size, int flags) {
   if ((flags & kSendsOnlyByKernel) != 0 || is_null(data)) {
     return 0;
   }
+  pthread_testcancel();
   return enter(ssize_t{0}, [&] {
     Connection* connection = Descriptors::recent(fd);
     return connection != nullptr
@@ -94,6 +96,7 @@ ssize_t receive_at_once(int fd, void* data, size_t size, int flags) {
   if ((flags & ~MSG_NOSIGNAL) != 0 || is_null(data) || size == 0) {
     return 0;
   }
+  pthread_testcancel();
   const uint32_t without_restart = this_thread_signals.without_restart;
   const IoResult got = enter(IoResult{0}, [&] {
     Connection* connection = Descriptors::recent(fd);
@@ -306,7 +309,14 @@ IBWSD_HOOK int recvmmsg(int fd, mmsghdr* messages, unsigned count, int flags, ti
   const Deadline deadline = timeout != nullptr ? Clock::now() + to_duration(*timeout) : kNever;
   return each_message(
       fd, messages, count, [&] { return real::recvmmsg(fd, messages, count, flags, timeout); },
-      [&](msghdr& message, int index, bool& more) {
+      [&](msghdr& message, int index, bool& more) -> ssize_t {
+        // Linux reports a pending error first, even with bytes unread.
+        int error = 0;
+        socklen_t size = sizeof error;
+        if (index == 0 && (flags & MSG_ERRQUEUE) == 0 &&
+            getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &size) == 0 && error != 0) {
+          return with_errno(-error);
+        }
         const bool hurries = index > 0 && (flags & MSG_WAITFORONE) != 0;
         const ssize_t got =
             recvmsg(fd, &message, (flags & ~MSG_WAITFORONE) | (hurries ? MSG_DONTWAIT : 0));
@@ -383,6 +393,7 @@ IBWSD_HOOK ssize_t sendfile(int fd, int file, off_t* offset, size_t count) noexc
   if (!Descriptors::concerns_us(fd)) {
     return kernel();
   }
+  const NoCancellation as_in_libc;
   bool by_kernel = false;
   const IoResult result = on_connection(fd, [&](Connection& connection) {
     const auto sent = connection.send_by_kernel(kernel);

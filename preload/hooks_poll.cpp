@@ -24,6 +24,7 @@ Deadline deadline_after(const timespec* timeout) {
 // Runs `body`, which is empty if the kernel is to serve the call, under the call's signal mask.
 template <typename Body, typename Kernel>
 int wait_with_mask(const sigset_t* mask, Body body, Kernel kernel) {
+  pthread_testcancel();
   {
     const TemporaryMask temporary(mask);
     const auto result = enter(std::optional(-ENOMEM), [&]() -> std::optional<int> {
@@ -167,8 +168,9 @@ IBWSD_HOOK int poll(pollfd* entries, nfds_t count, int timeout_ms) {
 }
 
 IBWSD_HOOK int ppoll(pollfd* entries, nfds_t count, const timespec* timeout, const sigset_t* mask) {
+  // This is also how the library sleeps, and there a thread may be cancelled.
   return poll_entries(entries, count, timeout, mask,
-                      [&] { return real::ppoll(entries, count, timeout, mask); });
+                      [&] { return real::ppoll.get()(entries, count, timeout, mask); });
 }
 
 IBWSD_HOOK int __poll_chk(pollfd* entries, nfds_t count, int timeout_ms, size_t room) {

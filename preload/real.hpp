@@ -17,6 +17,9 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "provider/support/cancellation.hpp"
+#include "provider/support/thread_state.hpp"
+
 namespace ibwsd {
 
 // The definition of a libc function that comes after ours: the simulator's, or libc's own. It is
@@ -36,6 +39,10 @@ class Next {
   }
   template <typename... Arguments>
   auto operator()(Arguments... arguments) {
+    if (this_thread.inside) [[unlikely]] {
+      const NoCancellation own_call;
+      return get()(arguments...);
+    }
     return get()(arguments...);
   }
 

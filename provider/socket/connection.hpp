@@ -10,6 +10,7 @@
 #include "provider/socket/services.hpp"
 #include "provider/socket/share.hpp"
 #include "provider/socket/waiter.hpp"
+#include "provider/support/cancellation.hpp"
 #include "provider/support/endpoint.hpp"
 
 namespace ibwsd {
@@ -284,6 +285,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
 // Waits, uninterrupted by signals, for a state that the stream reaches by itself.
 template <typename Done>
 bool Connection::await(Lock& lock, Deadline deadline, Done done) {
+  const NoCancellation no_cancellation;
   Waiter& waiter = Waiter::current();
   ++awaited_;
   steady_ = false;

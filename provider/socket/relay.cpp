@@ -8,6 +8,7 @@
 #include <csignal>
 
 #include "provider/link/kernel_anchor.hpp"
+#include "provider/support/cancellation.hpp"
 #include "provider/support/endpoint.hpp"
 
 namespace ibwsd {
@@ -188,9 +189,13 @@ void close_all_but(int first, int second) {
 }  // namespace
 
 Result<PrivateFd> start_relay(Stream& stream, int anchor, bool for_program) {
+  const NoCancellation no_cancellation;
   Result<Pair> pair = for_program ? local_connection() : Pair{};
   if (!pair) {
     return pair.error();
+  }
+  if (for_program && stream.sender().finished()) {
+    shutdown(pair->program.get(), SHUT_WR);
   }
   const pid_t child = fork();
   if (child == 0) {

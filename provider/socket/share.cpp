@@ -2,7 +2,6 @@
 
 #include <linux/futex.h>
 #include <poll.h>
-#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -12,6 +11,7 @@
 #include <csignal>
 
 #include "provider/stream/ring.hpp"
+#include "provider/support/bell.hpp"
 #include "provider/support/private_fd.hpp"
 
 namespace ibwsd {
@@ -36,7 +36,7 @@ bool has_ended(pid_t process) {
 
 std::vector<Share> Share::create(size_t count) {
   if (family_bell < 0) {
-    family_bell = make_private(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    family_bell = make_bell().release();
   }
   const size_t records_size = (count * sizeof(Record) / 4096 + 1) * 4096;
   const size_t size = records_size + count * kSpillSize;
@@ -117,7 +117,7 @@ Share::Found Share::take_over() {
     }
     if (record_->word.compare_exchange_strong(word, word | kWanted)) {
       asked = true;
-      eventfd_write(family_bell, 1);
+      ring_bell(family_bell);
       // A killed owner wakes nobody.
       constexpr timespec kLookForOwner{0, 50'000'000};
       syscall(SYS_futex, &record_->word, FUTEX_WAIT, word | kWanted, &kLookForOwner, nullptr, 0);

@@ -1,9 +1,9 @@
 #include "provider/socket/waiter.hpp"
 
 #include <pthread.h>
-#include <sys/eventfd.h>
 
 #include "provider/link/progress.hpp"
+#include "provider/support/bell.hpp"
 #include "provider/support/settings.hpp"
 #include "provider/support/thread_state.hpp"
 
@@ -40,7 +40,7 @@ void Waiter::wake() {
   if (this == this_thread.waiter && state_.load(std::memory_order_relaxed) != State::kSleeping) {
     state_.store(State::kWoken, std::memory_order_relaxed);
   } else if (state_.exchange(State::kWoken) == State::kSleeping) {
-    eventfd_write(bell_.get(), 1);
+    ring_bell(bell_.get());
   }
 }
 
@@ -95,7 +95,7 @@ Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, Deadline d
 Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> queues,
                               Deadline deadline) {
   if (!bell_) {
-    bell_ = PrivateFd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    bell_ = make_bell();
   }
   all_.assign(descriptors.begin(), descriptors.end());
   all_.insert(all_.end(), queues.begin(), queues.end());
@@ -117,8 +117,7 @@ Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> q
   }
 
   if (all_.back().revents != 0) {
-    eventfd_t count = 0;
-    eventfd_read(bell_.get(), &count);
+    silence_bell(bell_.get());
   }
   std::copy_n(all_.begin(), descriptors.size(), descriptors.begin());
   std::copy_n(all_.begin() + std::ssize(descriptors), queues.size(), queues.begin());

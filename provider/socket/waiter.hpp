@@ -124,7 +124,8 @@ bool Waiter::spin_until(Done done) {
       spun_in_vain_ = false;
       return true;
     }
-    for (int pause = 0; polls > kClosePolls && pause < kLaterPauses; ++pause) {
+    for (int pause = 0; polls > kClosePolls && pause < kLaterPauses;
+         ++pause) {
       cpu_relax();
     }
   }

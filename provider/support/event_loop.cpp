@@ -2,11 +2,11 @@
 
 #include <pthread.h>
 #include <sys/epoll.h>
-#include <sys/eventfd.h>
 
 #include <csignal>
 #include <cstring>
 
+#include "provider/support/bell.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/thread_state.hpp"
 
@@ -65,7 +65,7 @@ void EventLoop::Timer::set(Duration delay, Task task) {
 
 Status EventLoop::open() {
   epoll_ = PrivateFd(epoll_create1(EPOLL_CLOEXEC));
-  doorbell_ = PrivateFd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  doorbell_ = make_bell();
   // Edge-triggered, so that the counter need never be read.
   epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.u64 = kDoorbell}};
   if (!epoll_ || !doorbell_ ||
@@ -102,7 +102,7 @@ void EventLoop::post(Task task) {
   const bool first = posted_.size() == 1;
   lock.unlock();
   if (first) {
-    eventfd_write(doorbell_.get(), 1);
+    ring_bell(doorbell_.get());
   }
 }
 

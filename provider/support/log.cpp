@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "provider/support/cancellation.hpp"
 #include "provider/support/private_fd.hpp"
 
 namespace ibwsd {
@@ -21,6 +22,7 @@ bool stderr_is_a_connection() {
 }  // namespace
 
 void log_always(Level level, std::string_view message) {
+  const NoCancellation no_cancellation;
   constexpr std::array kNames{"", "error", "warning", "info", "debug"};
   const std::string line =
       concat("ibwsd[", getpid(), "] ", kNames[static_cast<int>(level)], ": ", message, "\n");

@@ -10,6 +10,8 @@
 #include <bit>
 #include <cstdint>
 
+#include "provider/support/mutex.hpp"
+
 namespace ibwsd {
 namespace {
 
@@ -19,21 +21,42 @@ uint64_t bit_of(int fd) {
   return uint64_t{1} << (fd % 64);
 }
 
-// High, yet not so high that the kernel's descriptor table, which every fork copies, gets large.
-int preferred_floor() {
-  constexpr rlim_t kHighest = 4096;
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  return static_cast<int>(std::min(limit.rlim_cur - limit.rlim_cur / 4, kHighest));
+// Every fork copies the kernel's descriptor table, so it must not be made very long.
+constexpr rlim_t kHighestFloor = 4096;
+
+// A descriptor above the soft limit takes nothing from the program. The limit is raised for a
+// moment.
+int duplicate_above_limit(int fd, const rlimit& limit) {
+  const rlimit raised{limit.rlim_max, limit.rlim_max};
+  rlimit replaced{};
+  if (prlimit(0, RLIMIT_NOFILE, &raised, &replaced) != 0) {
+    return -1;
+  }
+  const int copy = fcntl(fd, F_DUPFD_CLOEXEC, static_cast<int>(limit.rlim_cur));
+  rlimit meanwhile{};
+  prlimit(0, RLIMIT_NOFILE, &replaced, &meanwhile);
+  if (meanwhile.rlim_cur != raised.rlim_cur) {
+    setrlimit(RLIMIT_NOFILE, &meanwhile);  // Another thread of the program's has just set it.
+  }
+  return copy;
 }
 
 int duplicate_high(int fd) {
-  for (int floor = preferred_floor(); floor > STDERR_FILENO; floor /= 2) {
-    if (const int copy = fcntl(fd, F_DUPFD_CLOEXEC, floor); copy >= 0) {
-      return copy;
-    }
+  static constinit Mutex limit_mutex;
+  static constinit std::atomic<pid_t> locked_in = 0;
+  if (locked_in.exchange(getpid()) != getpid()) {
+    limit_mutex.reset();  // In the child of fork, whoever held it is gone.
   }
-  return -1;
+  const Guard guard(limit_mutex);
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const bool room_above = limit.rlim_cur < limit.rlim_max && limit.rlim_cur <= kHighestFloor;
+  int copy = room_above ? duplicate_above_limit(fd, limit) : -1;
+  for (rlim_t floor = std::min(limit.rlim_cur - limit.rlim_cur / 4, kHighestFloor);
+       copy < 0 && floor > STDERR_FILENO; floor /= 2) {
+    copy = fcntl(fd, F_DUPFD_CLOEXEC, static_cast<int>(floor));
+  }
+  return copy;
 }
 
 int record(int fd) {

@@ -1,0 +1,163 @@
+"""Connections that outlive, or pass between, processes. Every case passes on plain Linux."""
+import errno, os, select, signal, socket, subprocess, sys, time
+from harness import *
+
+
+def echo_until_told(sock):
+    while (part := sock.recv(65536)) != b"!":
+        sock.sendall(part)
+
+
+def peer_in_child(then):
+    """A connection whose other end is in a child, which runs then(its socket) once it is warm."""
+    with listener() as server:
+        def child():
+            a = socket.create_connection(server.getsockname())
+            echo_until_told(a)
+            then(a)
+        pid = in_child(child)
+        b, _ = server.accept()
+        warm(b, b)
+    b.send(b"!")
+    return pid, b
+
+
+@case()
+def writer_returns_from_main():
+    pid, b = peer_in_child(lambda a: (a.sendall(b"e" * 500000), libc.exit(0)))
+    join(pid)
+    assert read_to_eof(b) == b"e" * 500000
+
+
+@case()
+def writer_execs():
+    pid, b = peer_in_child(lambda a: (a.sendall(b"e" * 500000), os.execv("/bin/true", ["true"])))
+    join(pid)
+    assert read_to_eof(b) == b"e" * 500000
+
+
+@case()
+def failed_exec_changes_nothing():
+    a, b = pair()
+    fails_with([errno.ENOENT], lambda: os.execv("/nonexistent", ["nothing"]))
+    return a, b
+
+
+@case()
+def exit_with_unread_data_resets():
+    pid, b = peer_in_child(lambda a: (a.send(b"?"), select.select([a], [], [])))
+    assert b.recv(1) == b"?"
+    b.send(b"never read")
+    join(pid)
+    fails_with([errno.ECONNRESET], lambda: b.recv(1))
+
+
+@case()
+def idle_peer_is_killed():
+    pid, b = peer_in_child(lambda a: (a.send(b"bye"), signal.pause()))
+    assert read_exactly(b, 3) == b"bye" and not select.select([b], [], [], 0.3)[0]
+    os.kill(pid, signal.SIGKILL)
+    assert b.recv(1) == b""
+
+
+@case()
+def stopped_reader_gets_all_after_the_writer_closed():
+    def read_later(a):
+        os.kill(os.getpid(), signal.SIGSTOP)
+        assert read_to_eof(a) == b"s" * 15000
+    pid, b = peer_in_child(read_later)
+    os.waitpid(pid, os.WUNTRACED)
+    for _ in range(3000):
+        b.send(b"sssss")
+        select.select([], [b], [])
+    b.close()
+    os.kill(pid, signal.SIGCONT)
+    join(pid)
+
+
+@case()
+def running_a_command_disturbs_nothing():
+    a, b = pair()
+    a.send(b"unread")
+    subprocess.run(["/bin/true"], check=True)
+    assert os.system("true") == 0 and read_exactly(b, 6) == b"unread"
+    return a, b
+
+
+@case()
+def forked_server_child_is_offloaded():
+    with listener() as server:
+        a = socket.create_connection(server.getsockname())
+        b, _ = server.accept()
+        warm(a, b)
+        pid = in_child(lambda: (a.close(), server.close(), echo_until_told(b)))
+        b.close()
+        warm(a, a)
+        a.send(b"!")
+        join(pid)
+        assert a.recv(1) == b""
+
+
+@case()
+def parent_exits_and_child_goes_on():
+    def daemonise(a):
+        a.send(b"?")
+        select.select([a], [], [])
+        if os.fork() == 0:
+            time.sleep(0.1)
+            echo_until_told(a)
+    pid, b = peer_in_child(daemonise)
+    assert b.recv(1) == b"?"
+    b.send(b"held")
+    join(pid)
+    assert read_exactly(b, 4) == b"held"
+    warm(b, b)
+    b.send(b"!")
+    assert b.recv(1) == b""
+
+
+@case(stays_offloaded=False)
+def holders_take_turns():
+    a, b = pair()
+    a.sendall(bytes(range(40)))
+    for turn in range(0, 40, 2):
+        assert b.recv(1) == bytes([turn])
+        join(in_child(lambda: b.send(b.recv(1))))
+    assert read_exactly(a, 20) == bytes(range(1, 40, 2))
+
+
+@case(stays_offloaded=False)
+def exec_after_the_peer_has_gone():
+    pid, b = peer_in_child(lambda a: a.sendall(b"g" * 300000))
+    join(pid)
+    with subprocess.Popen(["/bin/cat"], stdin=b, stdout=subprocess.PIPE, env={}) as cat:
+        b.close()
+        assert cat.stdout.read() == b"g" * 300000
+
+
+@case(stays_offloaded=False)
+def urgent_byte():
+    a, b = pair()
+    a.send(b"before")
+    a.send(b"!", socket.MSG_OOB)
+    assert select.select([], [], [b], 5)[2] == [b]
+    assert b.recv(1, socket.MSG_OOB) == b"!" and b.recv(10) == b"before"
+
+
+@case()
+def descriptor_numbers_stay_the_lowest_free():
+    a, b = pair()
+    taken = {a.fileno(), b.fileno()}
+    expected = [fd for fd in range(3, 20) if fd not in taken]
+    assert [os.dup(0) for _ in expected] == expected
+    return a, b
+
+
+@case()
+def no_thread_without_a_socket():
+    threads = subprocess.check_output([sys.executable, "-c",
+                                       "import os; print(len(os.listdir('/proc/self/task')))"])
+    assert threads == b"1\n"
+
+
+main()
