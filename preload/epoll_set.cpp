@@ -65,6 +65,9 @@ int EpollSet::control(int operation, int fd, const std::shared_ptr<Connection>& 
   Ref entry = found != entries_.end() ? found->second : nullptr;
   lock.unlock();
 
+  if (entry && inherited_) {
+    adopt(*entry);
+  }
   if (entry && operation == EPOLL_CTL_ADD) {
     return -EEXIST;
   }
@@ -388,17 +391,21 @@ void EpollSet::after_fork(bool in_child) {
 void EpollSet::adopt_after_fork() {
   inherited_ = false;
   for (const Ref& entry : all_entries()) {
-    entry->connection->claim();
-    entry->connection->with_engagement([&](bool engaged) {
-      const Guard guard(mutex_);
-      place(*entry, engaged);
-      // The parent may have taken it out of the kernel's set, which the two share, or put it back.
-      if (entry->listed) {
-        tell_kernel(engaged ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, *entry);
-      }
-      enqueue(*entry);
-    });
+    adopt(*entry);
   }
+}
+
+void EpollSet::adopt(Entry& entry) {
+  entry.connection->claim();
+  entry.connection->with_engagement([&](bool engaged) {
+    const Guard guard(mutex_);
+    place(entry, engaged);
+    // The parent may have taken it out of the kernel's set, which the two share, or put it back.
+    if (entry.listed) {
+      tell_kernel(engaged ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, entry);
+    }
+    enqueue(entry);
+  });
 }
 
 }  // namespace ibwsd

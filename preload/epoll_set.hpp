@@ -56,6 +56,7 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
 
   std::vector<Ref> all_entries();
   void adopt_after_fork();
+  void adopt(Entry& entry);
   int collect(std::span<epoll_event> events);
   int ask_kernel(std::span<epoll_event> events);
 

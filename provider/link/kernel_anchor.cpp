@@ -93,7 +93,7 @@ void KernelAnchor::reset() {
 }
 
 uint32_t KernelAnchor::events() {
-  pollfd entry{fd_, POLLIN | POLLRDNORM | POLLOUT | POLLWRNORM | POLLRDHUP, 0};
+  pollfd entry{fd_, POLLIN | POLLRDNORM | POLLPRI | POLLOUT | POLLWRNORM | POLLRDHUP, 0};
   while (poll(&entry, 1, 0) < 0 && errno == EINTR) {
   }
   return static_cast<uint16_t>(entry.revents);

@@ -57,6 +57,7 @@ class RdmaLink final : public Link {
   void add_counters(ibwsd_counters& counters) const;
 
   size_t first_ring_size() const override;
+  size_t inline_limit() const override { return inline_limit_; }
   std::unique_ptr<Block> allocate(size_t size, Use use) override;
   void retire(std::unique_ptr<Block> block) override;
   bool write(std::span<const std::byte> bytes, uint32_t key, RemoteRing ring, size_t position,

@@ -387,13 +387,13 @@ bool Connection::engage() {
 
 bool Connection::watch_anchor() {
   anchor_watch_.reset();
-  auto watch =
-      EventLoop::Watch::start(services_->loop(), anchor_.fd(),
-                              EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, [weak = weak_from_this()] {
-                                if (const auto self = weak.lock()) {
-                                  self->on_anchor_ready();
-                                }
-                              });
+  auto watch = EventLoop::Watch::start(services_->loop(), anchor_.fd(),
+                                       EPOLLIN | EPOLLPRI | EPOLLOUT | EPOLLRDHUP | EPOLLET,
+                                       [weak = weak_from_this()] {
+                                         if (const auto self = weak.lock()) {
+                                           self->on_anchor_ready();
+                                         }
+                                       });
   if (watch) {
     anchor_watch_ = std::move(*watch);
   }

@@ -42,6 +42,23 @@ Result<Pair> local_connection() {
   return Pair{PrivateFd(ends[0]), PrivateFd(ends[1])};
 }
 
+// The program's options go with its descriptor. On the anchor they would hold the relay up.
+void move_options(int anchor, int substitute) {
+  for (const auto& [level, name] :
+       {std::pair{SOL_SOCKET, SO_RCVLOWAT}, std::pair{SOL_SOCKET, SO_RCVTIMEO},
+        std::pair{SOL_SOCKET, SO_SNDTIMEO}, std::pair{SOL_SOCKET, SO_LINGER},
+        std::pair{int{IPPROTO_TCP}, TCP_NODELAY}}) {
+    std::array<std::byte, sizeof(timeval)> value{};
+    socklen_t size = value.size();
+    if (getsockopt(anchor, level, name, value.data(), &size) == 0) {
+      setsockopt(substitute, level, name, value.data(), size);
+    }
+  }
+  KernelAnchor(anchor).set_option(SOL_SOCKET, SO_RCVLOWAT, 1);
+  const linger off{};
+  setsockopt(anchor, SOL_SOCKET, SO_LINGER, &off, sizeof off);
+}
+
 class Relay {
  public:
   Relay(Stream& stream, int anchor, int local) : stream_(stream), anchor_(anchor), local_(local) {}
@@ -134,12 +151,23 @@ class Relay {
     const bool writes_stream = !outbound_.empty() || !stream_.sender().drained();
     const bool reads_local = !output_done_ && outbound_.empty();
     const auto entry = [](int fd, bool in, bool out) {
-      return pollfd{in || out ? fd : -1,
-                    static_cast<short>((in ? POLLIN : 0) | (out ? POLLOUT : 0)), 0};
+      return pollfd{fd, static_cast<short>((in ? POLLIN : 0) | (out ? POLLOUT : 0)), 0};
     };
     std::array entries{entry(anchor_, reads_stream, writes_stream),
                        entry(local_.fd(), reads_local, !inbound_.empty())};
+    // A side that nothing is wanted from is still watched for a reset, until it has hung up.
+    for (size_t side = 0; side < entries.size(); ++side) {
+      entries[side].fd = entries[side].events == 0 && hung_up_[side] ? -1 : entries[side].fd;
+    }
     poll(entries.data(), entries.size(), -1);
+    for (size_t side = 0; side < entries.size(); ++side) {
+      hung_up_[side] = hung_up_[side] || (entries[side].revents & POLLHUP) != 0;
+    }
+    if (input_done_ && (entries[0].revents & POLLERR) != 0) {
+      break_off(true);
+    } else if (output_done_ && (entries[1].revents & POLLERR) != 0) {
+      break_off(false);
+    }
   }
 
   Stream& stream_;
@@ -151,6 +179,7 @@ class Relay {
   bool input_done_ = false;
   bool output_done_ = false;
   bool broken_ = false;
+  std::array<bool, 2> hung_up_{};
 };
 
 void close_all_but(int first, int second) {
@@ -194,6 +223,7 @@ Result<PrivateFd> start_relay(Stream& stream, int anchor, bool for_program) {
   if (!pair) {
     return pair.error();
   }
+  move_options(anchor, pair->program.get());
   if (for_program && stream.sender().finished()) {
     shutdown(pair->program.get(), SHUT_WR);
   }

@@ -42,6 +42,8 @@ class Link {
   virtual ~Link() = default;
 
   virtual size_t first_ring_size() const = 0;
+  // A write of up to this size is copied at once, and so may come from any memory.
+  virtual size_t inline_limit() const { return 0; }
   // Null if there is no such memory.
   virtual std::unique_ptr<Block> allocate(size_t size, Use use) = 0;
   // Frees the block once no write reads from it any more.

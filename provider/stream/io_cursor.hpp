@@ -29,6 +29,9 @@ class IoCursor {
   size_t remaining() const { return remaining_; }
   bool discards() const { return at_ == nullptr && next_ == nullptr; }
 
+  // Empty unless all that remains lies in one piece.
+  std::span<const std::byte> contiguous() const { return {at_, left_ == remaining_ ? left_ : 0}; }
+
   void copy_to(std::span<std::byte> into) {
     walk(into.size(), [&](const std::byte* part, size_t done, size_t size) {
       std::memcpy(into.data() + done, part, size);

@@ -53,6 +53,7 @@ bool Proof::check() {
 
 void Proof::tick() {
   hold_ticks_ -= holds_sends() ? 1 : 0;
+  pace_ticks_ -= pace_ticks_ > 0 ? 1 : 0;
   if (receiver_.anchor_position() == position_at_tick_) {
     receiver_.dig_for_token();
   }

@@ -32,9 +32,15 @@ class Proof {
 
   // The anchor's length must stay as proposed, so the program's sends wait.
   bool holds_sends() const { return hold_ticks_ > 0; }
+  // A bulk sender waits too, for a while: each token is behind all that the kernel has buffered,
+  // and the link is about to be far faster.
+  bool paces_sends() const {
+    constexpr uint64_t kMostBytes = 256 << 10;
+    return pace_ticks_ > 0 && sender_.anchor_length() - length_at_start_ > kMostBytes;
+  }
   bool token_written() const { return state_ == State::kWritten; }
   bool peer_proven() const { return peer_proven_; }
-  bool needs_tick() const { return holds_sends() || receiver_.expecting(); }
+  bool needs_tick() const { return holds_sends() || pace_ticks_ > 0 || receiver_.expecting(); }
 
  private:
   enum class State : uint8_t { kIdle, kProposed, kWritten };
@@ -50,6 +56,8 @@ class Proof {
   uint64_t proposed_ = 0;
   int proposals_ = 0;
   int hold_ticks_ = 0;
+  int pace_ticks_ = 25;
+  uint64_t length_at_start_ = sender_.anchor_length();
   bool challenged_ = false;
   bool peer_proven_ = false;
   uint64_t position_at_tick_ = 0;

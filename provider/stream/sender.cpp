@@ -52,6 +52,7 @@ bool Sender::open(Link& link, const Control& ring) {
     return false;
   }
   link_ = &link;
+  inline_limit_ = link.inline_limit();
   remote_ = {ring.offset, ring.key};
   secret_ = ring.token;
   link.send({.type = Control::Type::kOpen, .key = ++epoch_, .offset = anchor_length_});

@@ -38,6 +38,17 @@ class Sender {
     written_ += size;
     return size;
   }
+  // Posts a small write from the program's own buffer, and copies it while it is on its way.
+  bool post_and_accept(IoCursor& from, Stamp stamp) {
+    const std::span<const std::byte> bytes = from.contiguous();
+    const size_t position = kept_.position(written_);
+    if (bytes.empty() || bytes.size() > std::min({inline_limit_, room(), capacity() - position}) ||
+        posted_ != written_ || !link_->write(bytes, 0, remote_, position, stamp)) {
+      return false;
+    }
+    posted_ += accept(from);
+    return true;
+  }
   // Gives the link what it will take of the accepted bytes. True if it took any.
   bool post(Stamp stamp) {
     const uint64_t before = posted_;
@@ -95,6 +106,7 @@ class Sender {
   Link* link_ = nullptr;
   Ring kept_;
   RemoteRing remote_;
+  size_t inline_limit_ = 0;
   uint64_t written_ = 0;   // Accepted from the program.
   uint64_t posted_ = 0;    // Given to the link.
   uint64_t consumed_ = 0;  // Read by the peer's program, as far as we know.

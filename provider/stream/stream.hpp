@@ -118,7 +118,9 @@ class Stream {
   void reset_with(int error);
   void tick_sender();
   bool doubts_token() const { return link_ == nullptr && receiver_.token_in_doubt(); }
-  bool holds_sends() const { return strict_ || briefly_held(); }
+  // As if the socket's buffer were full.
+  bool blocks_sends() const { return strict_ || (proof_ && proof_->paces_sends()); }
+  bool holds_sends() const { return blocks_sends() || briefly_held(); }
 
   Sender sender_;
   Receiver receiver_;

@@ -22,6 +22,12 @@ IoResult Stream::write(IoCursor& from, int flags, bool gather) {
 
 IoResult Stream::write_to_link(IoCursor& from, bool gather) {
   IoResult total = 0;
+  if (const size_t size = from.remaining();
+      !gather && sender_.post_and_accept(from, Stamp::of(receiver_.consumed()))) {
+    total = static_cast<IoResult>(size);
+    credit_sent_ = receiver_.consumed();
+    quiet_due_ = true;
+  }
   while (from.remaining() > 0 && sender_.room() > 0) {
     total += static_cast<IoResult>(sender_.accept(from));
     quiet_due_ = true;
@@ -102,6 +108,9 @@ uint32_t Stream::events(size_t low_water) {
   const bool output_shut = reset_ || sender_.finished();
 
   uint32_t events = (readable ? kReadable : 0) | (error_ != 0 ? POLLERR : 0);
+  if (!receiver_.on_link()) {
+    events |= anchor_.events() & POLLPRI;
+  }
   if (input_shut) {
     events |= kReadable | POLLRDHUP | (output_shut ? POLLHUP : 0);
   }
@@ -109,7 +118,7 @@ uint32_t Stream::events(size_t low_water) {
     events |= kWritable;
   } else if (sender_.on_link()) {
     events |= sender_.writable() ? kWritable : 0;
-  } else if (!strict_ && sender_.drained()) {
+  } else if (!blocks_sends() && sender_.drained()) {
     events |= anchor_.events() & (kWritable | POLLERR | POLLHUP);
   }
   return events;

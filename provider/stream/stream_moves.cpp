@@ -110,6 +110,12 @@ void Stream::on_data(size_t size, Stamp stamp) {
     return;
   }
   changes_ |= sender_.writable() && !was_writable ? kWritable : 0;
+  if (size > 0 && read_shut_ && sender_.finished() && !closed_ && sender_.on_link()) [[unlikely]] {
+    // The link may end before the record has left, so the anchor says it too.
+    send_ending(Type::kClose, true);
+    abort(ECONNRESET, IBWSD_REASON_CLOSING);
+    return;
+  }
   if (!receiver_.on_data(size, stamp.quiet)) [[unlikely]] {
     violated("data that the ring has no room for");
     return;
@@ -117,11 +123,6 @@ void Stream::on_data(size_t size, Stamp stamp) {
   if (size > 0) {
     changes_ |= kReadable;
     peer_farewell_.reset();
-    if (read_shut_ && sender_.finished() && !closed_ && sender_.on_link()) [[unlikely]] {
-      // The link may end before the record has left, so the anchor says it too.
-      send_ending(Type::kClose, true);
-      abort(ECONNRESET, IBWSD_REASON_CLOSING);
-    }
   }
 }
 
@@ -252,7 +253,8 @@ void Stream::on_peer_closed(const Control& close) {
   changes_ = kAnyEvent;
   receiver_.on_end(close.offset);
   proof_.reset();
-  if (close.flag || close.value < sender_.written()) {
+  // Once both directions have ended, Linux has nothing left to reset.
+  if ((close.flag || close.value < sender_.written()) && !(had_end && sender_.finished())) {
     // The link stays until the peer ends it, so that the peer gets its acknowledgement.
     reset_ = true;
     error_ = close.flag && !had_end ? ECONNRESET : EPIPE;
@@ -287,7 +289,8 @@ void Stream::follow_receiver() {
 }
 
 void Stream::drain_anchor() {
-  if (reset_ || peer_closed_) {
+  // A FIN must not precede the reset of an abortive close.
+  if (reset_ || peer_closed_ || (closed_ && closed_abortively_)) {
     return;
   }
   if (const int error = sender_.drain(); error != 0) {
@@ -342,8 +345,8 @@ void Stream::on_anchor_ready() {
   if (link_ != nullptr && receiver_.anchor_spoke()) {
     close_link();
   }
-  changes_ |=
-      (receiver_.on_ring() ? 0 : kReadable | POLLRDHUP) | (sender_.on_link() ? 0 : kWritable);
+  changes_ |= (receiver_.on_ring() ? 0 : kReadable | POLLRDHUP | POLLPRI) |
+              (sender_.on_link() ? 0 : kWritable);
   follow_receiver();
   drain_anchor();
 }
@@ -355,8 +358,10 @@ void Stream::tick() {
   }
   if (proof_) {
     const bool held = proof_->holds_sends();
+    const bool paced = proof_->paces_sends();
     proof_->tick();
-    changes_ |= held && !proof_->holds_sends() ? kWritable : 0;
+    changes_ |=
+        (held && !proof_->holds_sends()) || (paced && !proof_->paces_sends()) ? kWritable : 0;
     follow_receiver();
   }
   if (link_ticks_left_ > 0 && --link_ticks_left_ == 0) {

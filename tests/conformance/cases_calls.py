@@ -65,12 +65,11 @@ def write_after_the_peer_closed():
     assert events_of(a) == EVERY_EVENT and a.send(b"x") == 1
     await_event(a, select.POLLERR)
     assert a.recv(1) == b""
-    raised = []
-    signal.signal(signal.SIGPIPE, lambda *_: raised.append(True))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
     fails_with([errno.EPIPE], lambda: a.send(b"x", socket.MSG_NOSIGNAL))
-    assert not raised
+    assert not signal.sigpending()
     fails_with([errno.EPIPE], lambda: a.send(b"x"))
-    assert raised and events_of(a) == EVERY_EVENT | select.POLLHUP
+    assert signal.sigpending() == {signal.SIGPIPE} and events_of(a) == EVERY_EVENT | select.POLLHUP
 
 
 @case()
