@@ -54,6 +54,7 @@ Result<std::unique_ptr<CmId>> listen_for_requests(CmChannel& channel, const Door
       rdma.rdma_listen((*id)->get(), kUnreadRequests) != 0) {
     return system_error(concat("listening on RDMA port ", address.endpoint.text()).c_str(), errno);
   }
+  adopt_cm_context((*id)->get()->verbs);
   return id;
 }
 

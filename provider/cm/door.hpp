@@ -19,7 +19,7 @@ struct Claim {
 };
 
 // The RDMA listener that goes with a listening TCP address. An RDMA port has one listener, so one
-// of the processes that share the address holds it. Needs the control lock.
+// of the processes that share the address holds it. Service thread only.
 class Door {
  public:
   struct Handlers {

@@ -4,6 +4,7 @@
 
 #include "provider/cm/connector.hpp"
 #include "provider/cm/listener.hpp"
+#include "provider/support/log.hpp"
 
 namespace ibwsd {
 namespace {
@@ -97,13 +98,9 @@ Result<Engine*> Engine::start() {
   if (const Status opened = engine->loop_.open(); !opened) {
     return opened.error();
   }
-  auto channel = CmChannel::open(engine->loop_);
-  if (!channel) {
-    return Error{ENODEV, channel.error().message};
+  if (const Status opened = engine->channel_.open(); !opened) {
+    return Error{ENODEV, opened.error().message};
   }
-  engine->channel_ = std::move(*channel);
-  engine->board_.emplace(engine->loop_, *engine->channel_);
-  engine->lobby_.emplace(*engine->board_);
   if (const Status started = engine->services_.start(); !started) {
     return started.error();
   }
@@ -123,10 +120,33 @@ bool Engine::describe(Connection& connection, ibwsd_info& info) {
   Progress::poll();
   const Guard guard(engine->loop_.control());
   const bool known = connection.describe(info);
-  if (Session* session = engine->board_->session_of(connection)) {
+  if (Session* session = engine->board_.session_of(connection)) {
     session->describe(info);
   }
   return known;
+}
+
+void Engine::before_credentials_change() {
+  loop_.call([this] { lobby_.shut_doors(); });
+}
+
+void Engine::after_credentials_change() {
+  loop_.call([this] {
+    if (const Status opened = channel_.open(); !opened) {
+      log(Level::kWarning, Part::kSetup, opened.error().message);
+    }
+    lobby_.reopen_doors();
+  });
+}
+
+void Engine::open_devices() {
+  loop_.call([this] {
+    int count = 0;
+    const DeviceList list(rdma.ibv_get_device_list(&count));
+    for (const ibv_device* device : std::span(list.get(), list ? count : 0)) {
+      std::ignore = board_.adapter_named(device->name);
+    }
+  });
 }
 
 void Engine::before_fork() {
@@ -155,7 +175,7 @@ void Engine::after_fork_in_child() {
   }
   // Held open here, they would keep the parent's doors, queue pairs and closed sockets alive.
   for (int fd = next_private(0); fd >= 0; fd = next_private(fd + 1)) {
-    if (fd != Share::bell()) {
+    if (fd != Share::bell() && !belongs_to_cm_context(fd)) {
       forget_private(fd);
       close(fd);
     }

@@ -22,10 +22,16 @@ class Engine {
   static void after_fork_in_parent();
   static void after_fork_in_child();
 
+  // The kernel's connection manager serves a descriptor only under the credentials that opened it.
+  void before_credentials_change();
+  void after_credentials_change();
+  // Now, and not on first use: a driver may need a thread or a right that the process gives up.
+  void open_devices();
+
   EventLoop& loop() { return loop_; }
   Services& services() { return services_; }
-  Switchboard& board() { return *board_; }
-  Lobby& lobby() { return *lobby_; }
+  Switchboard& board() { return board_; }
+  Lobby& lobby() { return lobby_; }
 
  private:
   static Result<Engine*> start();
@@ -34,9 +40,9 @@ class Engine {
 
   EventLoop loop_;
   Services services_{loop_};
-  std::unique_ptr<CmChannel> channel_;
-  std::optional<Switchboard> board_;
-  std::optional<Lobby> lobby_;
+  CmChannel channel_{loop_};
+  Switchboard board_{loop_, channel_};
+  Lobby lobby_{board_};
 };
 
 }  // namespace ibwsd

@@ -35,16 +35,17 @@ bool Listener::hold_door() {
   }
   next_try_ = now + std::chrono::milliseconds(100);
 
-  const Guard guard((*engine)->loop().control());
-  if (holder_ != *engine) {
-    const Status opened = (*engine)->lobby().open_door(address_, backlog_);
-    if (!opened) {
-      log(Level::kDebug, Part::kSetup, opened.error().message);
-      return false;
+  (*engine)->loop().call([&] {
+    if (holder_ == *engine) {
+      return;
     }
-    holder_ = *engine;
-  }
-  return true;
+    if (const Status opened = (*engine)->lobby().open_door(address_, backlog_)) {
+      holder_ = *engine;
+    } else {
+      log(Level::kDebug, Part::kSetup, opened.error().message);
+    }
+  });
+  return holder_ == *engine;
 }
 
 }  // namespace ibwsd

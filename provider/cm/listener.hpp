@@ -17,7 +17,7 @@ class Listener {
 
   const DoorAddress& address() const { return address_; }
   // Whether this process holds the door. If not, it tries now and then to open it: its holder may
-  // have gone. Takes the control lock.
+  // have gone. Waits for the service thread.
   bool hold_door();
 
  private:

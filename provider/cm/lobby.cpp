@@ -14,17 +14,40 @@ constexpr int kLongestQueue = 4096;
 
 }  // namespace
 
+Result<std::unique_ptr<Door>> Lobby::make_door(const DoorAddress& address) {
+  return Door::open(board_.loop(), board_.channel(), address,
+                    {[this, at = address.endpoint](CmEvent& event) { on_request(at, event); },
+                     [this](const Claim& claim) { on_claim(claim); }});
+}
+
+void Lobby::shut_doors() {
+  for (const auto& [ends, waiting] : std::exchange(waiting_, {})) {
+    reject(*waiting.id, {Cause::kFull});
+  }
+  side_doors_.clear();
+  for (auto& [endpoint, held] : doors_) {
+    held.door.reset();
+  }
+}
+
+void Lobby::reopen_doors() {
+  for (auto& [endpoint, held] : doors_) {
+    if (auto door = make_door(held.address)) {
+      held.door = std::move(*door);
+    } else {
+      log(Level::kWarning, Part::kSetup, door.error().message);
+    }
+  }
+}
+
 Status Lobby::open_door(const DoorAddress& address, int backlog) {
   auto held = doors_.find(address.endpoint);
   if (held == doors_.end()) {
-    auto door =
-        Door::open(board_.loop(), board_.channel(), address,
-                   {[this, at = address.endpoint](CmEvent& event) { on_request(at, event); },
-                    [this](const Claim& claim) { on_claim(claim); }});
+    auto door = make_door(address);
     if (!door) {
       return door.error();
     }
-    held = doors_.emplace(address.endpoint, HeldDoor{std::move(*door)}).first;
+    held = doors_.emplace(address.endpoint, HeldDoor{std::move(*door), address}).first;
   }
   ++held->second.users;
   // The kernel queues one connection more than the backlog, and takes a negative one as the most.

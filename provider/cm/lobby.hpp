@@ -14,9 +14,12 @@ class Lobby {
  public:
   explicit Lobby(Switchboard& board) : board_(board) {}
 
-  // These need the control lock. Each successful open_door() is matched by a close_door().
+  // For the service thread. Each successful open_door() is matched by a close_door().
   Status open_door(const DoorAddress& address, int backlog);
   void close_door(const DoorAddress& address);
+  // Around a change of credentials. A door below port 1024 may then stay shut.
+  void shut_doors();
+  void reopen_doors();
   // Has the door's holder, another process, send the request for `ends` here.
   void claim(const DoorAddress& address, const Ends& ends);
 
@@ -27,6 +30,7 @@ class Lobby {
  private:
   struct HeldDoor {
     std::unique_ptr<Door> door;
+    DoorAddress address;
     int users = 0;
     int backlog = 0;
   };
@@ -37,6 +41,7 @@ class Lobby {
     std::unique_ptr<EventLoop::Timer> expiry;
   };
 
+  Result<std::unique_ptr<Door>> make_door(const DoorAddress& address);
   void on_request(const Endpoint& door, CmEvent& event);
   void on_claim(const Claim& claim);
   void fetch(const Ends& ends);

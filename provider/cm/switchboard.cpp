@@ -9,7 +9,10 @@ Result<Adapter*> Switchboard::adapter_of(const CmId& id) {
   if (id.get()->verbs == nullptr || id.get()->verbs->device->transport_type != IBV_TRANSPORT_IB) {
     return Error{ENODEV, "the device is neither InfiniBand nor RoCE"};
   }
-  const std::string name = id.get()->verbs->device->name;
+  return adapter_named(id.get()->verbs->device->name);
+}
+
+Result<Adapter*> Switchboard::adapter_named(const std::string& name) {
   if (const auto known = adapters_.find(name); known != adapters_.end()) {
     return &known->second;
   }

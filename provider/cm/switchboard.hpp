@@ -23,6 +23,7 @@ class Switchboard {
   PathResolver& resolver() { return resolver_; }
   // The device to which the identifier is bound, opened on first use.
   Result<Adapter*> adapter_of(const CmId& id);
+  Result<Adapter*> adapter_named(const std::string& name);
 
   void add(const Connection& connection, std::shared_ptr<Session> session);
   void remove(const Connection& connection);

@@ -60,28 +60,29 @@ std::string CmEvent::text() const {
   return status < 0 ? system_error(name, -status).message : concat(name, ", status ", status);
 }
 
-Result<std::unique_ptr<CmChannel>> CmChannel::open(EventLoop& loop) {
-  auto self = std::make_unique<CmChannel>();
-  self->channel_.reset(rdma.rdma_create_event_channel());
-  if (!self->channel_) {
+Status CmChannel::open() {
+  auto file = std::make_shared<CmFile>();
+  file->channel.reset(rdma.rdma_create_event_channel());
+  if (!file->channel) {
     return system_error("opening the RDMA connection manager", errno);
   }
-  self->descriptor_.adopt(self->channel_->fd);
-  auto watch = EventLoop::Watch::start(loop, self->channel_->fd, EPOLLIN,
-                                       [channel = self.get()] { channel->read_events(); });
+  file->descriptor.adopt(file->channel->fd);
+  auto watch =
+      EventLoop::Watch::start(loop_, file->channel->fd, EPOLLIN, [this] { read_events(); });
   if (!watch) {
     return watch.error();
   }
-  self->watch_ = std::move(*watch);
-  return self;
+  watch_ = std::move(*watch);
+  file_ = std::move(file);
+  return kOk;
 }
 
 Result<std::unique_ptr<CmId>> CmChannel::create_id(CmId::Handler handler) {
   rdma_cm_id* raw = nullptr;
-  if (rdma.rdma_create_id(channel_.get(), &raw, nullptr, RDMA_PS_TCP) != 0) {
+  if (rdma.rdma_create_id(file_->channel.get(), &raw, nullptr, RDMA_PS_TCP) != 0) {
     return system_error("rdma_create_id", errno);
   }
-  auto id = std::make_unique<CmId>(raw);
+  auto id = std::make_unique<CmId>(file_, raw);
   id->set_handler(std::move(handler));
   return id;
 }
@@ -91,7 +92,7 @@ void CmChannel::read_events() {
   constexpr int kMostAtOnce = 32;
   for (int count = 0; count < kMostAtOnce; ++count) {
     rdma_cm_event* raw = nullptr;
-    if (rdma.rdma_get_cm_event(channel_.get(), &raw) != 0) {
+    if (rdma.rdma_get_cm_event(file_->channel.get(), &raw) != 0) {
       if (errno == EACCES) {
         log(Level::kWarning, Part::kSetup,
             "the process changed its credentials, and the connection manager no longer serves it");
@@ -99,6 +100,7 @@ void CmChannel::read_events() {
       }
       return;
     }
+    adopt_cm_context(raw->id->verbs);
     const bool is_request = raw->event == RDMA_CM_EVENT_CONNECT_REQUEST;
     const auto* data = static_cast<const std::byte*>(raw->param.conn.private_data);
     CmEvent event{.type = raw->event, .status = raw->status};
@@ -108,7 +110,7 @@ void CmChannel::read_events() {
     const CmId::Handler handler =
         static_cast<CmId*>((is_request ? raw->listen_id : raw->id)->context)->handler_;
     if (is_request) {
-      event.request = std::make_unique<CmId>(raw->id);
+      event.request = std::make_unique<CmId>(file_, raw->id);
     }
     rdma.rdma_ack_cm_event(raw);
     if (handler) {

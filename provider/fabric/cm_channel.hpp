@@ -11,12 +11,20 @@ namespace ibwsd {
 
 struct CmEvent;
 
+// An open rdma_cm device. Closing it destroys its identifiers, so each of them keeps it open.
+struct CmFile {
+  RdmaHandle<rdma_event_channel, &RdmaApi::rdma_destroy_event_channel> channel;
+  AdoptedFd descriptor;
+};
+
 // An rdma_cm identifier, and who gets its events. A handler may destroy the identifier.
 class CmId {
  public:
   using Handler = std::function<void(CmEvent&)>;
 
-  explicit CmId(rdma_cm_id* id) : id_(id) { id->context = this; }
+  CmId(std::shared_ptr<CmFile> file, rdma_cm_id* id) : file_(std::move(file)), id_(id) {
+    id->context = this;
+  }
   CmId(const CmId&) = delete;
 
   rdma_cm_id* get() const { return id_.get(); }
@@ -30,6 +38,7 @@ class CmId {
  private:
   friend class CmChannel;
 
+  std::shared_ptr<CmFile> file_;
   RdmaHandle<rdma_cm_id, &RdmaApi::rdma_destroy_id> id_;
   Handler handler_;
 };
@@ -44,17 +53,21 @@ struct CmEvent {
   std::string text() const;
 };
 
-// The process's channel to the kernel's connection manager. Needs the control lock.
+// The process's channel to the kernel's connection manager. The kernel serves only a thread with
+// the credentials of the one that opened it, so after the start it is for the service thread alone.
 class CmChannel {
  public:
-  static Result<std::unique_ptr<CmChannel>> open(EventLoop& loop);
+  explicit CmChannel(EventLoop& loop) : loop_(loop) {}
+
+  // Call again after a change of credentials. Older identifiers then get no more events.
+  Status open();
   Result<std::unique_ptr<CmId>> create_id(CmId::Handler handler);
 
  private:
   void read_events();
 
-  RdmaHandle<rdma_event_channel, &RdmaApi::rdma_destroy_event_channel> channel_;
-  AdoptedFd descriptor_;
+  EventLoop& loop_;
+  std::shared_ptr<CmFile> file_;
   std::unique_ptr<EventLoop::Watch> watch_;
 };
 

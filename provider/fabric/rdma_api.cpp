@@ -3,11 +3,18 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 
+#include <algorithm>
+#include <array>
+
 #include "provider/support/log.hpp"
 #include "provider/support/private_fd.hpp"
 
 namespace ibwsd {
 namespace {
+
+constinit bool program_uses_cm = false;
+constinit std::array<int, 128> cm_descriptors{};
+constinit size_t cm_descriptor_count = 0;
 
 template <typename Function>
 bool find(void* library, const char* name, Function& function) {
@@ -25,6 +32,7 @@ Status load_functions() {
   if (loaded) {
     return kOk;
   }
+  program_uses_cm = dlopen("librdmacm.so.1", RTLD_NOW | RTLD_NOLOAD) != nullptr;
   void* verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
   void* cm = verbs != nullptr ? dlopen("librdmacm.so.1", RTLD_NOW | RTLD_LOCAL) : nullptr;
 #define IBWSD_IN_VERBS(name) &&find(verbs, #name, rdma.name)  // NOLINT(bugprone-macro-parentheses)
@@ -44,6 +52,20 @@ Status load_rdma() {
   int count = 0;
   const DeviceList devices(rdma.ibv_get_device_list(&count));
   return devices && count > 0 ? Status(kOk) : Error{ENODEV, "libibverbs lists none"};
+}
+
+void adopt_cm_context(ibv_context* context) {
+  if (program_uses_cm || context == nullptr || is_private(context->cmd_fd) ||
+      cm_descriptor_count == cm_descriptors.size()) {
+    return;
+  }
+  for (int* field : {&context->cmd_fd, &context->async_fd}) {
+    cm_descriptors[cm_descriptor_count++] = *field = make_private(*field);
+  }
+}
+
+bool belongs_to_cm_context(int fd) {
+  return std::find(cm_descriptors.begin(), cm_descriptors.end(), fd) != cm_descriptors.end();
 }
 
 AdoptedFd::~AdoptedFd() {

@@ -106,6 +106,17 @@ void EventLoop::post(Task task) {
   }
 }
 
+void EventLoop::call(const Task& task) {
+  // Shared, since the service thread may still be unlocking when this one has gone on.
+  const auto pending = std::make_shared<Mutex>();
+  pending->lock();
+  post([&task, pending] {
+    const Lock release(*pending, std::adopt_lock);
+    task();
+  });
+  pending->lock();
+}
+
 void EventLoop::post_after(Duration delay, Task task) {
   post([this, when = Clock::now() + delay, task = std::move(task)] {
     timers_.emplace(std::pair(when, ++last_timer_), task);

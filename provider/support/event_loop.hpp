@@ -61,6 +61,8 @@ class EventLoop {
   // For any thread.
   void post(Task task);
   void post_after(Duration delay, Task task);
+  // Runs the task there and waits for it. Not for the service thread, nor with any lock held.
+  void call(const Task& task);
   Mutex& control() { return control_; }
 
  private:

@@ -1,0 +1,86 @@
+// Calls by which a server gives up rights that the library needs.
+#include <grp.h>
+#include <sys/resource.h>
+
+#include "preload/descriptors.hpp"
+#include "preload/entry.hpp"
+#include "provider/cm/engine.hpp"
+
+IBWSD_NEXT(prlimit)
+
+namespace ibwsd {
+namespace {
+
+bool is_the_programs_call() {
+  return !this_thread.inside && Descriptors::any() && Descriptors::belong_to_this_process();
+}
+
+template <typename Call>
+int change_credentials(Call call) {
+  Engine* engine = is_the_programs_call() ? Engine::running() : nullptr;
+  if (engine == nullptr) {
+    return call();
+  }
+  enter([&] { engine->before_credentials_change(); });
+  const int result = call();
+  enter([&] { engine->after_credentials_change(); });
+  return result;
+}
+
+// HAProxy, for one, forbids itself new threads before its first connection.
+void before_limiting(int resource) {
+  if (resource != RLIMIT_NPROC || !is_the_programs_call()) {
+    return;
+  }
+  enter([] {
+    const std::vector<Pin> files = Descriptors::pin_all();
+    const auto may_offload = [](const Pin& file) { return file->listener || file.unsettled(); };
+    if (std::any_of(files.begin(), files.end(), may_offload)) {
+      if (const auto engine = Engine::get()) {
+        (*engine)->open_devices();
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace ibwsd
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define IBWSD_CHANGES_CREDENTIALS(name, parameters, ...)                              \
+  IBWSD_NEXT(name)                                                                    \
+  IBWSD_HOOK int name parameters {                                                    \
+    return ibwsd::change_credentials([&] { return ibwsd::real::name(__VA_ARGS__); }); \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+IBWSD_CHANGES_CREDENTIALS(setuid, (uid_t id) noexcept, id)
+IBWSD_CHANGES_CREDENTIALS(seteuid, (uid_t id) noexcept, id)
+IBWSD_CHANGES_CREDENTIALS(setreuid, (uid_t real, uid_t effective) noexcept, real, effective)
+IBWSD_CHANGES_CREDENTIALS(setresuid, (uid_t real, uid_t effective, uid_t saved) noexcept, real,
+                          effective, saved)
+IBWSD_CHANGES_CREDENTIALS(setgid, (gid_t id) noexcept, id)
+IBWSD_CHANGES_CREDENTIALS(setegid, (gid_t id) noexcept, id)
+IBWSD_CHANGES_CREDENTIALS(setregid, (gid_t real, gid_t effective) noexcept, real, effective)
+IBWSD_CHANGES_CREDENTIALS(setresgid, (gid_t real, gid_t effective, gid_t saved) noexcept, real,
+                          effective, saved)
+IBWSD_CHANGES_CREDENTIALS(setgroups, (size_t count, const gid_t* groups) noexcept, count, groups)
+IBWSD_CHANGES_CREDENTIALS(initgroups, (const char* user, gid_t group), user, group)
+
+IBWSD_HOOK int prlimit(pid_t process, __rlimit_resource resource, const rlimit* wanted,
+                       rlimit* before) noexcept {
+  if (wanted != nullptr) {
+    ibwsd::before_limiting(resource);
+  }
+  return ibwsd::real::prlimit(process, resource, wanted, before);
+}
+
+IBWSD_HOOK int setrlimit(__rlimit_resource_t resource, const rlimit* wanted) noexcept {
+  return prlimit(0, static_cast<__rlimit_resource>(resource), wanted, nullptr);
+}
+
+static_assert(sizeof(rlimit) == sizeof(rlimit64));
+
+IBWSD_HOOK int setrlimit64(__rlimit_resource_t resource, const rlimit64* wanted) noexcept {
+  return setrlimit(resource, reinterpret_cast<const rlimit*>(wanted));
+}
