@@ -88,14 +88,12 @@ RdmaLink* CompletionQueue::find(uint32_t qp_number) {
   return last_found_.second;
 }
 
-size_t CompletionQueue::take_batch() {
-  std::array<ibv_wc, kBatch> batch;
-  const int count = ibv_poll_cq(cq(), kBatch, batch.data());
-  for (int i = 0; i < count;) {
+void CompletionQueue::deliver(std::span<const ibv_wc> batch) {
+  for (size_t i = 0; i < batch.size();) {
     const uint32_t qp_number = batch[i].qp_num;
     RdmaLink* link = find(qp_number);
     const RdmaLink::Delivery delivery(link);
-    for (; i < count && batch[i].qp_num == qp_number; ++i) {
+    for (; i < batch.size() && batch[i].qp_num == qp_number; ++i) {
       const ibv_wc& completion = batch[i];
       if ((completion.wr_id & kReceiveBit) == 0) {
         delivery.sent(completion);
@@ -106,11 +104,6 @@ size_t CompletionQueue::take_batch() {
       spent_.push_back(buffer);
     }
   }
-  // Preferably while nothing waits for this thread.
-  if (spent_.size() >= (count == 0 ? kRepostBatch : 4 * kRepostBatch)) [[unlikely]] {
-    repost();
-  }
-  return std::max(count, 0);
 }
 
 void CompletionQueue::repost() {

@@ -54,7 +54,18 @@ class CompletionQueue {
   CompletionQueue(const Device& device, const std::atomic<int>& interest)
       : device_(device), interest_(interest) {}
   Status open(EventLoop& loop, MemoryPool& memory);
-  size_t take_batch();
+  size_t take_batch() {
+    const int count = ibv_poll_cq(cq(), kBatch, batch_.data());
+    if (count > 0) {
+      deliver(std::span(batch_).first(count));
+    }
+    // Preferably while nothing waits for this thread.
+    if (spent_.size() >= (count == 0 ? kRepostBatch : 4 * kRepostBatch)) [[unlikely]] {
+      repost();
+    }
+    return std::max(count, 0);
+  }
+  void deliver(std::span<const ibv_wc> batch);
   RdmaLink* find(uint32_t qp_number);
   void repost();
   void ask_for_low_event();
@@ -71,6 +82,7 @@ class CompletionQueue {
   Armed armed_ = Armed::kNo;
   std::unordered_map<uint32_t, RdmaLink*> links_;
   std::pair<uint32_t, RdmaLink*> last_found_{};
+  std::array<ibv_wc, kBatch> batch_{};
   std::vector<uint16_t> spent_;  // Receive buffers that wait to be posted again.
 };
 

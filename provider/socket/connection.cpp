@@ -433,7 +433,7 @@ void Connection::disengage() {
   }
 }
 
-void Connection::follow_stream_closely() {
+[[gnu::noinline]] void Connection::follow_stream_closely() {
   if (const char* violation = stream_->take_violation()) {
     log(Level::kError, Part::kLink, label_locked(), ": the RDMA peer sent ", violation);
   }

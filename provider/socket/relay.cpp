@@ -224,7 +224,7 @@ Result<PrivateFd> start_relay(Stream& stream, int anchor, bool for_program) {
     return pair.error();
   }
   move_options(anchor, pair->program.get());
-  if (for_program && stream.sender().finished()) {
+  if (for_program && (stream.sender().finished() || (stream.events(1) & POLLHUP) != 0)) {
     shutdown(pair->program.get(), SHUT_WR);
   }
   const pid_t child = fork();

@@ -109,10 +109,12 @@ class Waiter final : public Watcher {
 
 template <typename Done>
 bool Waiter::spin_until(Done done) {
-  // The first polls follow each other closely. Later ones are spread out, so that together they
-  // outlast a sleeping peer's wake-up; otherwise two ends that once slept would go on sleeping.
-  constexpr int kClosePolls = 128;
-  constexpr int kLaterPauses = 6;
+  // The first polls follow each other at once, for longer than a round trip. Later ones are spread
+  // out more and more, so that together they outlast a sleeping peer's wake-up; otherwise two ends
+  // that once slept would go on sleeping.
+  constexpr int kClosePolls = 320;
+  constexpr int kPollsPerPause = 6;
+  constexpr int kMostPauses = 32;
   spun_in_vain_ = true;
   if (settings().poll == 0 || !policy_.should_spin()) {
     return false;
@@ -124,8 +126,8 @@ bool Waiter::spin_until(Done done) {
       spun_in_vain_ = false;
       return true;
     }
-    for (int pause = 0; polls > kClosePolls && pause < kLaterPauses;
-         ++pause) {
+    for (int pauses = std::min((polls - kClosePolls) / kPollsPerPause, kMostPauses); pauses > 0;
+         --pauses) {
       cpu_relax();
     }
   }

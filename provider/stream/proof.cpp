@@ -17,6 +17,11 @@ bool Proof::on_propose(const Control& propose) {
   if (peer_proven_ || (role_ == Role::kClient && !token_written())) {
     return false;
   }
+  // An expectation outlives the link, so one that no send buffer could reach must not be taken on.
+  constexpr uint64_t kFarthest = uint64_t{1} << 30;
+  if (propose.offset > receiver_.anchor_position() + kFarthest) {
+    return false;
+  }
   if (role_ == Role::kServer) {
     secrets_.peer_challenge = propose.token;
   }

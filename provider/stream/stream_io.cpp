@@ -52,7 +52,7 @@ IoResult Stream::write_elsewhere(IoCursor& from, int flags) {
     return -EPIPE;
   }
   const size_t size = from.remaining();
-  if (size == 0) {
+  if (size == 0 && (peer_closed_ || holds_sends() || !sender_.drained())) {
     return 0;
   }
   if (peer_closed_) {
