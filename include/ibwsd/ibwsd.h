@@ -1,8 +1,7 @@
 /* What carries a TCP socket, on which path, and, if that is the kernel, why.
  *
- * The functions live in libibwsd-preload.so, which owns the program's sockets. A program that may
- * also run without it looks them up with dlsym(RTLD_DEFAULT, "ibwsd_query"). docs/api.md has an
- * example. Enumerators keep their values, and structures grow only at the end.
+ * Link with -libwsd. The answers come from libibwsd-preload.so, which owns the program's sockets.
+ * docs/api.md has an example. Enumerators keep their values, and structures grow only at the end.
  */
 #ifndef IBWSD_IBWSD_H
 #define IBWSD_IBWSD_H

@@ -100,8 +100,13 @@ class Tests(FabricTest):
     def test_proposal_of_the_next_byte(self):
         self.check_offloads_after_proposal(0)
 
-    def test_proposal_of_a_byte_far_ahead(self):
-        self.check_offloads_after_proposal(1 << 40)
+    def test_proposal_beyond_any_send_buffer_is_refused(self):
+        client, server = self.quiet_pair()
+        impostor = self.impostor([client.port()], f"propose:{1 << 40}")
+        impostor.finish()
+        self.assertNotRegex(impostor.output, EXPECTING)
+        self.assert_got_nothing(impostor)
+        self.assert_offloads(client, server)
 
     def test_broken_link_does_not_fail_a_strict_server(self):
         listener = self.start("b", "--strict", QP_RETRY=0).listen()
