@@ -118,7 +118,7 @@ ssize_t finish_send(IoResult result, int flags) {
 }
 
 template <typename Kernel>
-ssize_t send_buffers(int fd, Buffers buffers, int flags, Kernel kernel) {
+[[gnu::noinline]] ssize_t send_buffers(int fd, Buffers buffers, int flags, Kernel kernel) {
   if ((flags & kSendsOnlyByKernel) != 0) [[unlikely]] {
     lose_sight_of(fd);
   }
@@ -139,7 +139,8 @@ ssize_t send_bytes(int fd, const void* data, size_t size, int flags, Kernel kern
 
 // `ours` runs if the library served the call, to fill in what the kernel would.
 template <typename Kernel, typename Ours>
-ssize_t receive_buffers(int fd, Buffers buffers, int flags, Kernel kernel, Ours ours) {
+[[gnu::noinline]] ssize_t receive_buffers(int fd, Buffers buffers, int flags, Kernel kernel,
+                                          Ours ours) {
   if ((flags & kReadsNoStream) != 0) [[unlikely]] {
     return kernel();
   }
@@ -271,11 +272,11 @@ IBWSD_HOOK ssize_t preadv2(int fd, const iovec* parts, int count, off_t offset, 
 
 IBWSD_HOOK ssize_t recvfrom(int fd, void* data, size_t size, int flags, sockaddr* address,
                             socklen_t* address_size) {
-  const auto kernel = [&] { return real::recvfrom(fd, data, size, flags, address, address_size); };
+  const auto kernel = [=] { return real::recvfrom(fd, data, size, flags, address, address_size); };
   if (!Descriptors::concerns_us(fd)) {
     return kernel();
   }
-  const auto give_no_address = [&] {
+  const auto give_no_address = [=] {
     if (address != nullptr && address_size != nullptr) {
       *address_size = 0;
     }
@@ -352,7 +353,7 @@ IBWSD_HOOK ssize_t pwritev2(int fd, const iovec* parts, int count, off_t offset,
 // A connected TCP socket ignores the address.
 IBWSD_HOOK ssize_t sendto(int fd, const void* data, size_t size, int flags, const sockaddr* address,
                           socklen_t address_size) {
-  const auto kernel = [&] {
+  const auto kernel = [=] {
     return KernelPace::touch(), real::sendto(fd, data, size, flags, address, address_size);
   };
   return Descriptors::concerns_us(fd) ? send_bytes(fd, data, size, flags, kernel) : kernel();

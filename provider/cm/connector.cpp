@@ -41,11 +41,16 @@ void Connector::resolve_address() {
     return;
   }
   id_ = std::move(*id);
-  // The source is named, since the peer takes set-up only from the TCP connection's address.
-  sockaddr_storage source = ends_.local.with_port(0).to_sockaddr();
-  sockaddr_storage destination = ends_.peer.with_port(rdma_port_).to_sockaddr();
-  if (rdma.rdma_resolve_addr(id_->get(), as_sockaddr(source), as_sockaddr(destination),
-                             kResolveTimeoutMs) != 0) {
+  const auto resolve_from = [&](const Endpoint& local) {
+    sockaddr_storage source = local.to_sockaddr();
+    sockaddr_storage destination = ends_.peer.with_port(rdma_port_).to_sockaddr();
+    return rdma.rdma_resolve_addr(id_->get(), as_sockaddr(source), as_sockaddr(destination),
+                                  kResolveTimeoutMs) == 0;
+  };
+  // The source is named, since the peer takes set-up only from the TCP connection's address. Its
+  // port is the TCP one if that is free: a random one might later be a listener's, and shut its
+  // door.
+  if (!resolve_from(ends_.local) && !resolve_from(ends_.local.with_port(0))) {
     end(IBWSD_REASON_NO_ROUTE, system_error("rdma_resolve_addr", errno).message);
   }
 }

@@ -190,6 +190,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   void remove_watcher(Watcher& watcher);
   void notify(uint32_t events);
 
+  bool expects_more() const { return !stream_->receiver().has_end() && !stream_->shut(); }
   void follow_stream() {
     if (const uint32_t changes = stream_->take_changes()) {
       notify(changes);
@@ -198,9 +199,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
     if (!ticking_ || !steady_ || !stream_->offloaded()) [[unlikely]] {
       follow_stream_closely();
     }
-    reader_waits_.store(steady_ && simple_reads_ && stream_->receiver().on_ring() &&
-                            stream_->receiver().unread_in_ring() == 0 &&
-                            !stream_->receiver().has_end() && !stream_->shut(),
+    reader_waits_.store(steady_ && stream_->receiver().unread_in_ring() == 0 && simple_reads_ &&
+                            stream_->receiver().on_ring() && expects_more(),
                         std::memory_order_relaxed);
   }
   void follow_stream_closely();

@@ -83,7 +83,13 @@ IoResult Connection::receive_at_once(std::span<std::byte> bytes) {
     return 0;
   }
   IoCursor into(bytes);
-  return try_receive(into, false);
+  if (!stream_->read_quietly(into)) {
+    return try_receive(into, false);
+  }
+  const size_t unread = stream_->receiver().unread_in_ring();
+  unread_hint_.store(unread, std::memory_order_relaxed);
+  reader_waits_.store(unread == 0 && expects_more(), std::memory_order_relaxed);
+  return static_cast<IoResult>(bytes.size() - into.remaining());
 }
 
 // A poll takes completions and credit, and right after a write it costs the message no time.

@@ -34,6 +34,14 @@ class Stream {
   // The program's calls. With `gather`, bytes for the link wait for flush() or a later write.
   IoResult write(IoCursor& from, int flags, bool gather);
   IoResult read(IoCursor& into, bool peek);
+  // Reads from a ring that has bytes, unless that could make credit due. Nothing else changes.
+  bool read_quietly(IoCursor& into) {
+    if (receiver_.received() - credit_sent_ >= receiver_.capacity() / 4) {
+      return false;
+    }
+    receiver_.read(into);
+    return true;
+  }
   size_t available(size_t enough) { return receiver_.available(enough); }
   uint32_t events(size_t low_water);
   int shut_down(int how);

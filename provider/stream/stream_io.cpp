@@ -233,8 +233,9 @@ void Stream::tick_sender() {
   stalled_ticks_ = stalled ? stalled_ticks_ + 1 : 0;
   if (stalled_ticks_ == 1 && !sender_.growing() && !growth_refused_) {
     growth_refused_ = !sender_.ask_for_room(false);
-  } else if (stalled_ticks_ == kTicksBeforeUrgent && !sender_.ask_for_room(true)) {
-    // The program may rely on the room that the kernel would give it.
+  } else if (stalled_ticks_ == kTicksBeforeUrgent && sender_.capacity() < kFreelyGrownRing &&
+             !sender_.ask_for_room(true)) {
+    // The program may rely on that much room, which the kernel would give it.
     leave(IBWSD_REASON_NO_RESOURCES, false);
   }
 }
