@@ -6,8 +6,6 @@
 #include "preload/entry.hpp"
 #include "provider/cm/engine.hpp"
 
-IBWSD_NEXT(prlimit)
-
 namespace ibwsd {
 namespace {
 
@@ -28,8 +26,8 @@ int change_credentials(Call call) {
 }
 
 // HAProxy, for one, forbids itself new threads before its first connection.
-void before_limiting(int resource) {
-  if (resource != RLIMIT_NPROC || !is_the_programs_call()) {
+[[gnu::noinline]] void before_limiting_threads() {
+  if (!is_the_programs_call()) {
     return;
   }
   enter([] {
@@ -67,20 +65,16 @@ IBWSD_CHANGES_CREDENTIALS(setresgid, (gid_t real, gid_t effective, gid_t saved) 
 IBWSD_CHANGES_CREDENTIALS(setgroups, (size_t count, const gid_t* groups) noexcept, count, groups)
 IBWSD_CHANGES_CREDENTIALS(initgroups, (const char* user, gid_t group), user, group)
 
-IBWSD_HOOK int prlimit(pid_t process, __rlimit_resource resource, const rlimit* wanted,
-                       rlimit* before) noexcept {
-  if (wanted != nullptr) {
-    ibwsd::before_limiting(resource);
+// A sanitizer's start-up calls this before its own checks can run, so it touches no memory.
+IBWSD_HOOK int setrlimit64(__rlimit_resource_t resource, const rlimit64* wanted) noexcept {
+  if (resource == RLIMIT_NPROC) {
+    ibwsd::before_limiting_threads();
   }
-  return ibwsd::real::prlimit(process, resource, wanted, before);
-}
-
-IBWSD_HOOK int setrlimit(__rlimit_resource_t resource, const rlimit* wanted) noexcept {
-  return prlimit(0, static_cast<__rlimit_resource>(resource), wanted, nullptr);
+  return prlimit64(0, static_cast<__rlimit_resource>(resource), wanted, nullptr);
 }
 
 static_assert(sizeof(rlimit) == sizeof(rlimit64));
 
-IBWSD_HOOK int setrlimit64(__rlimit_resource_t resource, const rlimit64* wanted) noexcept {
-  return setrlimit(resource, reinterpret_cast<const rlimit*>(wanted));
+IBWSD_HOOK int setrlimit(__rlimit_resource_t resource, const rlimit* wanted) noexcept {
+  return setrlimit64(resource, reinterpret_cast<const rlimit64*>(wanted));
 }
