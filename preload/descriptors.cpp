@@ -50,7 +50,7 @@ std::vector<int> Descriptors::descriptors_of(const OpenFile& file) {
 
 void Descriptors::enter_slot(int fd, OpenFile& file) {
   file.descriptors.push_back(fd);
-  slots_[fd] = &file;
+  slot(fd) = &file;
   end_ = std::max(end_.load(), fd + 1);
 }
 
@@ -100,7 +100,7 @@ void Descriptors::remove(int fd) {
     return;
   }
   Lock lock(table_mutex);
-  OpenFile* file = slots_[fd].exchange(nullptr);
+  OpenFile* file = slot(fd).exchange(nullptr);
   if (file == nullptr) {
     return;
   }

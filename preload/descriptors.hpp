@@ -60,7 +60,7 @@ class Descriptors {
       uint32_t pins = file->pins.load(std::memory_order_relaxed);
       if (pins != 0 && file->pins.compare_exchange_weak(pins, pins + 1)) {
         Pin pin(file);
-        if (slots_[fd].load() == file) [[likely]] {
+        if (slot(fd).load() == file) [[likely]] {
           return pin;
         }
       }
@@ -93,8 +93,9 @@ class Descriptors {
  private:
   friend class Pin;
 
+  static std::atomic_ref<OpenFile*> slot(int fd) { return std::atomic_ref(slots_[fd]); }
   static OpenFile* peek(int fd) {
-    return static_cast<unsigned>(fd) < kMaxDescriptors ? slots_[fd].load(std::memory_order_acquire)
+    return static_cast<unsigned>(fd) < kMaxDescriptors ? slot(fd).load(std::memory_order_acquire)
                                                        : nullptr;
   }
   static std::vector<OpenFile*> list_files();
@@ -102,7 +103,7 @@ class Descriptors {
   static void drop_stale(int fd);
   static void finish(OpenFile& file);
 
-  static inline constinit std::array<std::atomic<OpenFile*>, kMaxDescriptors> slots_{};
+  static inline constinit std::array<OpenFile*, kMaxDescriptors> slots_{};
   static inline constinit std::atomic<int> end_ = 0;
 };
 
