@@ -73,12 +73,12 @@ std::shared_ptr<Listener> listener_at(int fd) {
 }
 
 void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblocking) {
-  std::shared_ptr<Listener> listener = listener_at(listening);
+  const std::shared_ptr<Listener> listener = listener_at(listening);
   if (!listener) {
     return;
   }
   if (const Pin file = track_socket(fd, nonblocking)) {
-    file->connection->on_accept(peer, std::move(listener));
+    file->connection->on_accept(peer, listener);
     settle_if_unseen(fd, file);
   }
 }

@@ -75,7 +75,7 @@ void Connection::on_listen() {
   settle(IBWSD_REASON_NO_REQUEST);
 }
 
-void Connection::on_accept(const Endpoint& peer, std::shared_ptr<Listener> listener) {
+void Connection::on_accept(const Endpoint& peer, const std::shared_ptr<Listener>& listener) {
   Lock lock(mutex_);
   role_ = Role::kServer;
   stage_ = Stage::kYoung;

@@ -101,7 +101,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   // Call when the kernel's connect has succeeded or begun. Returns 0 or the errno for the program.
   int on_connect(bool in_progress);
   void on_listen();
-  void on_accept(const Endpoint& peer, std::shared_ptr<Listener> listener);
+  void on_accept(const Endpoint& peer, const std::shared_ptr<Listener>& listener);
   void use_descriptor(int fd);
   // The program's last descriptor is about to go while another thread is still in a call.
   void outlive_descriptor();

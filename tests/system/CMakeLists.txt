@@ -34,3 +34,12 @@ endforeach()
 add_script_test(system.demo system -m support.demo)
 
 add_subdirectory(../conformance ../conformance)
+
+# These run for a fixed time, and what they send before set-up ends must stay under 1% of the rest.
+# So they get the machine to themselves. Under a sanitizer the rest is too little for any early byte.
+foreach(program iperf3 sockperf_ping_pong sockperf_throughput redis)
+  set_tests_properties(system.offload.${program} PROPERTIES RUN_SERIAL ON)
+  if(IBWSD_SANITIZE)
+    set_property(TEST system.offload.${program} APPEND PROPERTY ENVIRONMENT IBWSD_NO_IPOIB=1)
+  endif()
+endforeach()

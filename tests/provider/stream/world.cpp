@@ -64,7 +64,8 @@ void World::find_moves(std::vector<Move>& moves) {
   moves.clear();
   for (int ticks = 0; ticks < kLongestSilence; ++ticks) {
     wake_threads();
-    for (Move move = 0; move < kEventMoves + threads.size(); ++move) {
+    const auto moves = static_cast<Move>(kEventMoves + threads.size());
+    for (Move move = 0; move < moves; ++move) {
       if (move < kEventMoves ? end_of(move).can(kEvents[move / 2])
                              : can_step(threads[move - kEventMoves])) {
         moves.push_back(move);
