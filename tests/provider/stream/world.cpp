@@ -64,8 +64,8 @@ void World::find_moves(std::vector<Move>& moves) {
   moves.clear();
   for (int ticks = 0; ticks < kLongestSilence; ++ticks) {
     wake_threads();
-    const auto moves = static_cast<Move>(kEventMoves + threads.size());
-    for (Move move = 0; move < moves; ++move) {
+    const auto move_count = static_cast<Move>(kEventMoves + threads.size());
+    for (Move move = 0; move < move_count; ++move) {
       if (move < kEventMoves ? end_of(move).can(kEvents[move / 2])
                              : can_step(threads[move - kEventMoves])) {
         moves.push_back(move);
