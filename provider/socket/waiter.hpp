@@ -109,9 +109,9 @@ class Waiter final : public Watcher {
 
 template <typename Done>
 bool Waiter::spin_until(Done done) {
-  // The first polls follow each other at once, for longer than a round trip. Later ones are spread
-  // out more and more, so that together they outlast a sleeping peer's wake-up; otherwise two ends
-  // that once slept would go on sleeping.
+  // For longer than a round trip the polls are one pause apart, which leaves the core to a sibling
+  // thread. Later ones are spread out more and more, so that together they outlast a sleeping
+  // peer's wake-up; otherwise two ends that once slept would go on sleeping.
   constexpr int kClosePolls = 320;
   constexpr int kPollsPerPause = 6;
   constexpr int kMostPauses = 32;
@@ -126,8 +126,8 @@ bool Waiter::spin_until(Done done) {
       spun_in_vain_ = false;
       return true;
     }
-    for (int pauses = std::min((polls - kClosePolls) / kPollsPerPause, kMostPauses); pauses > 0;
-         --pauses) {
+    for (int pauses = std::clamp((polls - kClosePolls) / kPollsPerPause, 1, kMostPauses);
+         pauses > 0; --pauses) {
       cpu_relax();
     }
   }
