@@ -29,6 +29,7 @@ function(ibwsd_optimise_across_files)
   if(CMAKE_BUILD_TYPE STREQUAL "Release" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU"
      AND NOT IBWSD_SANITIZE)
     set_target_properties(${ARGN} PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+    set_property(TARGET ${ARGN} APPEND PROPERTY COMPILE_OPTIONS -O3 -fno-plt)
   endif()
 endfunction()
 

@@ -45,7 +45,7 @@ RdmaLink::~RdmaLink() {
 
 void RdmaLink::stop() {
   {
-    const Guard guard(user_.mutex());
+    const Guard guard(user_mutex_);
     ended_ = true;
   }
   adapter_.completions->arm_and_drain();
@@ -55,7 +55,7 @@ void RdmaLink::stop() {
 }
 
 void RdmaLink::tell(const PathMessage& message) {
-  const Guard guard(user_.mutex());
+  const Guard guard(user_mutex_);
   // Path messages are repeated until they have their effect, so they need not pile up.
   constexpr size_t kMostWaiting = 8;
   if (waiting_.size() < kMostWaiting) {

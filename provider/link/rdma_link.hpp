@@ -72,14 +72,14 @@ class RdmaLink final : public Link {
    public:
     explicit Delivery(RdmaLink* link) : link_(link) {
       if (link_ != nullptr) {
-        link_->user_.mutex().lock();
+        link_->user_mutex_.lock();
       }
     }
     Delivery(const Delivery&) = delete;
     ~Delivery() {
       if (link_ != nullptr) {
         link_->user_.after_link_events();
-        link_->user_.mutex().unlock();
+        link_->user_mutex_.unlock();
       }
     }
     void sent(const ibv_wc& completion) const {
@@ -116,6 +116,7 @@ class RdmaLink final : public Link {
   EventLoop& loop_;
   Adapter& adapter_;
   LinkUser& user_;
+  Mutex& user_mutex_ = user_.mutex();
   std::weak_ptr<LinkOwner> owner_;
   Stream* stream_ = nullptr;
   // Blocks that a request up to the given number may still read. They outlive the queue pair.

@@ -20,8 +20,7 @@ class Burst {
 
   // `turn` changes whenever the sending thread reads or waits.
   Verdict on_send(size_t size, size_t gathered, uint32_t turn) {
-    if (turn != turn_ || size > kLargestSend) {
-      turn_ = turn;
+    if (starts_turn(turn) || size > kLargestSend) {
       end();
       return Verdict::kSend;
     }
@@ -29,6 +28,15 @@ class Burst {
       return look_at_clock();
     }
     return fast_ && gathered < kLargestBatch ? Verdict::kGather : Verdict::kSend;
+  }
+  // True for the first send since a read or a wait, which is never gathered.
+  bool starts_turn(uint32_t turn) {
+    const bool starts = turn != turn_;
+    if (starts) {
+      turn_ = turn;
+      end();
+    }
+    return starts;
   }
   void end() {
     count_ = 0;

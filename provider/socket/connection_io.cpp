@@ -56,7 +56,11 @@ IoResult Connection::send_at_once(std::span<const std::byte> bytes) {
     return 0;
   }
   IoCursor from(bytes);
-  try_send(from, 0);
+  if (burst_.starts_turn(this_thread.turns) && stream_->write_inline(from)) {
+    follow_stream();
+  } else {
+    try_send(from, 0);
+  }
   const bool polls = stream_ && polls_after_send();
   lock.unlock();
   if (polls) {

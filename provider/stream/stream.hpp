@@ -33,6 +33,16 @@ class Stream {
 
   // The program's calls. With `gather`, bytes for the link wait for flush() or a later write.
   IoResult write(IoCursor& from, int flags, bool gather);
+  // For a stream on its link: posts a small write from the program's buffer, if it can.
+  bool write_inline(IoCursor& from) {
+    if (sender_.room() < sender_.capacity() / 2 ||
+        !sender_.post_and_accept(from, Stamp::of(receiver_.consumed()))) {
+      return false;
+    }
+    credit_sent_ = receiver_.consumed();
+    quiet_due_ = true;
+    return true;
+  }
   IoResult read(IoCursor& into, bool peek);
   // Reads from a ring that has bytes, unless that could make credit due. Nothing else changes.
   bool read_quietly(IoCursor& into) {

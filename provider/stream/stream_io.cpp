@@ -21,13 +21,8 @@ IoResult Stream::write(IoCursor& from, int flags, bool gather) {
 }
 
 IoResult Stream::write_to_link(IoCursor& from, bool gather) {
-  IoResult total = 0;
-  if (const size_t size = from.remaining();
-      !gather && sender_.post_and_accept(from, Stamp::of(receiver_.consumed()))) {
-    total = static_cast<IoResult>(size);
-    credit_sent_ = receiver_.consumed();
-    quiet_due_ = true;
-  }
+  const auto size = static_cast<IoResult>(from.remaining());
+  IoResult total = !gather && write_inline(from) ? size : 0;
   while (from.remaining() > 0 && sender_.room() > 0) {
     total += static_cast<IoResult>(sender_.accept(from));
     quiet_due_ = true;

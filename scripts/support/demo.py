@@ -108,6 +108,13 @@ class Echo:
         return share
 
     def show_offloaded_period(self) -> None:
+        def outweighs_early_bytes() -> bool:
+            self.client.require_running()
+            payload = 2 * (workloads.echoed_so_far(self.client) - self._echoed_before)
+            return loopback_bytes() - self._kernel_before < payload * workloads.OFFLOADED_SHARE / 2
+
+        # Bytes that were written before the move may still be on their way through the kernel.
+        until(outweighs_early_bytes, "the echo to leave the kernel")
         require(self.show_period() < workloads.OFFLOADED_SHARE, "the echo crossed the kernel")
 
 
