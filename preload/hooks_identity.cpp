@@ -34,14 +34,24 @@ int change_credentials(Changes what, Call call) {
   if (what == Changes::kUser && geteuid() == 0) {
     enter(take_privileged_doors);
   }
-  Engine* engine = Engine::running();
-  if (engine == nullptr) {
-    return call();
+  std::optional<int> result;
+  if (Engine* engine = Engine::running()) {
+    enter([&] { engine->change_credentials([&] { result = call() == 0 ? 0 : -errno; }); });
   }
-  enter([&] { engine->before_credentials_change(); });
-  const int result = call();
-  enter([&] { engine->after_credentials_change(); });
-  return result;
+  return result ? with_errno(*result) : call();
+}
+
+// The look-up may use sockets, so it must be over before the service thread is stopped.
+int set_groups_of(const char* user, gid_t group) {
+  const auto most = static_cast<int>(sysconf(_SC_NGROUPS_MAX));
+  const std::unique_ptr<gid_t, decltype(&free)> groups(
+      static_cast<gid_t*>(calloc(most, sizeof(gid_t))), &free);
+  int count = most;
+  if (!groups) {
+    return with_errno(-ENOMEM);
+  }
+  getgrouplist(user, group, groups.get(), &count);
+  return setgroups(std::min(count, most), groups.get());
 }
 
 // HAProxy, for one, forbids itself new threads before its first connection.
@@ -87,7 +97,12 @@ IBWSD_CHANGES_CREDENTIALS(kGroups, setresgid, (gid_t real, gid_t effective, gid_
                           real, effective, saved)
 IBWSD_CHANGES_CREDENTIALS(kGroups, setgroups, (size_t count, const gid_t* groups) noexcept, count,
                           groups)
-IBWSD_CHANGES_CREDENTIALS(kGroups, initgroups, (const char* user, gid_t group), user, group)
+
+IBWSD_NEXT(initgroups)
+IBWSD_HOOK int initgroups(const char* user, gid_t group) {
+  return ibwsd::Engine::running() != nullptr ? ibwsd::set_groups_of(user, group)
+                                             : ibwsd::real::initgroups(user, group);
+}
 
 // A sanitizer's start-up calls this before its own checks can run, so it touches no memory.
 IBWSD_HOOK int setrlimit64(__rlimit_resource_t resource, const rlimit64* wanted) noexcept {

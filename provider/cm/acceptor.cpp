@@ -10,6 +10,14 @@ void reject(const CmId& id, const Rejection& rejection) {
   rdma.rdma_reject(id.get(), data.data(), static_cast<uint8_t>(data.size()));
 }
 
+Rejection rejection_for(Connection& connection, ibwsd_reason reason) {
+  // The stream is on its way back from an earlier link, or to a process that will claim it.
+  if (reason == IBWSD_REASON_SETTING_UP || connection.changing_hands()) {
+    return {Rejection::Cause::kStale};
+  }
+  return {Rejection::Cause::kDeclined, static_cast<uint16_t>(reason)};
+}
+
 void Acceptor::start(std::unique_ptr<CmId> id, const Request& request,
                      const std::optional<Token>& pass) {
   id_ = std::move(id);
@@ -61,7 +69,11 @@ void Acceptor::decide_failover() {
 void Acceptor::send_reply(const std::optional<Route>& alternate) {
   query_.reset();
   reply_.challenge = random_token();
-  if (!create_link() || (!request_.spare && !attach({reply_.challenge, {}, random_token()})) ||
+  if (!create_link()) {
+    return;
+  }
+  link_->hold_records();
+  if ((!request_.spare && !attach({reply_.challenge, {}, random_token()})) ||
       !make_ready(alternate)) {
     return;
   }
@@ -104,7 +116,7 @@ void Acceptor::on_first_message() {
 }
 
 void Acceptor::on_giving_up(ibwsd_reason reason) {
-  reject(*id_, {Rejection::Cause::kDeclined, static_cast<uint16_t>(reason)});
+  reject(*id_, rejection_for(*connection_, reason));
 }
 
 }  // namespace ibwsd

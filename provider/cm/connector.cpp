@@ -13,13 +13,6 @@ constexpr int kResolveTimeoutMs = 2000;
 constexpr int kStaleConnection = 10;
 constexpr int kRejectedByProgram = 28;
 
-// Most obstacles pass in a moment, but a false request may keep the server for kProofTimeout.
-Duration pause_after(int earlier_attempts) {
-  constexpr std::array<Duration, 3> kPauses{std::chrono::milliseconds(20),
-                                            std::chrono::milliseconds(500), kProofTimeout};
-  return kPauses[std::min<size_t>(earlier_attempts, kPauses.size() - 1)];
-}
-
 bool may_pass(uint16_t reason) {
   return reason == IBWSD_REASON_NO_RESOURCES || reason == IBWSD_REASON_LINK_FAILED ||
          reason == IBWSD_REASON_SETUP_TIMED_OUT || reason == IBWSD_REASON_SETTING_UP;
@@ -180,33 +173,46 @@ void Connector::send_request() {
   }
   awaits_reply_ = true;
   // The kernel would wait a minute.
-  timer_.set(desk_ ? kDeskTimeout : kRequestTimeout, [this] {
-    board_.resolver().forget(route_.path);
-    try_again({}, IBWSD_REASON_SETUP_TIMED_OUT, concat(attempts_ + 1, " requests"));
-  });
+  timer_.set(desk_ ? kDeskTimeout : kRequestTimeout, [this] { on_no_answer(); });
 }
 
-void Connector::try_again(Duration delay, ibwsd_reason reason, const std::string& detail) {
+void Connector::on_no_answer() {
+  board_.resolver().forget(route_.path);
+  if (++attempts_ >= most_attempts_) {
+    return fail(IBWSD_REASON_SETUP_TIMED_OUT, concat(attempts_, " requests"));
+  }
+  ask_again({}, ends_.peer.port);
+}
+
+// Most obstacles pass in a moment, but a false request may keep the server for kProofTimeout.
+void Connector::wait_out(const std::string& detail) {
+  constexpr Duration kShortestPause = std::chrono::milliseconds(2);
+  constexpr Duration kLongestPause = std::chrono::seconds(1);
+  if (most_attempts_ == 1 || waited_ > kProofTimeout + kLongestPause / 2) {
+    return fail(IBWSD_REASON_PEER_REFUSED, detail);
+  }
+  log(Level::kDebug, Part::kSetup, connection_->label(), ": to be asked again: ", detail);
+  const Duration pause = std::clamp(waited_, kShortestPause, kLongestPause);
+  waited_ += pause;
+  ask_again(pause, ends_.peer.port);
+}
+
+void Connector::ask_again(Duration delay, uint16_t rdma_port) {
   id_.reset();
   drop_link();
-  if (++attempts_ >= most_attempts_) {
-    return fail(reason, detail);
-  }
-  rdma_port_ = ends_.peer.port;
+  rdma_port_ = rdma_port;
   timer_.set(delay, [this] { resolve_address(); });
 }
 
 void Connector::on_rejected(const CmEvent& event) {
   const auto rejection = decode_rejection(event.private_data);
-  const Duration pause = pause_after(attempts_);
   if (event.status == kStaleConnection) {
     // The peer's kernel still remembers an earlier queue pair that had this one's number.
-    return try_again(pause, IBWSD_REASON_PEER_REFUSED, event.text());
+    return wait_out(event.text());
   }
   if (event.status != kRejectedByProgram || (!rejection && rejection.error().code == ENOMSG)) {
     if (desk_ || rdma_port_ != ends_.peer.port) {
-      return try_again(pause, IBWSD_REASON_PEER_REFUSED,
-                       "the process that held the socket is gone");
+      return wait_out("the process that held the socket is gone");
     }
     return KnownDoors::may_return(ends_.peer) ? fail(IBWSD_REASON_PLAIN_PEER, "")
                                               : give_up(IBWSD_REASON_PLAIN_PEER, "");
@@ -224,16 +230,13 @@ void Connector::on_rejected(const CmEvent& event) {
       return give_up(IBWSD_REASON_PEER_REFUSED, concat("it speaks version ", rejection->detail));
     case Rejection::Cause::kDuplicate:
     case Rejection::Cause::kStale:
-      return try_again(pause, IBWSD_REASON_PEER_REFUSED, "it has another link for the connection");
+      return wait_out("it has another link for the connection");
     case Rejection::Cause::kFull:
-      return try_again(pause, IBWSD_REASON_PEER_REFUSED, "its queue of requests is full");
+      return wait_out("its queue of requests is full");
     case Rejection::Cause::kRedirect:
-      // Following the door's redirect is part of the same attempt.
-      attempts_ -=
-          !desk_ && rdma_port_ == ends_.peer.port && rejection->detail != rdma_port_ ? 1 : 0;
-      try_again({}, IBWSD_REASON_PEER_REFUSED, "it redirects without end");
-      rdma_port_ = rejection->detail;
-      return;
+      return !desk_ && rdma_port_ == ends_.peer.port && rejection->detail != rdma_port_
+                 ? ask_again({}, rejection->detail)
+                 : wait_out("it redirects without end");
   }
 }
 

@@ -39,8 +39,10 @@ class Connector final : public Session {
   void on_reply(const CmEvent& event);
   std::optional<Route> take_failover_answer(const Reply& reply);
   void on_rejected(const CmEvent& event);
-  // Sends the request again after `delay`, or gives up with `reason`.
-  void try_again(Duration delay, ibwsd_reason reason, const std::string& detail);
+  void on_no_answer();
+  // The peer has refused for a cause that should pass.
+  void wait_out(const std::string& detail);
+  void ask_again(Duration delay, uint16_t rdma_port);
 
   std::optional<DeskCall> desk_;
   Ends ends_;
@@ -49,6 +51,7 @@ class Connector final : public Session {
   std::optional<uint8_t> other_port_;
   int attempts_ = 0;
   int most_attempts_ = 1;
+  Duration waited_{};
   bool awaits_reply_ = false;
 };
 

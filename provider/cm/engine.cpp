@@ -177,24 +177,25 @@ bool Engine::describe(Connection& connection, ibwsd_info& info) {
   return known;
 }
 
-// Behind chroot the channel cannot be opened again, and afterwards its doors could not be shut.
-void Engine::before_credentials_change() {
+void Engine::change_credentials(const std::function<void()>& change) {
+  // Behind chroot the channel cannot be opened again, and afterwards its doors could not be shut.
   loop_.call([this] {
     if (has_rdma_ && !channel_.open()) {
       lobby_.leave_doors(true);
     }
   });
-}
-
-// Each thread now has credentials of its own, and a software device takes sends only under the very
-// ones that opened it.
-void Engine::after_credentials_change() {
-  loop_.replace_thread();
-  loop_.call([this] {
+  Lock lock(loop_.control());
+  change();
+  // Each thread now has credentials of its own, and a software device takes sends only under the
+  // very ones that opened it.
+  loop_.replace_thread([this] {
     if (const Status opened = has_rdma_ ? channel_.open() : kOk; !opened) {
       log(Level::kWarning, Part::kSetup, opened.error().message);
     }
   });
+  lock.unlock();
+  // The program's next step may be chroot.
+  loop_.call([] {});
 }
 
 // The wait is bounded: a signal handler's thread may hold a lock of libc's that rdma-core needs.

@@ -25,8 +25,8 @@ class Engine {
   static void after_fork_in_child();
 
   // The kernel's connection manager serves a descriptor only under the credentials that opened it.
-  void before_credentials_change();
-  void after_credentials_change();
+  // So the service thread stands still during `change`, and then opens another.
+  void change_credentials(const std::function<void()>& change);
   // Before exit or exec, so that no request meets a door that is being torn down.
   void leave_doors();
   // Now, and not on first use: a driver may need a thread or a right that the process gives up.

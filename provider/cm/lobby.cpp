@@ -94,10 +94,11 @@ void Lobby::claim(const DoorAddress& address, const Ends& ends) {
 }
 
 void Lobby::on_claim(const Claim& claim) {
-  if (claims_.size() < kLongestQueue) {
-    claims_[claim.ends] = claim.rdma_port;
-    board_.loop().post_after(2 * kRequestTimeout,
-                             [this, ends = claim.ends] { claims_.erase(ends); });
+  if (claims_.size() < kLongestQueue || claims_.contains(claim.ends)) {
+    Redirect& redirect = claims_.try_emplace(claim.ends, board_.loop()).first->second;
+    redirect.rdma_port = claim.rdma_port;
+    redirect.used = false;
+    redirect.expiry.set(2 * kRequestTimeout, [this, ends = claim.ends] { claims_.erase(ends); });
     fetch(claim.ends);
   }
 }
@@ -195,11 +196,17 @@ bool Lobby::answer(const Ends& ends, Waiting& waiting) {
     board_.navigator_for(connection).on_door_request(std::move(waiting.id), waiting.request);
     return true;
   }
-  const auto claim = claims_.extract(ends);
-  if (claim) {
-    reject(*waiting.id, {Cause::kRedirect, claim.mapped()});
+  const auto claim = claims_.find(ends);
+  if (claim == claims_.end()) {
+    return false;
   }
-  return !claim.empty();
+  Redirect& redirect = claim->second;
+  reject(*waiting.id, {Cause::kRedirect, redirect.rdma_port});
+  // The client may fork before it follows, and its heir asks before the claim is made again.
+  if (!std::exchange(redirect.used, true)) {
+    redirect.expiry.set(kFirstClaimPeriod, [this, ends] { claims_.erase(ends); });
+  }
+  return true;
 }
 
 }  // namespace ibwsd

@@ -40,6 +40,12 @@ class Lobby {
     Endpoint door;
     std::unique_ptr<EventLoop::Timer> expiry;
   };
+  struct Redirect {
+    explicit Redirect(EventLoop& loop) : expiry(loop) {}
+    uint16_t rdma_port = 0;
+    bool used = false;
+    EventLoop::Timer expiry;
+  };
 
   void turn_away(const Endpoint& door);
   void on_request(const Endpoint& door, CmEvent& event);
@@ -54,7 +60,7 @@ class Lobby {
   std::map<Endpoint, UsedDoor> doors_;
   std::map<Endpoint, std::unique_ptr<RequestListener>> side_doors_;
   std::map<Ends, Waiting> waiting_;
-  std::map<Ends, uint16_t> claims_;
+  std::map<Ends, Redirect> claims_;
   std::atomic<bool> has_doors_ = false;
   std::atomic<bool> anyone_waits_ = false;
 

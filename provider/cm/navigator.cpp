@@ -99,10 +99,7 @@ void Navigator::accept_first(std::unique_ptr<CmId> id, const Request& request,
   }
   const ibwsd_reason obstacle = connection_->obstacle();
   if (obstacle != IBWSD_REASON_NONE) {
-    // With the first of these, its stream is still on its way back from an earlier link.
-    reject(*id, obstacle == IBWSD_REASON_SETTING_UP
-                    ? Rejection{Cause::kStale}
-                    : Rejection{Cause::kDeclined, static_cast<uint16_t>(obstacle)});
+    reject(*id, rejection_for(*connection_, obstacle));
     return retire_if_done();
   }
   const auto acceptor = std::make_shared<Acceptor>(board_, *this, connection_);

@@ -156,6 +156,7 @@ void Session::on_established() {
   if (std::exchange(established_, true)) {
     return;
   }
+  link_->release_records();
   if (!attached_) {
     timer_.cancel();
   }

@@ -118,6 +118,7 @@ class Session : public LinkOwner, public std::enable_shared_from_this<Session> {
   std::shared_ptr<Connection> connection_;
   std::shared_ptr<Adapter> adapter_;
   std::unique_ptr<CmId> id_;
+  std::unique_ptr<RdmaLink> link_;
   Route route_;
   ibwsd_apm apm_state_ = IBWSD_APM_OFF;  // While there is no `apm_`.
   std::shared_ptr<Gate::Turn> turn_;
@@ -133,7 +134,6 @@ class Session : public LinkOwner, public std::enable_shared_from_this<Session> {
   bool on_dead_ethernet_port() const;
   void drop_qp();
 
-  std::unique_ptr<RdmaLink> link_;
   std::unique_ptr<Apm> apm_;
   EventLoop::Timer probe_timer_{board_.loop()};
   uint32_t migrations_ = 0;  // Those that the owner has heard of.

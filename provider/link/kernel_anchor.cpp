@@ -84,6 +84,10 @@ void KernelAnchor::push() {
   set_option(IPPROTO_TCP, TCP_NODELAY, before);
 }
 
+void KernelAnchor::acknowledge() {
+  set_option(IPPROTO_TCP, TCP_QUICKACK, 1);
+}
+
 void KernelAnchor::shut_down(int how) {
   shutdown(fd_, how);
 }

@@ -22,6 +22,7 @@ class KernelAnchor final : public Anchor {
   IoResult send(IoCursor& from, int flags) override;
   IoResult receive(IoCursor& into, size_t limit, bool peek) override;
   void push() override;
+  void acknowledge() override;
   void shut_down(int how) override;
   void reset() override;
   uint32_t events() override;

@@ -68,6 +68,16 @@ void RdmaLink::tell(std::span<const std::byte> notice, bool may_drop) {
   }
 }
 
+void RdmaLink::hold_records() {
+  const Guard guard(user_mutex_);
+  peer_ready_ = false;
+}
+
+void RdmaLink::release_records() {
+  const Guard guard(user_mutex_);
+  post_waiting();
+}
+
 void RdmaLink::deliver_to(Stream* stream) {
   stream_ = stream;
   for (const Control& control : std::exchange(held_, {})) {
@@ -164,7 +174,7 @@ bool RdmaLink::fetch(const Block& into, RemoteRing from) {
 
 void RdmaLink::send_message(std::span<const std::byte> bytes) {
   constexpr size_t kMostWaiting = 64;
-  if (has_room() && waiting_.empty()) {
+  if (has_room() && waiting_.empty() && peer_ready_) {
     post_message(bytes);
   } else if (waiting_.size() < kMostWaiting) {
     waiting_.emplace_back(bytes.begin(), bytes.end());
@@ -185,6 +195,15 @@ void RdmaLink::post_message(std::span<const std::byte> bytes) {
   }
 }
 
+void RdmaLink::post_waiting() {
+  peer_ready_ = true;
+  while (!waiting_.empty() && has_room()) {
+    const std::vector<std::byte> message = std::move(waiting_.front());
+    waiting_.pop_front();
+    post_message(message);
+  }
+}
+
 void RdmaLink::on_post_failed(int error) {
   fail(system_error("posting a send", error).message);
 }
@@ -198,11 +217,7 @@ void RdmaLink::on_sent(uint64_t number) {
   while (!retired_.empty() && retired_.front().first <= completed_) {
     retired_.pop_front();
   }
-  while (!waiting_.empty() && has_room()) {
-    const std::vector<std::byte> message = std::move(waiting_.front());
-    waiting_.pop_front();
-    post_message(message);
-  }
+  post_waiting();
   if (stream_ != nullptr) {
     if (number == fetch_) {
       stream_->on_fetched();
@@ -214,6 +229,7 @@ void RdmaLink::on_sent(uint64_t number) {
 void RdmaLink::on_message(std::span<const std::byte> bytes) {
   if (!std::exchange(heard_, true)) {
     tell_owner(&LinkOwner::on_first_message);
+    post_waiting();
   }
   // A peer that moves says no more than this until it is answered.
   constexpr size_t kMostHeld = 2;

@@ -35,6 +35,10 @@ class RdmaLink final : public PeerLink {
   ibv_qp* qp() const { return qp_.get(); }
   // With `may_drop`, the notice is left out if the queue is backed up.
   void tell(std::span<const std::byte> notice, bool may_drop);
+  // From the REP to the RTU the peer's queue pair may still drop a record, and its resend would
+  // take an ack time-out. The peer's first message releases them too.
+  void hold_records();
+  void release_records();
   // Stops the queue pair and delivers all that had arrived.
   void stop();
   // After stop(). The link itself may stay with a stream that has found no other yet.
@@ -102,6 +106,7 @@ class RdmaLink final : public PeerLink {
   [[gnu::cold, gnu::noinline]] void on_post_failed(int error);
   void send_message(std::span<const std::byte> bytes);
   void post_message(std::span<const std::byte> bytes);
+  void post_waiting();
   bool succeeded(const ibv_wc& completion) {
     if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
       on_failed(completion.status);
@@ -141,6 +146,7 @@ class RdmaLink final : public PeerLink {
   std::list<std::vector<std::byte>> waiting_;
   std::vector<Control> held_;
   bool heard_ = false;
+  bool peer_ready_ = true;
   bool ended_ = false;
 
   uint64_t inline_sends_ = 0;

@@ -132,7 +132,7 @@ void Connection::await_request(bool holds_door) {
     return;
   }
   offloader_.claim(*listener_, *ends_);
-  offload_at_ = Clock::now() + std::chrono::milliseconds(200) * (1 << claims_);
+  offload_at_ = Clock::now() + kFirstClaimPeriod * (1 << claims_);
   claims_ = std::min(claims_ + 1, kMostDoublings);
 }
 

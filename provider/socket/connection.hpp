@@ -18,6 +18,8 @@ namespace ibwsd {
 
 // How long the connecting side waits for the answer to one request.
 inline constexpr Duration kRequestTimeout = std::chrono::seconds(2);
+// A worker repeats its claim for a request after this long, and then ever more rarely.
+inline constexpr Duration kFirstClaimPeriod = std::chrono::milliseconds(200);
 
 // Results of Connection::send and Connection::receive besides a count or an errno value.
 inline constexpr IoResult kAskKernel = -1000;  // Nothing was done: the kernel has it for good.
@@ -112,6 +114,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   // Makes this process the owner, as any use of the socket does.
   void claim();
   bool held_elsewhere();
+  // This process is done with the socket, but another may still want a link for it.
+  bool changing_hands();
   void yield_if_wanted();
 
   // ---- For `ibwsd stat` (connection_report.cpp).

@@ -33,6 +33,10 @@ ibwsd_reason Connection::find_obstacle() {
 ibwsd_reason Connection::obstacle() {
   const Guard guard(mutex_);
   const ibwsd_reason found = find_obstacle();
+  if (is_anothers()) {
+    // The server finds the oldest notice, and this one would hide the new owner's.
+    withdraw();
+  }
   const bool nobody_gives_up = role_ == Role::kServer || stage_ == Stage::kAwaiting;
   if (found == IBWSD_REASON_UNSEEN_IO && nobody_gives_up && stage_ != Stage::kOver) {
     on_link_wanted_in_vain(found, "");

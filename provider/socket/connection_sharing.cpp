@@ -63,6 +63,12 @@ bool Connection::held_elsewhere() {
   return is_anothers() && !settled();
 }
 
+bool Connection::changing_hands() {
+  const Guard guard(mutex_);
+  return share_ && share_->bar() == IBWSD_REASON_NONE && !share_->abandoned() &&
+         (is_anothers() || parting_ || closed_ || yielding_);
+}
+
 void Connection::take_over(Lock& lock) {
   if (settled()) {
     return;

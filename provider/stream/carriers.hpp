@@ -19,6 +19,9 @@ class Anchor {
   virtual IoResult receive(IoCursor& into, size_t limit, bool peek) = 0;
   // Sends what Nagle's algorithm or a cork holds back.
   virtual void push() = 0;
+  // For bytes of the protocol's, which draw no reply that could carry their ACK. Nagle's algorithm
+  // would hold the peer's next small write back until the delayed one.
+  virtual void acknowledge() = 0;
   virtual void shut_down(int how) = 0;
   virtual void reset() = 0;
 

@@ -189,6 +189,7 @@ void Receiver::strip_token() {
     IoCursor nowhere = IoCursor::discarding(got);
     token_matched_ += std::max<IoResult>(from_anchor(nowhere, got, false), 0);
     expecting_ = !token_matched();
+    anchor_.acknowledge();
   }
 }
 
@@ -316,6 +317,7 @@ void Receiver::skip_replay() {
     received_ = consumed_;
     leftover_ = {};
     phase_ = Phase::kAnchorAgain;
+    anchor_.acknowledge();
   }
 }
 

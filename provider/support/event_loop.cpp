@@ -1,10 +1,10 @@
 #include "provider/support/event_loop.hpp"
 
 #include <pthread.h>
-#include <sys/epoll.h>
 
 #include <csignal>
 #include <cstring>
+#include <span>
 
 #include "provider/support/bell.hpp"
 #include "provider/support/log.hpp"
@@ -108,10 +108,10 @@ Status EventLoop::start() {
   return kOk;
 }
 
-void EventLoop::replace_thread() {
-  if (start()) {
-    call([this] { retiring_ = true; });
-  }
+void EventLoop::replace_thread(Task first) {
+  first_ = std::move(first);
+  successors_ += start() ? 1 : 0;
+  ring_bell(doorbell_.get());
 }
 
 void EventLoop::post(Task task) {
@@ -148,28 +148,42 @@ void EventLoop::run() {
   pthread_setname_np(pthread_self(), "ibwsd");
   apply_affinity();
   const Guard turn(turn_);
-  while (!std::exchange(retiring_, false)) {
+  for (bool serves = true; serves;) {
     try {
-      run_once();
+      serves = run_once();
     } catch (const std::bad_alloc&) {
       // The step that failed is given up; its own timer ends what it belonged to.
     }
   }
 }
 
-void EventLoop::run_once() {
-  std::array<epoll_event, 64> events{};
-  const int count = epoll_wait(epoll_.get(), events.data(), events.size(), wait_time_ms());
+bool EventLoop::run_once() {
+  if (event_count_ <= 0) {
+    event_count_ =
+        epoll_wait(epoll_.get(), events_.data(), static_cast<int>(events_.size()), wait_time_ms());
+  }
   const Guard guard(control_);
-  for (int i = 0; i < count; ++i) {
-    run_handler(events[i].data.u64);
+  if (successors_ > 0) {
+    --successors_;
+    return false;
+  }
+  if (const Task first = std::exchange(first_, nullptr)) {
+    first();
+  }
+  for (const epoll_event& event :
+       std::span(events_).first(std::max(std::exchange(event_count_, 0), 0))) {
+    run_handler(event.data.u64);
   }
   run_posted();
   run_timers();
+  return true;
 }
 
 int EventLoop::wait_time_ms() {
   const Guard guard(control_);
+  if (first_) {
+    return 0;
+  }
   if (timers_.empty()) {
     return -1;
   }

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <sys/epoll.h>
+
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -67,8 +70,8 @@ class EventLoop {
   Status open();
   Status start();
   // Hands the work to a new thread, which shares the caller's credentials. Keeps the old one if
-  // none can start.
-  void replace_thread();
+  // none can start. Either runs `first` before anything else. Needs the control lock.
+  void replace_thread(Task first);
   // For any thread.
   void post(Task task);
   void post_after(Duration delay, Task task);
@@ -78,7 +81,8 @@ class EventLoop {
 
  private:
   void run();
-  void run_once();
+  // False if the thread is to retire.
+  bool run_once();
   int wait_time_ms();
   void run_handler(uint64_t id);
   void run_posted();
@@ -86,8 +90,12 @@ class EventLoop {
 
   Mutex turn_;  // Held by the thread that serves.
   std::atomic<bool> started_ = false;
-  bool retiring_ = false;
   Mutex control_;
+  int successors_ = 0;
+  Task first_;
+  // Edges are reported only once, so a thread that retires leaves its own to the next.
+  std::array<epoll_event, 64> events_{};
+  int event_count_ = 0;
   PrivateFd epoll_;
   PrivateFd doorbell_;
   std::map<std::pair<Deadline, uint64_t>, Task> timers_;

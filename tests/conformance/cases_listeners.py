@@ -10,6 +10,9 @@ def drop_privileges():
     """Without real root the namespace has one user, and the calls only renew the credentials."""
     with open("/proc/self/uid_map") as users:
         other = NOBODY if int(users.read().split()[2]) > NOBODY else 0
+    if other:
+        os.initgroups("nobody", other)
+        assert sorted(os.getgroups()) == sorted(os.getgrouplist("nobody", other))
     os.setgid(other)
     os.setuid(other)
 

@@ -226,6 +226,11 @@ def on_fabric(*options: str, under: Sequence[object] = ()) -> Callable[[Test], T
     return mark
 
 
+def without_device(test: Test) -> Test:
+    setattr(test, "wrapper", [])
+    return test
+
+
 def main(tests: type[FabricTest]) -> None:
     """Runs one test on a fabric of its own."""
     test = getattr(tests, sys.argv[-1].removeprefix("Tests."), None)

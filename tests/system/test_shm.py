@@ -6,17 +6,12 @@ import signal
 import socket
 
 from fabric_fixture import (FabricTest, Program, await_fallback, fabric_bytes, main, on_fabric,
-                            ping_pong)
+                            ping_pong, without_device)
 from fixture import MIB
 from public_api import Link, Reason
 from support.network import loopback_bytes
 from support.process import Process, run, until
 from support.product import preloaded
-
-
-def without_device(test):
-    test.wrapper = []
-    return test
 
 
 def shared_kib(program):

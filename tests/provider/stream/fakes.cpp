@@ -25,12 +25,18 @@ IoResult FakeAnchor::receive(IoCursor& into, size_t limit, bool peek) {
     const size_t size = std::min({limit, into.remaining(), incoming_.size()});
     into.fill_from(incoming_.front().first(size));
     incoming_.drop(peek ? 0 : size);
+    owes_ack = owes_ack || !peek;
     return static_cast<IoResult>(size);
   }
   if (error_ != 0 && !got_fin_) {
     return -std::exchange(error_, 0);
   }
   return got_fin_ || dead_ || read_shut_ ? 0 : -EAGAIN;
+}
+
+void FakeAnchor::acknowledge() {
+  const Hold hold(wire_);
+  owes_ack = false;
 }
 
 void FakeAnchor::shut_down(int how) {

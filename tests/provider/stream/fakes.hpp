@@ -30,6 +30,7 @@ class FakeAnchor final : public Anchor {
   IoResult send(IoCursor& from, int flags) override;
   IoResult receive(IoCursor& into, size_t limit, bool peek) override;
   void push() override {}
+  void acknowledge() override;
   void shut_down(int how) override;
   void reset() override;
   uint32_t events() override;
@@ -50,6 +51,8 @@ class FakeAnchor final : public Anchor {
   // Its route is dead.
   bool blocked = false;
   uint64_t sent = 0;
+  // Bytes were read whose ACK Linux would delay.
+  bool owes_ack = false;
 
  private:
   void break_off();

@@ -37,6 +37,18 @@ TEST_F(Proving, CostsTheAnchorOneTokenEachWay) {
   EXPECT_EQ(server.anchor.sent, kTokenSize);
 }
 
+TEST_F(Proving, NeitherTokenNorHeaderLeavesNagleWaitingForAnAck) {
+  offload();
+  EXPECT_FALSE(client.anchor.owes_ack || server.anchor.owes_ack);
+  expect_both_ways_work();
+  client.stream->leave(IBWSD_REASON_SHARED, true);
+  client.follow();
+  settle();
+  ASSERT_GT(client.anchor.sent, kTokenSize);
+  ASSERT_TRUE(client.stream->plain() && server.stream->plain());
+  EXPECT_FALSE(client.anchor.owes_ack || server.anchor.owes_ack);
+}
+
 TEST_F(Proving, ServerWritesAndOffersNothingUntilTheWholeTokenHasCome) {
   client.stream->start_proof();
   settle({Event::kTransmit});
