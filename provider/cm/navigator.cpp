@@ -100,7 +100,7 @@ void Navigator::accept_first(std::unique_ptr<CmId> id, const Request& request,
   const ibwsd_reason obstacle = connection_->obstacle();
   if (obstacle != IBWSD_REASON_NONE) {
     reject(*id, rejection_for(*connection_, obstacle));
-    return retire_if_done();
+    return retire_if_done(obstacle);
   }
   const auto acceptor = std::make_shared<Acceptor>(board_, *this, connection_);
   active_ = acceptor;
@@ -122,9 +122,11 @@ void Navigator::on_ended(Session& session, const Ending& ending) {
 
 void Navigator::on_set_up_failed(const Ending& ending) {
   std::exchange(active_, nullptr)->hang_up(ending.reason);
-  const ibwsd_reason obstacle = is_client_ ? connection_->obstacle() : IBWSD_REASON_NONE;
+  // A socket that another process had taken may be back by now, which is no fault of the path's.
+  const ibwsd_reason obstacle =
+      ending.reason == IBWSD_REASON_SHARED ? ending.reason : connection_->obstacle();
   if (!is_client_ || obstacle != IBWSD_REASON_NONE) {
-    return retire_if_done();
+    return retire_if_done(obstacle);
   }
   if (at_desk_) {
     if (ending.kind == Kind::kFinal) {
@@ -150,7 +152,7 @@ void Navigator::review() {
     return;
   }
   if (!active_) {
-    return retire_if_done();
+    return retire_if_done(connection_->obstacle());
   }
   if (!active_->attached()) {
     if (const ibwsd_reason obstacle = connection_->obstacle(); obstacle != IBWSD_REASON_NONE) {
@@ -253,11 +255,10 @@ void Navigator::fall_back(const Ending& ending) {
   wish_for({});
   pause_.cancel();
   patience_.cancel();
-  retire_if_done();
+  retire_if_done(connection_->obstacle());
 }
 
-void Navigator::retire_if_done() {
-  const ibwsd_reason obstacle = connection_->obstacle();
+void Navigator::retire_if_done(ibwsd_reason obstacle) {
   if (obstacle != IBWSD_REASON_NONE && obstacle != IBWSD_REASON_SETTING_UP) {
     connection_->give_up(obstacle, "");
     retire();

@@ -52,7 +52,7 @@ class Navigator final : public SessionOwner {
   void on_carrying();
   void tell_rails(bool everything);
   void fall_back(const Ending& ending);
-  void retire_if_done();
+  void retire_if_done(ibwsd_reason obstacle);
   void retire();
   DeskCall desk_call(const RailPair& rails) const;
   RailPair hosts() const;

@@ -95,9 +95,11 @@ void Share::publish(uint32_t word) {
 }
 
 Share::Found Share::take_over() {
-  // Holders that keep alternating are better off on the kernel.
-  constexpr int kMostReturns = 7;
-  if (std::exchange(has_owned_, self_) == self_ && ++record_->returns > kMostReturns &&
+  // Holders that keep alternating are better off on the kernel. A turn that ends no link is cheap.
+  constexpr int kCostOfALink = 4;
+  constexpr int kBudget = 7 * kCostOfALink;
+  const int cost = (record_->word & kEngaged) != 0 ? kCostOfALink : 1;
+  if (std::exchange(has_owned_, self_) == self_ && (record_->cost_of_returns += cost) > kBudget &&
       bar() == IBWSD_REASON_NONE) {
     set_bar(IBWSD_REASON_SHARED);
   }

@@ -63,7 +63,7 @@ class Share {
   struct Record {
     std::atomic<uint32_t> word;
     std::atomic<int> holders;
-    std::atomic<int> returns;  // To a process that has owned it before.
+    std::atomic<int> cost_of_returns;  // To a process that has owned it before.
     std::atomic<ibwsd_reason> bar;
     std::atomic<bool> relayed;
   };

@@ -24,12 +24,18 @@ BUSY, SETTLED = b".", b"!"
 BULK = bytes(256 << 10)
 
 
+def keep_using(seconds: float, take_turn: Callable[[], object]) -> None:
+    moment = time.monotonic() + seconds
+    while time.monotonic() < moment:
+        take_turn()
+
+
 def pass_on(dice: random.Random, take_turn: Callable[[], object]) -> None:
     """Returns in the last heir."""
+    if dice.random() < 0.5:
+        lend(dice, take_turn)
     for _ in range(dice.randrange(3)):
-        moment = time.monotonic() + dice.uniform(0, dice.choice(SPANS))
-        while time.monotonic() < moment:
-            take_turn()
+        keep_using(dice.uniform(0, dice.choice(SPANS)), take_turn)
         stays, drops_privileges = dice.random() < 0.7, dice.random() < 0.3
         if drops_privileges and os.geteuid() == 0 and can_become_nobody():
             os.setuid(NOBODY)
@@ -37,6 +43,22 @@ def pass_on(dice: random.Random, take_turn: Callable[[], object]) -> None:
             if stays:
                 os.waitpid(child, 0)
             os._exit(0)
+
+
+def lend(dice: random.Random, take_turn: Callable[[], object]) -> None:
+    """A child has the socket for a moment, twice, and this process goes on."""
+    here, there = socket.socketpair()
+    if os.fork() == 0:
+        here.close()
+        while there.recv(1):
+            keep_using(dice.uniform(0, SPANS[0]), take_turn)
+            there.send(BUSY)
+        os._exit(0)
+    with here, there:
+        for _ in range(2):
+            keep_using(dice.uniform(0, 2 * SPANS[0]), take_turn)
+            here.send(BUSY)
+            here.recv(1)
 
 
 def can_become_nobody() -> bool:
