@@ -84,11 +84,14 @@ Parting::Parting() {
     engine->leave_doors();
     connections_ = engine->services().engaged();
   }
+  // The plain ones too: the service thread may be about to engage them.
   for (const Pin& file : Descriptors::pin_all()) {
-    if (file->connection && file->connection->shared() && !file->connection->engaged()) {
+    if (file->connection && (file->connection->shared() || !file->connection->settled())) {
       connections_.push_back(file->connection);
     }
   }
+  std::ranges::sort(connections_);
+  connections_.erase(std::unique(connections_.begin(), connections_.end()), connections_.end());
   for (const auto& connection : connections_) {
     connection->start_parting();
   }
