@@ -175,7 +175,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   static constexpr uint32_t kAnyStep = 1U << 20;
 
   // All of these need the lock.
-  bool is_anothers() const { return share_ && !share_->mine(); }
+  bool is_anothers() const { return share_ && (!share_->mine() || taking_over_); }
   void make_mine(Lock& lock) {
     if (is_anothers()) [[unlikely]] {
       take_over(lock);
@@ -186,6 +186,12 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
       claim_and_ask(lock);
     }
   }
+  // For a call that moves bytes. The result must go before the lock does.
+  [[nodiscard]] Share::Call prepare_for_transfer(Lock& lock) {
+    prepare_for_use(lock);
+    return share_ && !stream_ ? hold_plain_socket(lock) : nullptr;
+  }
+  Share::Call hold_plain_socket(Lock& lock);
   void claim_and_ask(Lock& lock);
   void ask_for_link(Lock& lock);
   void ask_for_queue_pair();
@@ -335,6 +341,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   bool send_refused_ = false;
   bool closed_ = false;
   Mutex takeover_mutex_;  // Taken before `mutex_`.
+  // The record names this process, but the counts or the stream are not here yet.
+  std::atomic<bool> taking_over_ = false;
   bool holding_ = true;
   bool parting_ = false;  // The process is on its way out, and must engage nothing more.
   bool yielding_ = false;

@@ -154,7 +154,7 @@ IoResult Connection::send_in_pieces(Lock& lock, IoCursor& from, int flags, size_
   };
   Blocking blocking{.events = kWritable};
   for (bool polled = false;; polled = !polled) {
-    prepare_for_use(lock);
+    Share::Call call = prepare_for_transfer(lock);
     if (settled() && from.remaining() == wanted) [[unlikely]] {
       return kAskKernel;
     }
@@ -163,6 +163,7 @@ IoResult Connection::send_in_pieces(Lock& lock, IoCursor& from, int flags, size_
       return so_far(0);
     }
     const IoResult sent = try_send(from, flags);
+    call.reset();
     if (sent < 0 && sent != -EAGAIN) {
       return so_far(sent);
     }
@@ -194,7 +195,7 @@ IoResult Connection::send_in_pieces(Lock& lock, IoCursor& from, int flags, size_
 
 std::optional<IoResult> Connection::send_by_kernel(const std::function<ssize_t()>& call) {
   Lock lock(mutex_);
-  prepare_for_use(lock);
+  const Share::Call held = prepare_for_transfer(lock);
   if (stream_ || !nonblocking()) {
     return std::nullopt;
   }
@@ -222,7 +223,7 @@ IoResult Connection::try_receive(IoCursor& into, bool peek) {
 IoResult Connection::offer(std::span<std::byte> buffer,
                            const std::function<IoResult(size_t)>& take) {
   Lock lock(mutex_);
-  prepare_for_use(lock);
+  const Share::Call call = prepare_for_transfer(lock);
   IoCursor into(buffer);
   const IoResult shown = try_receive(into, true);
   const IoResult taken = shown > 0 ? take(shown) : shown;
@@ -251,7 +252,7 @@ IoResult Connection::receive(IoCursor& into, int flags) {
     show_appetite(wanted);
   }
   for (;;) {
-    prepare_for_use(lock);
+    Share::Call call = prepare_for_transfer(lock);
     if (settled() && total == 0) [[unlikely]] {
       return kAskKernel;
     }
@@ -262,6 +263,7 @@ IoResult Connection::receive(IoCursor& into, int flags) {
     }
     IoCursor peeking = into;
     IoResult got = try_receive(peek ? peeking : into, peek);
+    call.reset();
     const bool met_loan = stream_ && stream_->holds_loan();
     if (met_loan && !large) [[unlikely]] {
       stream_->decline_loan();

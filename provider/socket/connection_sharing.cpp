@@ -25,6 +25,7 @@ void Connection::before_fork(std::vector<Share>& shares) {
 void Connection::after_fork_in_child() {
   mutex_.reset();
   takeover_mutex_.reset();
+  taking_over_ = false;
   const bool unreachable = stream_ && !share_;
   std::ignore = stream_.release();
   std::ignore = anchor_watch_.release();
@@ -69,6 +70,15 @@ bool Connection::changing_hands() {
          (is_anothers() || parting_ || closed_ || yielding_);
 }
 
+Share::Call Connection::hold_plain_socket(Lock& lock) {
+  for (; !stream_ && !settled(); make_mine(lock)) {
+    if (Share::Call call = share_->begin_call(); call || !is_anothers()) {
+      return call;
+    }
+  }
+  return nullptr;
+}
+
 void Connection::take_over(Lock& lock) {
   if (settled()) {
     return;
@@ -77,10 +87,12 @@ void Connection::take_over(Lock& lock) {
   lock.unlock();
   const Guard one_at_a_time(takeover_mutex_);
   const bool still_theirs = !share_->mine();
+  taking_over_ = still_theirs;
   const Share::Found found = still_theirs ? share_->take_over() : Share::Found::kPlain;
   const bool needs_services = found != Share::Found::kPlain || settings().no_ipoib;
   auto services = needs_services ? offloader_.services(false) : Result<Services*>(services_);
   lock.lock();
+  taking_over_ = false;
   if (!still_theirs) {
     return;
   }

@@ -70,6 +70,11 @@ void Share::after_fork_in_child() {
   self_ = getpid();
 }
 
+Share::Call Share::begin_call() {
+  uint32_t expected = self_;
+  return Call(record_->word.compare_exchange_strong(expected, self_ | kInCall) ? this : nullptr);
+}
+
 bool Share::engage() {
   uint32_t expected = self_;
   return record_->word.compare_exchange_strong(expected, self_ | kEngaged) ||
@@ -107,7 +112,8 @@ Share::Found Share::take_over() {
     uint32_t word = record_->word;
     const bool spilled = (word & kSpilled) != 0;
     const bool engaged = (word & kEngaged) != 0;
-    if (!engaged || (asked && has_ended(static_cast<pid_t>(word & kOwner)))) {
+    const bool in_call = (word & kInCall) != 0;
+    if ((!engaged && !in_call) || (asked && has_ended(static_cast<pid_t>(word & kOwner)))) {
       if (!record_->word.compare_exchange_strong(word,
                                                  self_ | (spilled || engaged ? kEngaged : 0))) {
         continue;
@@ -122,7 +128,9 @@ Share::Found Share::take_over() {
     }
     if (record_->word.compare_exchange_strong(word, word | kWanted)) {
       asked = true;
-      ring_bell(family_bell);
+      if (engaged) {
+        ring_bell(family_bell);
+      }
       // A killed owner wakes nobody.
       constexpr timespec kLookForOwner{0, 50'000'000};
       syscall(SYS_futex, &record_->word, FUTEX_WAIT, word | kWanted, &kLookForOwner, nullptr, 0);

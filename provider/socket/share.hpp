@@ -23,6 +23,13 @@ class Share {
     kLost,     // The owner died with it.
   };
 
+  // Keeps a plain socket with its owner during one call to the kernel that does not block. A new
+  // owner counts the socket's bytes, and must not miss any.
+  struct EndCall {
+    void operator()(Share* share) const { share->publish(self_); }
+  };
+  using Call = std::unique_ptr<Share, EndCall>;
+
   // Records for `count` sockets, each held and owned by this process. Empty if there is no memory.
   static std::vector<Share> create(size_t count);
   // Rings, in every process of the family, when one of them wants a socket.
@@ -35,10 +42,11 @@ class Share {
   bool abandoned() const { return record_->holders <= 0; }
   bool has_other_holders() const { return record_->holders > 1; }
 
-  bool mine() const { return (record_->word.load(std::memory_order_relaxed) & kOwner) == self_; }
+  bool mine() const { return (record_->word.load(std::memory_order_acquire) & kOwner) == self_; }
   bool wanted() const { return (record_->word & kWanted) != 0; }
   bool spilled() const { return (record_->word & kSpilled) != 0; }
-  // False if another process has taken the socket meanwhile.
+  // These two fail if another process has taken the socket meanwhile.
+  Call begin_call();
   bool engage();
   void disengage();
   // Give up the socket: plain, or with the stream in spill().
@@ -55,7 +63,8 @@ class Share {
   void set_bar(ibwsd_reason reason) { record_->bar = reason; }
 
  private:
-  static constexpr uint32_t kOwner = (1U << 29) - 1;  // A process id.
+  static constexpr uint32_t kOwner = (1U << 28) - 1;  // A process id.
+  static constexpr uint32_t kInCall = 1U << 28;
   static constexpr uint32_t kEngaged = 1U << 29;
   static constexpr uint32_t kWanted = 1U << 30;
   static constexpr uint32_t kSpilled = 1U << 31;
