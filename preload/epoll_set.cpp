@@ -34,6 +34,7 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
     set->erase(*this);
   }
   bool survives_fork() const override { return true; }
+  bool listens() const override { return listed; }
   bool is_ours_to_report() const { return listed && engaged; }
   bool one_shot() const { return (event.events & EPOLLONESHOT) != 0; }
 
@@ -42,7 +43,7 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
   const int fd;
   epoll_event event{};
   uint32_t tag = kBellTag;
-  bool listed = false;  // The program has it in the set.
+  std::atomic<bool> listed = false;  // The program has it in the set.
   bool engaged = false;
   bool armed = true;
   Ref queued;  // Itself, while it is in the ready list.
@@ -78,7 +79,12 @@ int EpollSet::control(int operation, int fd, const std::shared_ptr<Connection>& 
     found = entries_.find(key);
   }
   if (found != entries_.end() && (found->second->listed || operation == EPOLL_CTL_ADD)) {
-    return change(operation, *found->second, event);
+    const int result = change(operation, *found->second, event);
+    if (operation != EPOLL_CTL_MOD && connection->shared()) {
+      lock.unlock();
+      connection->review_watchers();
+    }
+    return result;
   }
   lock.unlock();
   epoll_event copy = event;
@@ -142,7 +148,7 @@ int EpollSet::change(int operation, Entry& entry, const epoll_event& event) {
 }
 
 void EpollSet::list(Entry& entry, bool listed) {
-  entry.listed = listed;
+  entry.listed.store(listed, std::memory_order_release);
   if (entry.engaged) {
     count_engaged(listed);
   }

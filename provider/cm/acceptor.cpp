@@ -69,11 +69,7 @@ void Acceptor::decide_failover() {
 void Acceptor::send_reply(const std::optional<Route>& alternate) {
   query_.reset();
   reply_.challenge = random_token();
-  if (!create_link()) {
-    return;
-  }
-  link_->hold_records();
-  if ((!request_.spare && !attach({reply_.challenge, {}, random_token()})) ||
+  if (!create_link() || (!request_.spare && !attach({reply_.challenge, {}, random_token()})) ||
       !make_ready(alternate)) {
     return;
   }
@@ -85,7 +81,8 @@ void Acceptor::send_reply(const std::optional<Route>& alternate) {
   const std::vector<std::byte> data = encode(reply_);
   rdma_conn_param how = parameters(data);
   if (rdma.rdma_accept(id_->get(), &how) != 0) {
-    end({IBWSD_REASON_LINK_FAILED, Ending::Kind::kPassing,
+    const bool given_up = errno == EINVAL;
+    end({given_up ? IBWSD_REASON_PEER_LEFT : IBWSD_REASON_LINK_FAILED, Ending::Kind::kPassing,
          system_error("rdma_accept", errno).message});
   } else if (request_.spare) {
     timer_.set(kDeskTimeout, [this] {

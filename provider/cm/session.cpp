@@ -77,7 +77,8 @@ Status Session::move_qp(ibv_qp_state state) {
   ibv_qp_attr change{.qp_state = state};
   int mask = 0;
   if (rdma.rdma_init_qp_attr(id_->get(), &change, &mask) != 0) {
-    return system_error("rdma_init_qp_attr", errno);
+    // The connection manager has no attributes for a request that the peer has given up.
+    return system_error("rdma_init_qp_attr", errno == EINVAL ? ECONNABORTED : errno);
   }
   if (state == IBV_QPS_INIT) {
     change.qp_access_flags =
@@ -101,8 +102,7 @@ Status Session::move_qp(ibv_qp_state state) {
 bool Session::make_ready(const std::optional<Route>& alternate) {
   for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
     if (const Status moved = move_qp(state); !moved) {
-      // The connection manager has no attributes for a request that the peer has given up.
-      const bool given_up = moved.error().code == EINVAL && state == IBV_QPS_INIT;
+      const bool given_up = moved.error().code == ECONNABORTED;
       end({given_up ? IBWSD_REASON_PEER_LEFT : IBWSD_REASON_LINK_FAILED, Kind::kPassing,
            moved.error().message});
       return false;

@@ -68,11 +68,6 @@ void RdmaLink::tell(std::span<const std::byte> notice, bool may_drop) {
   }
 }
 
-void RdmaLink::hold_records() {
-  const Guard guard(user_mutex_);
-  peer_ready_ = false;
-}
-
 void RdmaLink::release_records() {
   const Guard guard(user_mutex_);
   post_waiting();

@@ -35,9 +35,8 @@ class RdmaLink final : public PeerLink {
   ibv_qp* qp() const { return qp_.get(); }
   // With `may_drop`, the notice is left out if the queue is backed up.
   void tell(std::span<const std::byte> notice, bool may_drop);
-  // From the REP to the RTU the peer's queue pair may still drop a record, and its resend would
-  // take an ack time-out. The peer's first message releases them too.
-  void hold_records();
+  // Records are held until the RTU, or the peer's first message. Before that its queue pair may
+  // drop one, and the resend would take an ack time-out.
   void release_records();
   // Stops the queue pair and delivers all that had arrived.
   void stop();
@@ -146,7 +145,7 @@ class RdmaLink final : public PeerLink {
   std::list<std::vector<std::byte>> waiting_;
   std::vector<Control> held_;
   bool heard_ = false;
-  bool peer_ready_ = true;
+  bool peer_ready_ = false;
   bool ended_ = false;
 
   uint64_t inline_sends_ = 0;

@@ -179,8 +179,7 @@ void Connection::ask_for_link(Lock& lock) {
   if (stage_ != Stage::kYoung) {
     return;
   }
-  // The kernel is still connecting, or a stream that another process spilled is not yet plain.
-  if (!find_ends() || (stream_ && stream_->was_attached())) {
+  if (link_must_wait()) {
     offload_at_ = Clock::now() + std::chrono::milliseconds(10);
     return;
   }
@@ -191,6 +190,12 @@ void Connection::ask_for_link(Lock& lock) {
   } else {
     ask_for_queue_pair();
   }
+}
+
+// The kernel is still connecting, a stream that another process spilled is not yet plain, or
+// another process waits on the kernel's socket.
+bool Connection::link_must_wait() {
+  return !find_ends() || (stream_ && stream_->was_attached()) || others_wait();
 }
 
 void Connection::ask_for_queue_pair() {

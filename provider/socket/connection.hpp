@@ -13,6 +13,7 @@
 #include "provider/stats/entry.hpp"
 #include "provider/support/cancellation.hpp"
 #include "provider/support/contest.hpp"
+#include "provider/support/settings.hpp"
 
 namespace ibwsd {
 
@@ -113,6 +114,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   bool shared() const { return share_.has_value(); }
   // Makes this process the owner, as any use of the socket does.
   void claim();
+  // Call when a watcher has begun or ceased to listen.
+  void review_watchers();
   bool held_elsewhere();
   // This process is done with the socket, but another may still want a link for it.
   bool changing_hands();
@@ -194,6 +197,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   Share::Call hold_plain_socket(Lock& lock);
   void claim_and_ask(Lock& lock);
   void ask_for_link(Lock& lock);
+  bool link_must_wait();
   void ask_for_queue_pair();
   void await_request(bool holds_door);
 
@@ -278,6 +282,9 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   void report();
   void report_closed(bool last_holder);
 
+  bool say_if_waiting();
+  // With IBWSD_NO_IPOIB the link is needed all the same.
+  bool others_wait() const { return share_ && share_->others_wait() && !settings().no_ipoib; }
   void take_over(Lock& lock);
   void start_yielding();
   void finish_yielding();

@@ -316,7 +316,7 @@ IoResult Connection::block(Lock& lock, Blocking& blocking) {
   const Deadline next_step =
       std::min(stage_ == Stage::kYoung && claims_ < 2 ? offload_at_ : kNever,
                seeks_neighbour() && meeting_.looks() < 3 ? meeting_.due() : kNever);
-  const bool ages = next_step < how.deadline;
+  const bool ages = next_step < how.deadline && !others_wait();
   how.deadline = ages ? next_step : how.deadline;
 
   pollfd anchor{anchor_.fd(), static_cast<short>(blocking.events), 0};
@@ -334,6 +334,9 @@ IoResult Connection::block(Lock& lock, Blocking& blocking) {
   }
   waiter.reset();
   add_watcher(waiter, blocking.events | POLLERR | POLLHUP);
+  if (is_anothers()) [[unlikely]] {
+    waiter.wake();
+  }
   lock.unlock();
   Services::take_turn();
   const Waiter::Outcome outcome =
@@ -470,6 +473,8 @@ void Connection::watch(Watcher& watcher, uint32_t events) {
   Lock lock(mutex_);
   make_mine(lock);
   add_watcher(watcher, events);
+  // Another holder may have taken it before it could know of the watcher.
+  make_mine(lock);
 }
 
 void Connection::unwatch(Watcher& watcher) {
@@ -479,6 +484,7 @@ void Connection::unwatch(Watcher& watcher) {
 
 void Connection::add_watcher(Watcher& watcher, uint32_t events) {
   watchers_.emplace_back(&watcher, events);
+  say_if_waiting();
 }
 
 void Connection::remove_watcher(Watcher& watcher) {
@@ -486,6 +492,7 @@ void Connection::remove_watcher(Watcher& watcher) {
     if (entry.first == &watcher) {
       entry = watchers_.back();
       watchers_.pop_back();
+      say_if_waiting();
       return;
     }
   }

@@ -15,7 +15,7 @@ ibwsd_reason Connection::find_obstacle() {
   if (stage_ == Stage::kOver) {
     return reason_;
   }
-  if (is_anothers() || parting_) {
+  if (is_anothers() || others_wait() || parting_) {
     return IBWSD_REASON_SHARED;
   }
   if (stream_) {
@@ -26,8 +26,10 @@ ibwsd_reason Connection::find_obstacle() {
   if (!counts.established) {
     return IBWSD_REASON_CLOSING;
   }
-  return counts.sent == anchor_sent_ && counts.read == anchor_read_ ? IBWSD_REASON_NONE
-                                                                    : IBWSD_REASON_UNSEEN_IO;
+  if (counts.sent == anchor_sent_ && counts.read == anchor_read_) {
+    return IBWSD_REASON_NONE;
+  }
+  return is_anothers() ? IBWSD_REASON_SHARED : IBWSD_REASON_UNSEEN_IO;
 }
 
 ibwsd_reason Connection::obstacle() {
@@ -61,7 +63,7 @@ ibwsd_reason Connection::attach(PeerLink& link, const Secrets& secrets, std::str
     return IBWSD_REASON_SETTING_UP;
   }
   if (!stream_ && !engage()) {
-    return IBWSD_REASON_NO_RESOURCES;
+    return is_anothers() ? IBWSD_REASON_SHARED : IBWSD_REASON_NO_RESOURCES;
   }
   link_ = &link;
   stage_ = Stage::kAsking;

@@ -37,7 +37,7 @@ void Connection::seek_neighbour_if_due(Lock& lock, Deadline now) {
   if (!seeks_neighbour() || now < meeting_.due()) {
     return;
   }
-  if (!find_ends() || (stream_ && stream_->was_attached())) {
+  if (link_must_wait()) {
     return meeting_.put_off(now + std::chrono::milliseconds(10));
   }
   const bool client = role_ == Role::kClient;

@@ -28,6 +28,7 @@ void Connection::close() {
   for (const auto& entry : std::exchange(watchers_, {})) {
     entry.first->on_closed();
   }
+  say_if_waiting();
   steady_ = false;
   listener_.reset();
   withdraw();
@@ -155,6 +156,7 @@ void Connection::start_parting() {
   Progress::poll();
   Lock lock(mutex_);
   parting_ = true;
+  say_if_waiting();
   withdraw();
   const bool last = leave_holders();
   if (!stream_ || closed_) {
@@ -195,6 +197,7 @@ void Connection::finish_parting(Deadline deadline) {
 void Connection::cancel_parting() {
   const Guard guard(mutex_);
   parting_ = false;
+  say_if_waiting();
   if (closed_) {
     return;
   }

@@ -18,6 +18,7 @@ void Connection::before_fork(std::vector<Share>& shares) {
   }
   if (share_) {
     share_->add_holder();
+    say_if_waiting();
   }
 }
 
@@ -26,6 +27,9 @@ void Connection::after_fork_in_child() {
   mutex_.reset();
   takeover_mutex_.reset();
   taking_over_ = false;
+  if (share_) {
+    share_->forget_waiting();
+  }
   const bool unreachable = stream_ && !share_;
   std::ignore = stream_.release();
   std::ignore = anchor_watch_.release();
@@ -59,6 +63,24 @@ void Connection::claim() {
   make_mine(lock);
 }
 
+void Connection::review_watchers() {
+  Lock lock(mutex_);
+  if (say_if_waiting()) {
+    make_mine(lock);
+  }
+}
+
+// A child waits on the epoll sets that it has inherited only once it uses them.
+bool Connection::say_if_waiting() {
+  const bool waiting =
+      share_ && !inherited_ && !parting_ &&
+      std::ranges::any_of(watchers_, [](const auto& entry) { return entry.first->listens(); });
+  if (share_) {
+    share_->set_waiting(waiting);
+  }
+  return waiting;
+}
+
 bool Connection::held_elsewhere() {
   const Guard guard(mutex_);
   return is_anothers() && !settled();
@@ -67,7 +89,7 @@ bool Connection::held_elsewhere() {
 bool Connection::changing_hands() {
   const Guard guard(mutex_);
   return share_ && share_->bar() == IBWSD_REASON_NONE && !share_->abandoned() &&
-         (is_anothers() || parting_ || closed_ || yielding_);
+         (is_anothers() || others_wait() || parting_ || closed_ || yielding_);
 }
 
 Share::Call Connection::hold_plain_socket(Lock& lock) {
@@ -83,6 +105,8 @@ void Connection::take_over(Lock& lock) {
   if (settled()) {
     return;
   }
+  inherited_ = false;
+  say_if_waiting();
   // The owner may be waiting for this process's service thread, which needs other locks than this.
   lock.unlock();
   const Guard one_at_a_time(takeover_mutex_);
@@ -110,7 +134,6 @@ void Connection::take_over(Lock& lock) {
     stage_ = stage_ == Stage::kAwaiting ? Stage::kYoung : stage_;
     reason_ = IBWSD_REASON_SHARED;
   }
-  inherited_ = false;
   report();
   if (found == Share::Found::kPlain && share_->bar() != IBWSD_REASON_NONE && !settings().no_ipoib) {
     bar(share_->bar());

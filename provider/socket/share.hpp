@@ -5,6 +5,7 @@
 #include <atomic>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ibwsd/ibwsd.h"
@@ -42,6 +43,16 @@ class Share {
   bool abandoned() const { return record_->holders <= 0; }
   bool has_other_holders() const { return record_->holders > 1; }
 
+  // A holder that waits on the kernel's socket would not see the bytes of another holder's link.
+  // It says so before it makes sure that it is the owner, so that every later owner knows.
+  void set_waiting(bool waiting) {
+    if (std::exchange(waiting_, waiting) != waiting) {
+      record_->waiters += waiting ? 1 : -1;
+    }
+  }
+  void forget_waiting() { waiting_ = false; }
+  bool others_wait() const { return record_->waiters > (waiting_ ? 1 : 0); }
+
   bool mine() const { return (record_->word.load(std::memory_order_acquire) & kOwner) == self_; }
   bool wanted() const { return (record_->word & kWanted) != 0; }
   bool spilled() const { return (record_->word & kSpilled) != 0; }
@@ -74,6 +85,7 @@ class Share {
     std::atomic<int> holders;
     std::atomic<int> cost_of_returns;  // To a process that has owned it before.
     std::atomic<ibwsd_reason> bar;
+    std::atomic<int> waiters;
     std::atomic<bool> relayed;
   };
 
@@ -84,6 +96,7 @@ class Share {
   std::shared_ptr<void> mapping_;
   Record* record_ = nullptr;
   uint32_t has_owned_ = 0;  // This process's id if so. A child of fork has another.
+  bool waiting_ = false;
   std::span<std::byte> spill_;
 };
 

@@ -26,6 +26,7 @@ class Watcher {
   virtual void on_engagement(bool engaged) = 0;
   // The connection has forgotten this watcher.
   virtual void on_closed() {}
+  virtual bool listens() const { return true; }
   virtual bool survives_fork() const { return false; }
 
  protected:

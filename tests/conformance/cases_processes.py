@@ -80,6 +80,38 @@ def forked_server_child_is_offloaded():
 
 
 @case()
+def child_waits_to_read_while_the_parent_writes():
+    a, b = pair()
+    ready, say_ready = os.pipe()
+
+    def reader():
+        with select.epoll() as waiting:
+            waiting.register(a, select.EPOLLIN)
+            os.write(say_ready, b".")
+            got = b""
+            while len(got) < 5:
+                assert waiting.poll(5), "the reader was never woken"
+                got += a.recv(5)
+        assert got == b"reply"
+    pid = in_child(reader)
+    os.read(ready, 1)
+    a.send(b".")
+    assert b.recv(1) == b"."
+    # Stopped, it cannot notice a link's set-up by chance.
+    os.kill(pid, signal.SIGSTOP)
+    os.waitpid(pid, os.WUNTRACED)
+    for _ in range(200):
+        a.send(b".")
+        assert b.recv(1) == b"."
+        time.sleep(0.001)
+    b.send(b"reply")
+    os.kill(pid, signal.SIGCONT)
+    join(pid)
+    warm(a, b)
+    return a, b
+
+
+@case()
 def childs_fresh_link_has_an_alternate_path():
     a, b = pair()
 
