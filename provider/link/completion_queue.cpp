@@ -4,6 +4,7 @@
 
 #include "provider/link/rdma_link.hpp"
 #include "provider/support/settings.hpp"
+#include "provider/support/thread_state.hpp"
 
 namespace ibwsd {
 namespace {
@@ -66,6 +67,34 @@ RdmaLink* CompletionQueue::look_up(uint32_t qp_number) {
   const auto found = links_.find(qp_number);
   last_found_ = {qp_number, found != links_.end() ? found->second : nullptr};
   return last_found_.second;
+}
+
+size_t CompletionQueue::take_completions() {
+  const int count = ibv_poll_cq(cq(), kBatch, batch_.data());
+  if (count > 0) {
+    if (count > 1 || !serve_spinning_read(batch_[0])) {
+      deliver(std::span(batch_).first(count));
+    }
+    stats_.add(stats::kCompletions, count);
+  }
+  // Preferably while nothing waits for this thread.
+  if (spent_.size() >= (count == 0 ? kRepostBatch : 4 * kRepostBatch)) [[unlikely]] {
+    repost();
+  }
+  return std::max(count, 0);
+}
+
+void CompletionQueue::take_batch() {
+  take_completions();
+}
+
+inline bool CompletionQueue::serve_spinning_read(const ibv_wc& completion) {
+  RdmaLink* link = this_thread.spinning_read != nullptr ? find(completion.qp_num) : nullptr;
+  if (link == nullptr || !link->serve_spinning_read(completion)) {
+    return false;
+  }
+  spent_.push_back(static_cast<uint16_t>(completion.wr_id));
+  return true;
 }
 
 void CompletionQueue::deliver(std::span<const ibv_wc> batch) {

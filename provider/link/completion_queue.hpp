@@ -33,7 +33,7 @@ class CompletionQueue final : public EventSource {
   // The receive queue is running dry because the program does not call in.
   void on_receive_queue_low();
 
-  void take_batch() override { take_completions(); }
+  void take_batch() override;
   void arm_and_drain() override;
   void on_event() override;
   int event_fd() const override { return channel_->fd; }
@@ -43,19 +43,9 @@ class CompletionQueue final : public EventSource {
   static constexpr size_t kReceives = 1024;
   static constexpr size_t kRepostBatch = 32;
 
-  size_t take_completions() {
-    const int count = ibv_poll_cq(cq(), kBatch, batch_.data());
-    if (count > 0) {
-      deliver(std::span(batch_).first(count));
-      stats_.add(stats::kCompletions, count);
-    }
-    // Preferably while nothing waits for this thread.
-    if (spent_.size() >= (count == 0 ? kRepostBatch : 4 * kRepostBatch)) [[unlikely]] {
-      repost();
-    }
-    return std::max(count, 0);
-  }
-  void deliver(std::span<const ibv_wc> batch);
+  [[gnu::always_inline]] inline size_t take_completions();
+  bool serve_spinning_read(const ibv_wc& completion);
+  [[gnu::noinline]] void deliver(std::span<const ibv_wc> batch);
   RdmaLink* find(uint32_t qp_number) {
     return last_found_.first == qp_number ? last_found_.second : look_up(qp_number);
   }

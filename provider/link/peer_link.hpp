@@ -12,6 +12,9 @@ class LinkUser {
   virtual Mutex& mutex() = 0;
   // Called with the lock held, after the stream has been given events.
   virtual void after_link_events() = 0;
+  // In the place of Stream::on_data() and the above, if this thread spins in a read that takes the
+  // whole message. False if nothing was done.
+  virtual bool serve_spinning_read(size_t size, Stamp stamp) = 0;
 
  protected:
   ~LinkUser() = default;

@@ -62,6 +62,17 @@ class RdmaLink final : public PeerLink {
   bool backed_up() const override { return !waiting_.empty(); }
   void close() override;
 
+  // For a lone completion. False if it takes a Delivery.
+  bool serve_spinning_read(const ibv_wc& completion) {
+    if (completion.status != IBV_WC_SUCCESS || completion.opcode != IBV_WC_RECV_RDMA_WITH_IMM) {
+      return false;
+    }
+    const Guard guard(user_mutex_);
+    return stream_ != nullptr &&
+           user_.serve_spinning_read(completion.byte_len,
+                                     Stamp::unpack(be32toh(completion.imm_data)));
+  }
+
   // A run of completions for one link, or for none if the queue pair is gone.
   class Delivery {
    public:

@@ -130,7 +130,11 @@ void ShmLink::on_event(const ShmEvent& event) {
     return;
   }
   if (event.kind == ShmEvent::Kind::kData) [[likely]] {
-    stream_->on_data(event.size, Stamp::unpack(event.stamp));
+    const Stamp stamp = Stamp::unpack(event.stamp);
+    if (user_.serve_spinning_read(event.size, stamp)) {
+      return;
+    }
+    stream_->on_data(event.size, stamp);
   } else if (event.kind == ShmEvent::Kind::kRecord) {
     stream_->on_control(Control::decode(event.record).value_or(Control{}));
   } else {

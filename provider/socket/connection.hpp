@@ -164,6 +164,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
 
   Mutex& mutex() override { return mutex_; }
   void after_link_events() override;
+  bool serve_spinning_read(size_t size, Stamp stamp) override;
 
  private:
   enum class Stage : uint8_t {

@@ -134,6 +134,20 @@ void Connection::after_link_events() {
   follow_stream();
 }
 
+// With both timers set and nobody to tell, following the stream would change only the counts.
+bool Connection::serve_spinning_read(size_t size, Stamp stamp) {
+  SpinningRead* read = this_thread.spinning_read;
+  if (read == nullptr || read->connection != this || read->got != 0 || !steady_ || !ticking_ ||
+      !resting_ || !reader_waits_.load(std::memory_order_relaxed) || !watchers_.empty() ||
+      size > read->bytes.size() || !stream_->pass_through(stamp, read->bytes.first(size)))
+      [[unlikely]] {
+    return false;
+  }
+  read->got = static_cast<IoResult>(size);
+  stats_.count_received(stream_->receiver().received());
+  return true;
+}
+
 // A poll takes completions and credit, and right after a write it costs the message no time.
 bool Connection::polls_after_send() const {
   return stream_->sender().unposted() == 0 || stream_->waits_for_link();

@@ -101,6 +101,18 @@ class Receiver {
     return true;
   }
 
+  // A message that is read as it arrives.
+  bool can_pass(size_t size) const {
+    return size > 0 && opened_ && !has_end_ && received_ == consumed_ && received_ > 0 &&
+           size <= ring_.capacity() - ring_.position(consumed_);
+  }
+  void pass(std::span<std::byte> into) {
+    const std::byte* const message = ring_.run(consumed_, consumed_ + into.size()).data();
+    consumed_ = received_ += into.size();
+    quiet_ = false;
+    std::memcpy(into.data(), message, into.size());
+  }
+
   bool on_loan() {
     quiet_ = false;
     return received_ > 0 && !has_end_;

@@ -106,6 +106,18 @@ class Stream {
 
   // The link's events.
   void on_data(size_t size, Stamp stamp);
+  // The same for a message of the size of `into`, together with its read_quietly(). Does nothing,
+  // and gives false, unless it is the only unread one and there is no more to it. The caller has
+  // no use for the changes.
+  bool pass_through(Stamp stamp, std::span<std::byte> into) {
+    if (reset_ || peer_closed_ || read_shut_ || peer_farewell_ || sender_.lending() ||
+        receiver_.received() + into.size() - credit_sent_ >= receiver_.capacity() / 4 ||
+        !receiver_.can_pass(into.size()) || !sender_.take_credit(stamp.credit)) [[unlikely]] {
+      return false;
+    }
+    receiver_.pass(into);
+    return true;
+  }
   void on_control(const Control& control);
   void on_link_ready() { pump(); }
   void on_fetched();
