@@ -64,7 +64,7 @@ void Connection::make_recent() {
 
 IoResult Connection::send_at_once(std::span<const std::byte> bytes) {
   size_t sent = bytes.size();
-  bool polls = true;
+  bool polls = false;
   {
     const Guard guard(mutex_);
     if (!steady_ || stream_->sender().finished() || bytes.size() > stream_->sender().room() ||
@@ -77,6 +77,7 @@ IoResult Connection::send_at_once(std::span<const std::byte> bytes) {
       stream_->gather(bytes);
       return static_cast<IoResult>(sent);
     }
+    // The read or wait that ended the last turn has polled.
     if (burst_.starts_turn(this_thread.turns) && stream_->write_inline(bytes)) [[likely]] {
       follow_stream();
     } else {
