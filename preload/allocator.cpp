@@ -20,13 +20,13 @@ namespace {
 // Blocks up to this size are kept for reuse. Larger ones are mappings.
 constexpr size_t kLargestKept = 128 << 10;
 constexpr size_t kSlab = 64 << 10;
-constexpr size_t kSmallestKept = 64;
+constexpr size_t kSmallestStep = alignof(std::max_align_t);
 constexpr size_t kSizesPerDoubling = 16;
 
-// Lies just before the caller's bytes.
-struct alignas(std::max_align_t) Header {
-  void* block;
-  size_t size;
+// Starts each mapping. That is aligned to kSlab, and its blocks all begin in its first kSlab bytes,
+// so a block needs no header of its own.
+struct alignas(64) Header {
+  size_t block_size;
 };
 
 struct FreeBlock {
@@ -43,12 +43,19 @@ struct alignas(64) SizeClass {
 using Heap = std::array<SizeClass, std::bit_width(kLargestKept) * kSizesPerDoubling>;
 
 size_t step_at(size_t size) {
-  return std::max(std::bit_floor(size) / kSizesPerDoubling, sizeof(Header));
+  return std::max(std::bit_floor(size) / kSizesPerDoubling, kSmallestStep);
 }
 
-size_t rounded_up(size_t size) {
-  size = std::max(size, kSmallestKept);
-  return (size + step_at(size) - 1) & -step_at(size);
+size_t rounded_up(size_t size, size_t step) {
+  return (size + step - 1) & -step;
+}
+
+size_t mapping_for(size_t block_size) {
+  return rounded_up(sizeof(Header) + block_size, kSlab);
+}
+
+size_t offset_in_slab(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % kSlab;
 }
 
 void* map(size_t size) {
@@ -57,6 +64,21 @@ void* map(size_t size) {
     throw std::bad_alloc();
   }
   return pages;
+}
+
+// Gives the first block.
+std::byte* map_blocks(size_t block_size) {
+  const size_t size = mapping_for(block_size);
+  auto* const roomy = static_cast<std::byte*>(map(size + kSlab));
+  // The upper end is kept, which then merges with the last mapping.
+  const size_t above = offset_in_slab(roomy);
+  std::byte* const start = roomy + kSlab - above;
+  munmap(roomy, kSlab - above);
+  if (above > 0) {
+    munmap(start + size, above);
+  }
+  new (start) Header{block_size};
+  return start + sizeof(Header);
 }
 
 // The child of any kind of fork finds it zeroed: empty and unlocked, whatever other threads did.
@@ -97,39 +119,33 @@ void* take_block(size_t size) {
       return std::exchange(sizes.free, sizes.free->next);
     }
     if (sizes.unused == sizes.unused_end) {
-      const size_t slab = std::max(kSlab, size);
-      sizes.unused = static_cast<std::byte*>(map(slab));
-      sizes.unused_end = sizes.unused + slab / size * size;
+      sizes.unused = map_blocks(size);
+      sizes.unused_end = sizes.unused + std::max<size_t>((kSlab - sizeof(Header)) / size, 1) * size;
     }
     return std::exchange(sizes.unused, sizes.unused + size);
   });
 }
 
 void* allocate(size_t wanted, size_t alignment) {
-  alignment = std::max(alignment, sizeof(Header));
-  if (wanted > PTRDIFF_MAX - alignment) {
+  if (wanted > PTRDIFF_MAX || alignment > alignof(Header)) {
     throw std::bad_alloc();
   }
-  const size_t least = wanted + alignment;
-  const size_t size = least <= kLargestKept ? rounded_up(least) : least;
-  void* block = size <= kLargestKept ? take_block(size) : map(size);
-  auto* bytes =
-      static_cast<std::byte*>(block) + alignment - reinterpret_cast<uintptr_t>(block) % alignment;
-  new (bytes - sizeof(Header)) Header{block, size};
-  return bytes;
+  const size_t size = rounded_up(std::max<size_t>(wanted, 1), std::max(step_at(wanted), alignment));
+  return size <= kLargestKept ? take_block(size) : map_blocks(size);
 }
 
-void release(void* bytes) {
-  if (bytes == nullptr) {
+void release(void* block) {
+  if (block == nullptr) {
     return;
   }
-  const Header header = static_cast<const Header*>(bytes)[-1];
-  if (header.size > kLargestKept) {
-    munmap(header.block, header.size);
+  void* const start = static_cast<std::byte*>(block) - offset_in_slab(block);
+  const size_t size = static_cast<const Header*>(start)->block_size;
+  if (size > kLargestKept) {
+    munmap(start, mapping_for(size));
     return;
   }
-  SizeClass& sizes = class_of(header.size);
-  locked(sizes, [&] { sizes.free = new (header.block) FreeBlock{sizes.free}; });
+  SizeClass& sizes = class_of(size);
+  locked(sizes, [&] { sizes.free = new (block) FreeBlock{sizes.free}; });
 }
 
 }  // namespace
