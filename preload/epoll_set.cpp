@@ -34,7 +34,7 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
     set->erase(*this);
   }
   bool survives_fork() const override { return true; }
-  bool listens() const override { return listed; }
+  bool listens() const override { return in_use; }
   bool is_ours_to_report() const { return listed && engaged; }
   bool one_shot() const { return (event.events & EPOLLONESHOT) != 0; }
 
@@ -43,7 +43,9 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
   const int fd;
   epoll_event event{};
   uint32_t tag = kBellTag;
-  std::atomic<bool> listed = false;  // The program has it in the set.
+  bool listed = false;  // The program has it in the set.
+  // Listed, and not in an inherited set that this process has left alone.
+  std::atomic<bool> in_use = false;
   bool engaged = false;
   bool armed = true;
   Ref queued;  // Itself, while it is in the ready list.
@@ -80,7 +82,7 @@ int EpollSet::control(int operation, int fd, const std::shared_ptr<Connection>& 
   }
   if (found != entries_.end() && (found->second->listed || operation == EPOLL_CTL_ADD)) {
     const int result = change(operation, *found->second, event);
-    if (operation != EPOLL_CTL_MOD && connection->shared()) {
+    if (operation != EPOLL_CTL_MOD) {
       lock.unlock();
       connection->review_watchers();
     }
@@ -148,7 +150,8 @@ int EpollSet::change(int operation, Entry& entry, const epoll_event& event) {
 }
 
 void EpollSet::list(Entry& entry, bool listed) {
-  entry.listed.store(listed, std::memory_order_release);
+  entry.listed = listed;
+  entry.in_use.store(listed, std::memory_order_relaxed);
   if (entry.engaged) {
     count_engaged(listed);
   }
@@ -428,6 +431,7 @@ void EpollSet::after_fork(bool in_child) {
     inherited_ = true;
     for (const auto& [key, entry] : entries_) {
       entry->engaged = entry->is_ours_to_report();
+      entry->in_use = false;
     }
   }
   mutex_.unlock();
@@ -444,6 +448,11 @@ void EpollSet::adopt_after_fork() {
 }
 
 void EpollSet::adopt(Entry& entry) {
+  {
+    const Guard guard(mutex_);
+    entry.in_use = entry.listed;
+  }
+  entry.connection->review_watchers();
   entry.connection->claim();
   entry.connection->with_engagement([&](bool engaged) {
     const Guard guard(mutex_);

@@ -1,5 +1,6 @@
 // exit, exec and the ways of starting another program.
 #include <alloca.h>
+#include <fcntl.h>
 
 #include <cstdarg>
 
@@ -9,6 +10,7 @@
 
 IBWSD_NEXT(_exit)
 IBWSD_NEXT(clone)
+IBWSD_NEXT(daemon)
 IBWSD_NEXT(execve)
 IBWSD_NEXT(execveat)
 IBWSD_NEXT(execvpe)
@@ -39,6 +41,17 @@ void before_exit() {
   if (Descriptors::any() && on_exit([](int, void*) { before_exit(); }, nullptr) != 0) {
     before_exit();
   }
+}
+
+int silence_standard_streams() {
+  const int null = open("/dev/null", O_RDWR);
+  if (null < 0) {
+    return -1;
+  }
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    dup2(null, fd);
+  }
+  return null > STDERR_FILENO ? close(null) : 0;
 }
 
 void before_spawn() {
@@ -96,6 +109,24 @@ IBWSD_HOOK void _exit(int status) {
 
 IBWSD_HOOK void _Exit(int status) noexcept {
   _exit(status);
+}
+
+// In libc's own, the parent would leave past the hook above, and take its streams with it.
+IBWSD_HOOK int daemon(int keeps_directory, int keeps_streams) noexcept {
+  if (!has_sockets()) {
+    return real::daemon(keeps_directory, keeps_streams);
+  }
+  const pid_t child = fork();
+  if (child > 0) {
+    _exit(0);
+  }
+  if (child < 0 || setsid() < 0) {
+    return -1;
+  }
+  if (keeps_directory == 0) {
+    [[maybe_unused]] const int changed = chdir("/");
+  }
+  return keeps_streams == 0 ? silence_standard_streams() : 0;
 }
 
 IBWSD_HOOK int execve(const char* path, char* const words[], char* const environment[]) noexcept {

@@ -12,7 +12,7 @@ void reject(const CmId& id, const Rejection& rejection) {
 
 Rejection rejection_for(Connection& connection, ibwsd_reason reason) {
   // The stream is on its way back from an earlier link, or to a process that will claim it.
-  if (reason == IBWSD_REASON_SETTING_UP || connection.changing_hands()) {
+  if (reason == IBWSD_REASON_SETTING_UP || connection.changing_hands(reason)) {
     return {Rejection::Cause::kStale};
   }
   return {Rejection::Cause::kDeclined, static_cast<uint16_t>(reason)};

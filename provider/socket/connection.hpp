@@ -117,8 +117,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   // Call when a watcher has begun or ceased to listen.
   void review_watchers();
   bool held_elsewhere();
-  // This process is done with the socket, but another may still want a link for it.
-  bool changing_hands();
+  // The obstacle is only that the socket changes hands, and its next user may want a link.
+  bool changing_hands(ibwsd_reason obstacle);
   void yield_if_wanted();
 
   // ---- For `ibwsd stat` (connection_report.cpp).
@@ -283,6 +283,9 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   void report();
   void report_closed(bool last_holder);
 
+  bool barred() const {
+    return bar_ != IBWSD_REASON_NONE || (share_ && share_->bar() != IBWSD_REASON_NONE);
+  }
   bool say_if_waiting();
   // With IBWSD_NO_IPOIB the link is needed all the same.
   bool others_wait() const { return share_ && share_->others_wait() && !settings().no_ipoib; }

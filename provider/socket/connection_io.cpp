@@ -349,7 +349,7 @@ IoResult Connection::block(Lock& lock, Blocking& blocking) {
   }
   waiter.reset();
   add_watcher(waiter, blocking.events | POLLERR | POLLHUP);
-  if (is_anothers()) [[unlikely]] {
+  if (is_anothers() && !settled()) [[unlikely]] {
     waiter.wake();
   }
   lock.unlock();

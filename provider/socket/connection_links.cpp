@@ -184,8 +184,7 @@ void Connection::give_up(ibwsd_reason reason, const std::string& detail) {
       (stream_ && stream_->was_attached())) {
     return;
   }
-  const bool was_only_lent = share_ && share_->bar() == IBWSD_REASON_NONE;
-  if (reason == IBWSD_REASON_SHARED && (is_anothers() || parting_ || was_only_lent)) {
+  if (reason == IBWSD_REASON_SHARED && (is_anothers() || parting_ || !barred())) {
     stage_ = Stage::kYoung;
   } else if ((reason == IBWSD_REASON_NO_ROUTE || reason == IBWSD_REASON_PLAIN_PEER) &&
              !settings().no_ipoib) {

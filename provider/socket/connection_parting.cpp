@@ -195,14 +195,16 @@ void Connection::finish_parting(Deadline deadline) {
 }
 
 void Connection::cancel_parting() {
-  const Guard guard(mutex_);
+  Lock lock(mutex_);
   parting_ = false;
-  say_if_waiting();
   if (closed_) {
     return;
   }
   if (share_ && !std::exchange(holding_, true)) {
     share_->add_holder();
+  }
+  if (say_if_waiting()) {
+    make_mine(lock);
   }
   if (stream_) {
     stream_->take_back_farewell();

@@ -70,11 +70,10 @@ void Connection::review_watchers() {
   }
 }
 
-// A child waits on the epoll sets that it has inherited only once it uses them.
 bool Connection::say_if_waiting() {
-  const bool waiting =
-      share_ && !inherited_ && !parting_ &&
-      std::ranges::any_of(watchers_, [](const auto& entry) { return entry.first->listens(); });
+  const bool waiting = share_ && !parting_ && std::ranges::any_of(watchers_, [](const auto& entry) {
+                         return entry.first->listens();
+                       });
   if (share_) {
     share_->set_waiting(waiting);
   }
@@ -86,10 +85,11 @@ bool Connection::held_elsewhere() {
   return is_anothers() && !settled();
 }
 
-bool Connection::changing_hands() {
+bool Connection::changing_hands(ibwsd_reason obstacle) {
   const Guard guard(mutex_);
-  return share_ && share_->bar() == IBWSD_REASON_NONE && !share_->abandoned() &&
-         (is_anothers() || others_wait() || parting_ || closed_ || yielding_);
+  const bool has_heirs = share_ && !share_->abandoned();
+  return !barred() && (obstacle == IBWSD_REASON_SHARED ||
+                       (has_heirs && (is_anothers() || parting_ || closed_ || yielding_)));
 }
 
 Share::Call Connection::hold_plain_socket(Lock& lock) {
@@ -105,8 +105,6 @@ void Connection::take_over(Lock& lock) {
   if (settled()) {
     return;
   }
-  inherited_ = false;
-  say_if_waiting();
   // The owner may be waiting for this process's service thread, which needs other locks than this.
   lock.unlock();
   const Guard one_at_a_time(takeover_mutex_);
@@ -134,6 +132,7 @@ void Connection::take_over(Lock& lock) {
     stage_ = stage_ == Stage::kAwaiting ? Stage::kYoung : stage_;
     reason_ = IBWSD_REASON_SHARED;
   }
+  inherited_ = false;
   report();
   if (found == Share::Found::kPlain && share_->bar() != IBWSD_REASON_NONE && !settings().no_ipoib) {
     bar(share_->bar());

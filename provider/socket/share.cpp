@@ -12,6 +12,7 @@
 
 #include "provider/stream/ring.hpp"
 #include "provider/support/bell.hpp"
+#include "provider/support/clock.hpp"
 #include "provider/support/private_fd.hpp"
 
 namespace ibwsd {
@@ -75,6 +76,14 @@ Share::Call Share::begin_call() {
   return Call(record_->word.compare_exchange_strong(expected, self_ | kInCall) ? this : nullptr);
 }
 
+void Share::end_call() {
+  for (uint32_t word = record_->word; (word & kOwner) == self_;) {
+    if (record_->word.compare_exchange_weak(word, self_)) {
+      return wake_if_wanted(word);
+    }
+  }
+}
+
 bool Share::engage() {
   uint32_t expected = self_;
   return record_->word.compare_exchange_strong(expected, self_ | kEngaged) ||
@@ -94,7 +103,11 @@ void Share::clear_spill() {
 }
 
 void Share::publish(uint32_t word) {
-  if ((record_->word.exchange(word) & kWanted) != 0) {
+  wake_if_wanted(record_->word.exchange(word));
+}
+
+void Share::wake_if_wanted(uint32_t former_word) {
+  if ((former_word & kWanted) != 0) {
     syscall(SYS_futex, &record_->word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 }
@@ -108,11 +121,16 @@ Share::Found Share::take_over() {
       bar() == IBWSD_REASON_NONE) {
     set_bar(IBWSD_REASON_SHARED);
   }
+  const Deadline call_ends_by = Clock::now() + std::chrono::milliseconds(250);
   for (bool asked = false;;) {
     uint32_t word = record_->word;
     const bool spilled = (word & kSpilled) != 0;
     const bool engaged = (word & kEngaged) != 0;
-    const bool in_call = (word & kInCall) != 0;
+    // Its owner was stopped in it, or ran exec meanwhile. On the kernel for good, no count matters.
+    if ((word & kInCall) != 0 && Clock::now() > call_ends_by && bar() == IBWSD_REASON_NONE) {
+      set_bar(IBWSD_REASON_SHARED);
+    }
+    const bool in_call = (word & kInCall) != 0 && bar() == IBWSD_REASON_NONE;
     if ((!engaged && !in_call) || (asked && has_ended(static_cast<pid_t>(word & kOwner)))) {
       if (!record_->word.compare_exchange_strong(word,
                                                  self_ | (spilled || engaged ? kEngaged : 0))) {

@@ -27,7 +27,7 @@ class Share {
   // Keeps a plain socket with its owner during one call to the kernel that does not block. A new
   // owner counts the socket's bytes, and must not miss any.
   struct EndCall {
-    void operator()(Share* share) const { share->publish(self_); }
+    void operator()(Share* share) const { share->end_call(); }
   };
   using Call = std::unique_ptr<Share, EndCall>;
 
@@ -89,7 +89,9 @@ class Share {
     std::atomic<bool> relayed;
   };
 
+  void end_call();
   void publish(uint32_t word);
+  void wake_if_wanted(uint32_t former_word);
 
   static inline constinit uint32_t self_ = 0;
 

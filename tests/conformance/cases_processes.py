@@ -112,6 +112,40 @@ def child_waits_to_read_while_the_parent_writes():
 
 
 @case()
+def inherited_epoll_set_that_the_child_leaves_alone():
+    a, b = pair()
+    with select.epoll() as waiting:
+        waiting.register(a, select.EPOLLIN)
+        pid = in_child(lambda: (a.send(b"x"), signal.pause()))
+        assert b.recv(1) == b"x"
+        warm(a, b)
+        os.kill(pid, signal.SIGKILL)
+    return a, b
+
+
+@case()
+def connection_goes_on_after_daemon():
+    def daemonise(a):
+        waiting = select.epoll()
+        waiting.register(a, select.EPOLLIN)
+        a.send(b"?")
+        waiting.poll()
+        assert libc.daemon(0, 0) == 0
+        assert os.getsid(0) == os.getpid() and os.getcwd() == "/"
+        assert os.readlink("/proc/self/fd/1") == "/dev/null"
+        a.send(read_exactly(a, 6))
+        echo_until_told(a)
+    pid, b = peer_in_child(daemonise)
+    assert b.recv(1) == b"?"
+    b.send(b"unread")
+    join(pid)
+    assert read_exactly(b, 6) == b"unread"
+    warm(b, b)
+    b.send(b"!")
+    assert b.recv(1) == b""
+
+
+@case()
 def childs_fresh_link_has_an_alternate_path():
     a, b = pair()
 

@@ -42,10 +42,18 @@ TEST_F(Holders, ACallKeepsThePlainSocketUntilItEnds) {
   while (share.mine() && !share.wanted()) {
     std::this_thread::yield();
   }
-  EXPECT_TRUE(share.mine());
+  EXPECT_TRUE(share.mine() || share.bar() == IBWSD_REASON_SHARED);
   call.reset();
   EXPECT_EQ(found_by(child), Share::Found::kPlain);
   EXPECT_FALSE(share.begin_call());
+}
+
+TEST_F(Holders, ACallThatNeverEndsLeavesTheSocketToTheKernel) {
+  Share::Call call = share.begin_call();
+  EXPECT_EQ(found_by(take_over_in_child()), Share::Found::kPlain);
+  EXPECT_EQ(share.bar(), IBWSD_REASON_SHARED);
+  call.reset();
+  EXPECT_FALSE(share.mine());
 }
 
 TEST_F(Holders, AnOwnerThatDiesInACallLosesNothing) {
