@@ -102,7 +102,6 @@ Status EventLoop::start() {
   if (failure != 0) {
     return system_error("starting the service thread", failure);
   }
-  pthread_detach(thread);
   // A thread allocates as it starts, and not every allocator is ready for a fork at that moment.
   started_.wait(false);
   return kOk;
@@ -148,6 +147,10 @@ void EventLoop::run() {
   pthread_setname_np(pthread_self(), "ibwsd");
   apply_affinity();
   const Guard turn(turn_);
+  // A thread's end is not under the control lock, and a fork must not find it in the allocator.
+  if (const auto former = std::exchange(serving_, pthread_self())) {
+    pthread_join(*former, nullptr);
+  }
   for (bool serves = true; serves;) {
     try {
       serves = run_once();

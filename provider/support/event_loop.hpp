@@ -1,5 +1,6 @@
 #pragma once
 
+#include <pthread.h>
 #include <sys/epoll.h>
 
 #include <array>
@@ -7,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -89,6 +91,7 @@ class EventLoop {
   void run_timers();
 
   Mutex turn_;  // Held by the thread that serves.
+  std::optional<pthread_t> serving_;
   std::atomic<bool> started_ = false;
   Mutex control_;
   int successors_ = 0;
