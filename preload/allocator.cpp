@@ -82,7 +82,7 @@ std::byte* map_blocks(size_t block_size) {
 }
 
 // The child of any kind of fork finds it zeroed: empty and unlocked, whatever other threads did.
-SizeClass& class_of(size_t size) {
+[[gnu::always_inline]] inline SizeClass& class_of(size_t size) {
   static constinit std::atomic<Heap*> shared = nullptr;
   Heap* heap = shared.load(std::memory_order_acquire);
   if (heap == nullptr) [[unlikely]] {
@@ -100,7 +100,7 @@ SizeClass& class_of(size_t size) {
 
 // Handlers wait while the thread is inside the library, so none finds its own thread's lock.
 template <typename Action>
-auto locked(SizeClass& sizes, Action action) {
+[[gnu::always_inline]] inline auto locked(SizeClass& sizes, Action action) {
   const auto run = [&] {
     const Guard guard(sizes.mutex);
     return action();

@@ -31,13 +31,13 @@ class Pin {
   Pin() = default;
   explicit Pin(OpenFile* file) : file_(file) {}
   Pin(Pin&& other) noexcept : file_(std::exchange(other.file_, nullptr)) {}
-  ~Pin();
+  [[gnu::always_inline]] inline ~Pin();
 
   explicit operator bool() const { return file_ != nullptr; }
   OpenFile* operator->() const { return file_; }
   OpenFile& operator*() const { return *file_; }
   // The connection, unless there is none or the kernel has it for good.
-  Connection* unsettled() const {
+  [[gnu::always_inline]] Connection* unsettled() const {
     Connection* connection = file_ != nullptr ? file_->connection.get() : nullptr;
     return connection != nullptr && !connection->settled() ? connection : nullptr;
   }
@@ -50,7 +50,9 @@ class Pin {
 class Descriptors {
  public:
   // Whether a hook has anything to do with this call. The rest need to be inside the library.
-  static bool concerns_us(int fd) { return peek(fd) != nullptr && !this_thread.inside; }
+  [[gnu::always_inline]] static bool concerns_us(int fd) {
+    return peek(fd) != nullptr && !this_thread.inside;
+  }
   static bool any() { return end_.load(std::memory_order_relaxed) > 0; }
   // False in the child of vfork, which shares the table but has descriptors of its own.
   static bool belong_to_this_process();
@@ -59,7 +61,7 @@ class Descriptors {
   // So that a child of vfork or clone knows that the table is not its own.
   static void before_sharing_memory();
 
-  static Pin pin(int fd) {
+  [[gnu::always_inline]] static Pin pin(int fd) {
     for (OpenFile* file = peek(fd); file != nullptr; file = peek(fd)) {
       uint32_t pins = file->pins.load(std::memory_order_relaxed);
       if (pins != 0 && file->pins.compare_exchange_weak(pins, pins + 1)) {
@@ -103,7 +105,7 @@ class Descriptors {
   friend class Pin;
 
   static std::atomic_ref<OpenFile*> slot(int fd) { return std::atomic_ref(slots_[fd]); }
-  static OpenFile* peek(int fd) {
+  [[gnu::always_inline]] static OpenFile* peek(int fd) {
     return static_cast<unsigned>(fd) < kMaxDescriptors ? slot(fd).load(std::memory_order_acquire)
                                                        : nullptr;
   }

@@ -13,7 +13,7 @@ namespace ibwsd {
 // program's signal handlers, which may make socket calls or never return, wait until it is out.
 class Inside {
  public:
-  Inside() : errno_(errno) {
+  [[gnu::always_inline]] Inside() : errno_(this_thread.error_number()) {
     this_thread.inside = true;
     std::atomic_signal_fence(std::memory_order_seq_cst);
   }
@@ -22,7 +22,7 @@ class Inside {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     this_thread.inside = false;
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    errno = errno_;
+    *this_thread.errno_address = errno_;
     if (this_thread.interrupted.load(std::memory_order_relaxed)) [[unlikely]] {
       run_deferred_handlers();
     }
@@ -44,7 +44,7 @@ template <typename Result, typename Body>
 }
 
 template <typename Body>
-void enter(Body body) {
+[[gnu::always_inline]] inline void enter(Body body) {
   enter(false, [&] {
     body();
     return true;
@@ -55,7 +55,7 @@ void enter(Body body) {
 template <typename Count>
 Count with_errno(Count result) {
   if (result < 0) [[unlikely]] {
-    errno = static_cast<int>(-result);
+    this_thread.error_number() = static_cast<int>(-result);
     return -1;
   }
   return result;

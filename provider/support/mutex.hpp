@@ -23,7 +23,9 @@ class Mutex {
       lock_contended();
     }
   }
-  bool try_lock() { return held_.exchange(1, std::memory_order_acquire) == 0; }
+  [[gnu::always_inline]] bool try_lock() {
+    return held_.exchange(1, std::memory_order_acquire) == 0;
+  }
   [[gnu::always_inline]] void unlock() {
     held_.store(0, std::memory_order_release);
     std::atomic_signal_fence(std::memory_order_seq_cst);
@@ -42,9 +44,35 @@ class Mutex {
   std::atomic<uint32_t> sleepers_ = 0;
 };
 
-using Lock = std::unique_lock<Mutex>;
+// As std::unique_lock and std::lock_guard, which the compiler stops inlining in a library of this
+// size.
+class Lock {
+ public:
+  Lock() = default;
+  [[gnu::always_inline]] explicit Lock(Mutex& mutex) : mutex_(&mutex) { lock(); }
+  Lock(Mutex& mutex, std::adopt_lock_t /*tag*/) : mutex_(&mutex), held_(true) {}
+  Lock(const Lock&) = delete;
+  [[gnu::always_inline]] ~Lock() {
+    if (held_) {
+      unlock();
+    }
+  }
 
-// As std::lock_guard, which the compiler stops inlining in a library of this size.
+  [[gnu::always_inline]] void lock() {
+    mutex_->lock();
+    held_ = true;
+  }
+  [[gnu::always_inline]] void unlock() {
+    held_ = false;
+    mutex_->unlock();
+  }
+  bool owns_lock() const { return held_; }
+
+ private:
+  Mutex* mutex_ = nullptr;
+  bool held_ = false;
+};
+
 class Guard {
  public:
   [[gnu::always_inline]] explicit Guard(Mutex& mutex) : mutex_(mutex) { mutex_.lock(); }

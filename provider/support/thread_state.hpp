@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cerrno>
 #include <cstdint>
 
 namespace ibwsd {
@@ -17,6 +18,15 @@ struct ThreadState {
   uint32_t turns = 0;
   Waiter* waiter = nullptr;
   SpinningRead* spinning_read = nullptr;
+  int* errno_address = nullptr;
+
+  // Plain errno is a call into libc.
+  int& error_number() {
+    if (errno_address == nullptr) [[unlikely]] {
+      errno_address = &errno;
+    }
+    return *errno_address;
+  }
 };
 
 [[gnu::tls_model("initial-exec")]] inline constinit thread_local ThreadState this_thread;
