@@ -74,6 +74,10 @@ void Services::rest_later(std::weak_ptr<Connection> connection) {
 void Services::rest_all() {
   Progress::poll();
   Lock lock(mutex_);
+  if (surge_.goes_on(engaged_.size())) {
+    loop_.post_after(Stream::kRestPeriod, [this] { rest_all(); });
+    return;
+  }
   const auto due = std::exchange(to_rest_, {});
   rest_due_ = false;
   lock.unlock();

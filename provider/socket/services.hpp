@@ -3,6 +3,7 @@
 #include <atomic>
 #include <unordered_set>
 
+#include "provider/socket/surge.hpp"
 #include "provider/support/event_loop.hpp"
 #include "provider/support/thread_state.hpp"
 
@@ -27,7 +28,7 @@ class Services {
 
   // Connection::tick() follows within Stream::kTick.
   void tick_soon(Ref connection);
-  // Connection::rest() follows within Stream::kRestPeriod.
+  // Connection::rest() follows within Stream::kRestPeriod, or when a surge is over.
   void rest_later(std::weak_ptr<Connection> connection);
   // Connection::flush() follows soon after `now`, or when any thread reads or waits.
   void flush_soon(Connection& connection, Deadline now);
@@ -60,6 +61,7 @@ class Services {
   std::vector<Ref> to_tick_;
   std::vector<std::weak_ptr<Connection>> to_rest_;
   bool rest_due_ = false;
+  Surge surge_;
   std::vector<Ref> to_flush_;
   Deadline flush_at_;
 };

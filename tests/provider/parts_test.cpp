@@ -5,6 +5,7 @@
 #include "provider/fabric/path.hpp"
 #include "provider/link/ring_filler.hpp"
 #include "provider/socket/burst.hpp"
+#include "provider/socket/surge.hpp"
 #include "provider/socket/waiter.hpp"
 #include "provider/stream/io_cursor.hpp"
 #include "provider/support/endpoint.hpp"
@@ -310,6 +311,17 @@ TEST(SocketOwner, StrangerNeedsTheVerySocketsDeed) {
   EXPECT_FALSE(holds_socket(stranger, {}, ends));
   EXPECT_FALSE(holds_socket(stranger, client, ends));
   EXPECT_TRUE(holds_socket(stranger, server, ends));
+}
+
+TEST(Surge, LastsOnlyWhileConnectionsClimbSteeply) {
+  constexpr size_t kGain = Surge::kLeastGain;
+  Surge surge;
+  EXPECT_TRUE(surge.goes_on(kGain));
+  EXPECT_TRUE(surge.goes_on(5 * kGain));
+  EXPECT_FALSE(surge.goes_on(6 * kGain - 1));
+  EXPECT_FALSE(surge.goes_on(6 * kGain - 1));
+  EXPECT_FALSE(surge.goes_on(kGain));
+  EXPECT_TRUE(surge.goes_on(2 * kGain));
 }
 
 TEST(RingFiller, CopiesAnySizeToAnyPlace) {
