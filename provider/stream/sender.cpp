@@ -62,6 +62,19 @@ bool Sender::open(Link& link, const Control& ring) {
   return true;
 }
 
+// Small sends would each wait for a line to come back from the reader's cache. Stores to free room
+// fetch many at once, which a prefetch does not do for lines that both CPUs hold.
+void Sender::claim_lines_ahead() {
+  constexpr size_t kLine = 64;
+  if (room_in_ring() >= 2 * kClaim) {
+    const uint64_t start = (written_ / kClaim + 1) * kClaim;
+    const std::span<std::byte> ahead = kept_.run(start, start + kClaim);
+    for (size_t at = 0; at < ahead.size(); at += kLine) {
+      ahead[at] = {};
+    }
+  }
+}
+
 bool Sender::ask_for_room(size_t wanted, bool urgent) {
   if (!next_) {
     const size_t size = std::min(std::bit_ceil(std::max(4 * capacity(), wanted)), kLargestRing);

@@ -71,6 +71,9 @@ class Sender {
     written_ += bytes.size();
     if (shares_ring_) {
       link_->on_accepted(written_);
+      if (written_ % kClaim < bytes.size()) [[unlikely]] {
+        claim_lines_ahead();
+      }
     }
   }
   // Posts a small write from the program's own buffer, and copies it while it is on its way. The
@@ -159,6 +162,9 @@ class Sender {
   }
 
  private:
+  static constexpr size_t kClaim = 2048;
+
+  void claim_lines_ahead();
   size_t room_in_ring() const { return kept_.capacity() - kOddMargin - (written_ - consumed_); }
   ReplayHeader header_from(uint64_t start) const;
   void move_to(Ring ring, const Control& remote);
