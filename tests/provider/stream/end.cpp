@@ -152,6 +152,11 @@ IoResult End::write(size_t size, bool gather) {
   return note(sent);
 }
 
+void End::append(size_t size) {
+  stream->gather(pattern(role_ == Role::kClient, written, size));
+  written += size;
+}
+
 IoResult End::read(size_t size, bool peek) {
   if (const IoResult borrowed = options_.lends ? borrow(size) : 0) {
     return note(borrowed);

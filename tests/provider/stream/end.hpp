@@ -51,6 +51,8 @@ class End {
   static Secrets secrets_of(Role role);
 
   IoResult write(size_t size, bool gather = false);
+  // Adds to a batch, for which the caller has seen to the room.
+  void append(size_t size);
   IoResult read(size_t size = kLargestCall, bool peek = false);
   void recall();
   bool borrows() const { return borrowing_.transfer.has_value(); }

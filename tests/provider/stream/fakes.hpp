@@ -86,6 +86,7 @@ class FakeLink final : public Link {
   void retire(std::unique_ptr<Block> block) override;
   bool write(std::span<const std::byte> bytes, uint32_t key, RemoteRing ring, size_t position,
              Stamp stamp) override;
+  bool shares_rings() const override { return claims_to_share; }
   bool fetches() const override { return true; }
   std::unique_ptr<Block> pin(std::span<std::byte> bytes, Use use) override;
   bool fetch(const Block& into, RemoteRing from) override;
@@ -116,6 +117,8 @@ class FakeLink final : public Link {
 
   int allocations_left = 1000;
   bool copies = true;
+  // The sender acts as on a shared ring, though its bytes are still copied when they land.
+  bool claims_to_share = false;
   // A write of the peer's missed the memory that was offered to it.
   bool trespassed = false;
   uint64_t bytes_written = 0;

@@ -47,6 +47,25 @@ TEST_F(Data, GatheredWritesWaitForTheFlush) {
   EXPECT_EQ(server.read(), 10);
 }
 
+using SharedRing = StreamTest;
+
+// The sender stores ahead of what it has written, and so comes round to the oldest unread bytes.
+TEST_F(SharedRing, SmallSendsFillItWithoutHarmToUnreadBytes) {
+  client.link.claims_to_share = true;
+  offload();
+  ASSERT_TRUE(client.stream->sender().shares_ring());
+  for (size_t size = 1; size < 300; size += 7) {
+    ASSERT_EQ(client.write(size), size);
+    while (client.stream->sender().room() >= size) {
+      client.append(size);
+    }
+    client.stream->flush();
+    EXPECT_EQ(read_all(server), -EAGAIN);
+    ASSERT_EQ(server.received, client.written);
+    ASSERT_EQ(server.failure, "");
+  }
+}
+
 TEST_F(Data, FullQueueDelaysWritesAndTheEndBehindThem) {
   for (int i = 0; i < 20; ++i) {
     EXPECT_EQ(client.write(1), 1);
