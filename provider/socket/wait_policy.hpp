@@ -19,6 +19,13 @@ class SpinPolicy {
     return skips_left_ == 0;
   }
   void paid() { backoff_ = 0; }
+  // What the first poll finds was there already, as when a peer on this CPU preempted the send to
+  // answer it. That says nothing for spinning.
+  void ended_after(int polls) {
+    if (polls > 1) {
+      paid();
+    }
+  }
   void wasted() {
     constexpr int kMostSkips = 256;
     skips_left_ = backoff_;

@@ -105,7 +105,7 @@ bool Waiter::spin_until(Done done) {
   for (int polls = 1; polls <= settings().poll; ++polls) {
     Progress::poll();
     if (done(polls)) {
-      policy_.paid();
+      policy_.ended_after(polls);
       spun_in_vain_ = false;
       return true;
     }

@@ -277,6 +277,20 @@ TEST(Spinning, OneSuccessForgivesAll) {
   EXPECT_TRUE(policy.should_spin());
 }
 
+TEST(Spinning, AnAnswerThatWasAlreadyThereForgivesNothing) {
+  SpinPolicy policy;
+  for (int i = 0; i < 40; ++i) {
+    policy.wasted();
+  }
+  waits_until_next_spin(policy);
+  policy.ended_after(1);
+  policy.wasted();
+  EXPECT_EQ(waits_until_next_spin(policy), 256);
+  policy.ended_after(2);
+  policy.wasted();
+  EXPECT_TRUE(policy.should_spin());
+}
+
 // Gives how many of `turns` went the other way, which takes `cost` against the usual way's 100.
 int hold(Contest& contest, int turns, int cost) {
   int others = 0;
