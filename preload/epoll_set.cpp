@@ -50,6 +50,16 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
   bool armed = true;
   Ref queued;  // Itself, while it is in the ready list.
   Entry* next_ready = nullptr;
+  uint64_t ticket = 0;  // They rise along the ready list.
+};
+
+// What one call reports, from the kernel's set and from the ready list.
+struct EpollSet::Batch {
+  std::span<epoll_event> room() const { return events.subspan(count); }
+
+  std::span<epoll_event> events;
+  uint64_t moves_before;
+  int count = 0;
 };
 
 // A one-shot entry goes to the kernel under a tag, since the set must know when it has fired.
@@ -181,6 +191,7 @@ void EpollSet::count_engaged(bool one_more) {
 void EpollSet::place(Entry& entry, bool engaged) {
   if (std::exchange(entry.engaged, engaged) != engaged && entry.listed) {
     tell_kernel(engaged ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, entry);
+    ++moves_;
     count_engaged(engaged);
     enqueue(entry);
   }
@@ -200,6 +211,7 @@ void EpollSet::enqueue(Entry& entry) {
   }
   entry.queued = entry.shared_from_this();
   entry.next_ready = nullptr;
+  entry.ticket = ++last_ticket_;
   (first_ready_ != nullptr ? last_ready_->next_ready : first_ready_) = &entry;
   last_ready_ = &entry;
   ready_.store(ready_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
@@ -270,18 +282,23 @@ int EpollSet::end_kernel_wait(std::span<epoll_event> events) {
   return translate(events);
 }
 
-int EpollSet::ask_kernel(std::span<epoll_event> events) {
-  if (events.empty()) {
-    return 0;
+// An entry that has moved may be in the batch already, and no call may report one twice. What is
+// passed over stays ready for the next call. Needs the lock.
+bool EpollSet::might_repeat(const Batch& batch) const {
+  return batch.count > 0 && moves_ != batch.moves_before;
+}
+
+// Holds the lock throughout, since an edge that the kernel has reported cannot be put back.
+void EpollSet::ask_kernel(Batch& batch) {
+  const std::span<epoll_event> room = batch.room();
+  const Guard guard(mutex_);
+  if (room.empty() || might_repeat(batch)) {
+    return;
   }
   const int count =
-      real::epoll_pwait(fd_.load(), events.data(), static_cast<int>(events.size()), 0, nullptr);
+      real::epoll_pwait(fd_.load(), room.data(), static_cast<int>(room.size()), 0, nullptr);
   KernelPace::asked(count > 0);
-  if (count <= 0) {
-    return 0;
-  }
-  const Guard guard(mutex_);
-  return translate(events.first(count));
+  batch.count += count > 0 ? translate(room.first(count)) : 0;
 }
 
 // The events to report for an entry that has left the ready list. Lets go of the lock meanwhile.
@@ -297,20 +314,21 @@ uint32_t EpollSet::look_at(Lock& lock, Entry& entry) {
 }
 
 // Costs as much as there are entries that may be ready, however many the set has.
-int EpollSet::collect(std::span<epoll_event> events) {
-  size_t count = 0;
-  size_t candidates = ready_.load(std::memory_order_relaxed);
-  if (candidates == 0) {
-    return 0;
+void EpollSet::collect(Batch& batch) {
+  if (ready_.load(std::memory_order_relaxed) == 0) {
+    return;
   }
   Lock lock(mutex_);
-  for (; candidates > 0 && count < events.size(); --candidates) {
+  // What joins the list after this may be in the batch.
+  const uint64_t last_ticket = last_ticket_;
+  while (first_ready_ != nullptr && first_ready_->ticket <= last_ticket && !batch.room().empty() &&
+         !might_repeat(batch)) {
     const Ref entry = dequeue();
-    const uint32_t reported = entry ? look_at(lock, *entry) : 0;
+    const uint32_t reported = look_at(lock, *entry);
     if (reported == 0) {
       continue;
     }
-    events[count++] = {reported, entry->event.data};
+    batch.events[batch.count++] = {reported, entry->event.data};
     entry->armed = !entry->one_shot();
     if ((entry->event.events & EPOLLET) == 0) {
       enqueue(*entry);
@@ -321,7 +339,6 @@ int EpollSet::collect(std::span<epoll_event> events) {
   } else if (rung_) [[unlikely]] {
     translate({});
   }
-  return static_cast<int>(count);
 }
 
 int EpollSet::wait(std::span<epoll_event> events, Deadline deadline) {
@@ -335,13 +352,16 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline) {
     if (kernel_due) {
       kernel_goes_first_.store(kernel_first, std::memory_order_relaxed);
     }
-    int count = kernel_first ? ask_kernel(events) : 0;
-    count += collect(events.subspan(count));
-    if (!kernel_first && (kernel_due || (last && count == 0))) {
-      count += ask_kernel(events.subspan(count));
+    Batch batch{events, moves_};
+    if (kernel_first) {
+      ask_kernel(batch);
     }
-    if (count > 0 || last) {
-      return count;
+    collect(batch);
+    if (!kernel_first && (kernel_due || (last && batch.count == 0))) {
+      ask_kernel(batch);
+    }
+    if (batch.count > 0 || last) {
+      return batch.count;
     }
 
     Lock lock(mutex_);
@@ -360,8 +380,8 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline) {
     const Waiter::Outcome outcome = waiter.wait_then(
         std::span(&kernel, 1), {.deadline = deadline, .on_links = on_links}, stop_waiting);
     if (outcome == Waiter::Outcome::kInterrupted) {
-      const int ready = collect(events);
-      return ready > 0 ? ready : -EINTR;
+      collect(batch);
+      return batch.count > 0 ? batch.count : -EINTR;
     }
     if ((kernel.revents & POLLNVAL) != 0) {
       return -EBADF;

@@ -39,6 +39,7 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
 
  private:
   struct Entry;
+  struct Batch;
   using Key = std::pair<int, const Connection*>;
   struct HashKey {
     size_t operator()(const Key& key) const noexcept { return key.first; }
@@ -65,8 +66,9 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   void adopt_after_fork();
   void adopt(Entry& entry);
   uint32_t look_at(Lock& lock, Entry& entry);
-  int collect(std::span<epoll_event> events);
-  int ask_kernel(std::span<epoll_event> events);
+  bool might_repeat(const Batch& batch) const;
+  void collect(Batch& batch);
+  void ask_kernel(Batch& batch);
 
   std::atomic<int> fd_;
   PrivateFd kept_;
@@ -82,6 +84,8 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   Entry* first_ready_ = nullptr;
   Entry* last_ready_ = nullptr;
   std::atomic<size_t> ready_ = 0;
+  uint64_t last_ticket_ = 0;
+  std::atomic<uint64_t> moves_ = 0;  // Of entries into and out of the kernel's set, once complete.
   std::vector<Waiter*> waiters_;
   std::atomic<bool> kernel_goes_first_ = false;
 

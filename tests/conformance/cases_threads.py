@@ -1,5 +1,6 @@
 """Threads, their cancellation, and signal handlers. Every case passes on plain Linux."""
-import select, signal, socket, threading
+import itertools, select, signal, socket, threading
+from concurrent.futures import ThreadPoolExecutor
 from harness import *
 
 
@@ -38,6 +39,46 @@ def cancelled_before_the_offload():
         warm(a, b)
         assert ep.poll(0) == [] and not events_of(ep, select.POLLIN)
     return a, b
+
+
+def assert_each_reported_once(ep):
+    reported = [fd for fd, _ in ep.poll(0)]
+    assert len(reported) == len(set(reported)), f"reported twice in one call: {sorted(reported)}"
+
+
+def stay_writable_in(ep, pairs):
+    for sock in itertools.chain(*pairs):
+        ep.register(sock, select.EPOLLOUT)
+
+
+@case()
+def epoll_reports_once_while_sockets_move():
+    def poll_through(step):
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(lambda: [step(*ends) for ends in pairs])
+            while not running.done():
+                assert_each_reported_once(ep)
+            running.result()
+
+    def return_to_kernel(a, b):
+        a.send(b"u", socket.MSG_OOB)
+        await_event(b, select.POLLPRI)
+
+    with listener() as server, select.epoll() as ep:
+        pairs = [(socket.create_connection(server.getsockname()), server.accept()[0])
+                 for _ in range(40)]
+        stay_writable_in(ep, pairs)
+        poll_through(warm)
+        poll_through(return_to_kernel)
+
+
+@case()
+def epoll_reports_once_to_each_of_two_threads():
+    pairs = [pair() for _ in range(8)]
+    with select.epoll() as ep, ThreadPoolExecutor(2) as pool:
+        stay_writable_in(ep, pairs)
+        list(pool.map(lambda _: [assert_each_reported_once(ep) for _ in range(20000)], range(2)))
+    return pairs[0]
 
 
 @case()
