@@ -49,7 +49,10 @@ example::Status run_load(int argc, char** argv) {
   }
   const Plan plan{*address, static_cast<uint64_t>(connections), static_cast<uint64_t>(seed),
                   static_cast<uint64_t>(longest_life_ms)};
-  return Worker(plan, **board, std::move(listener)).run();
+  Worker worker(plan, **board, std::move(listener));
+  // Said while the sockets are open: closing them makes the peers fail too, and sooner.
+  if (const example::Status ran = worker.run(); !ran) _exit(example::fail(ran.error()));
+  return example::Ok{};
 }
 
 }  // namespace
