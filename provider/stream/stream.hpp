@@ -170,7 +170,13 @@ class Stream {
   }
 
  private:
-  enum class Move : uint8_t { kNone, kLinkLost, kAwaitingMove, kAwaitingRing };
+  enum class Move : uint8_t {
+    kNone,
+    kLinkLost,
+    kAwaitingMove,
+    kAwaitingRing,
+    kStranded,  // The peer has moved, but there is no memory to send from, and the link is closing.
+  };
 
   // A record that waits its turn behind the data, and that a move must repeat.
   struct Notice {

@@ -14,6 +14,10 @@ bool is_ring_size(uint64_t size) {
   return std::has_single_bit(size) && size >= kSmallestRing && size <= kLargestRing;
 }
 
+bool is_ending(Type type) {
+  return type == Type::kFinish || type == Type::kClose || type == Type::kFarewell;
+}
+
 }  // namespace
 
 void Stream::attach(Link& link, Role role, const Secrets& secrets) {
@@ -66,6 +70,7 @@ const char* Stream::on_move(const Control& move) {
 
 void Stream::finish_move(const Control& ring) {
   if (!sender_.resume(ring)) {
+    move_ = Move::kStranded;
     reason_ = IBWSD_REASON_NO_RESOURCES;
     close_link();
     return;
@@ -233,7 +238,12 @@ void Stream::violated(const char* what) {
 }
 
 const char* Stream::handle(const Control& control) {
-  if (moving() && control.type != Type::kMove && control.type != Type::kRing) {
+  if (move_ == Move::kStranded) {
+    // The adapter has acknowledged it, so the peer may never repeat an ending on the anchor.
+    if (!is_ending(control.type)) {
+      return nullptr;
+    }
+  } else if (moving() && control.type != Type::kMove && control.type != Type::kRing) {
     return "another record in the place of a move";
   }
   switch (control.type) {

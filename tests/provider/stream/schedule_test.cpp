@@ -36,7 +36,7 @@ struct Scenario {
   Ending ending = Ending::kClean;
   bool starts_offloaded = true;
   // Off where a disconnect that overtakes records is one of docs/protocol.md's undecidable cases.
-  bool times_out = true;
+  bool hangs_up_early = true;
   Options options{.hands_over = true};
   bool takes_long = false;
 };
@@ -228,6 +228,12 @@ std::vector<Scenario> small_scenarios() {
       on_rails("ExitDuringARailMove",
                {client({kWriteSome, {kFarewell}, {kExit}}), reader, server({{kMove}})},
                {.rails = 1}),
+      on_rails("CloseDuringARailMoveThatLacksMemory",
+               {writer, reader, server({{kStarve, 1}, {kMove}})}, {.rails = 1, .impatient = false}),
+      on_rails(
+          "ExitDuringARailMoveThatLacksMemory",
+          {client({kWriteSome, {kFarewell}, {kExit}}), reader, server({{kStarve, 1}, {kMove}})},
+          {.rails = 1, .impatient = false}),
       {"FaultDuringSetUp",
        {client({kWriteSome}), server({kReadSome}), kCutter},
        Ending::kClean,
@@ -279,11 +285,14 @@ void add_troubles(Scenario& scenario, std::mt19937& random) {
                             server({{kLeave}}),
                             client({{kRefill}, {kSpill}}),
                             server({{kRefill}, {kSpill}}),
+                            client({{kStarve, random() % 2}, {kMove}}),
+                            server({{kStarve, random() % 2}, {kMove}}),
                             client({{kPause, 3}, kTimeOut}),
                             server({{kPause, 3}, kTimeOut})};
+  constexpr size_t kThatHangUp = 4;
+  const size_t choices = troubles.size() - (scenario.hangs_up_early ? 0 : kThatHangUp);
   for (size_t count = random() % 5; count > 0; --count) {
-    scenario.threads.push_back(
-        troubles[random() % (troubles.size() - (scenario.times_out ? 0 : 2))]);
+    scenario.threads.push_back(troubles[random() % choices]);
   }
   scenario.starts_offloaded = random() % 2 == 0;
   // The first three bytes of a killed writer's token could not be told from its program's.

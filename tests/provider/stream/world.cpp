@@ -138,6 +138,11 @@ void World::step(Thread& thread, size_t amount) {
       return end.current->cut();
     case Kind::kRecall:
       return end.recall();
+    case Kind::kStarve:
+      for (FakeLink& link : end.links) {
+        link.allocations_left = static_cast<int>(now.size);
+      }
+      return;
     case Kind::kPause:
       while (now.size > 0 && end.tick()) {
         --now.size;
@@ -150,9 +155,9 @@ void World::step(Thread& thread, size_t amount) {
 std::string World::name(Move move) const {
   constexpr std::array kEventNames{"land", "poll", "ack",    "transmit", "ready",
                                    "end",  "fail", "switch", "knock"};
-  constexpr std::array kStepNames{"WRITE",     "READ", "SHUTDOWN", "CLOSE",    "LEAVE",
-                                  "REFILL",    "MOVE", "SPILL",    "FAREWELL", "EXIT",
-                                  "TAKE_BACK", "KILL", "CUT",      "RECALL",   "PAUSE"};
+  constexpr std::array kStepNames{"WRITE", "READ",   "SHUTDOWN", "CLOSE", "LEAVE",     "REFILL",
+                                  "MOVE",  "SPILL",  "FAREWELL", "EXIT",  "TAKE_BACK", "KILL",
+                                  "CUT",   "RECALL", "STARVE",   "PAUSE"};
   if (move < kEventMoves) {
     return std::string(move % 2 == 0 ? "c." : "s.") + kEventNames[move / 2];
   }

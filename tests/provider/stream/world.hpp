@@ -21,7 +21,8 @@ struct Step {
     kKill,
     kCut,
     kRecall,
-    kPause,  // The peer and the network stand still for `size` ticks.
+    kStarve,  // Each link has memory for only `size` more rings.
+    kPause,   // The peer and the network stand still for `size` ticks.
   };
 
   Kind kind;
