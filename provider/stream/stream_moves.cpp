@@ -396,7 +396,8 @@ void Stream::on_peer_closed(const Control& close) {
       !(had_end && sender_.finished())) {
     // The link stays until the peer ends it, so that the peer gets its acknowledgement.
     reset_ = true;
-    error_ = close.flag && !had_end ? ECONNRESET : EPIPE;
+    // The peer's first bytes may still be on the anchor, and then their loss must show.
+    error_ = (close.flag && !had_end) || !receiver_.ended() ? ECONNRESET : EPIPE;
   }
   sender_.abandon();
 }

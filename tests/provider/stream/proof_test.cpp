@@ -251,6 +251,19 @@ TEST_F(Proving, AnchorsEndDoesNotOvertakeRecordsThatWaitToBePolled) {
   EXPECT_EQ(server.received, 10);
 }
 
+TEST_F(Proving, ResetThatOvertakesTheAnchorsLastBytesIsNoCleanEnd) {
+  client.stream->start_proof();
+  settle({Event::kTransmit});
+  run_all(client, Event::kTransmit);
+  client.anchor.blocked = true;
+  ASSERT_EQ(client.write(3), 3);
+  settle();
+  ASSERT_TRUE(client.stream->sender().on_link());
+  client.close();
+  ASSERT_EQ(server.write(1), 1);
+  EXPECT_EQ(read_all(server), -ECONNRESET);
+}
+
 TEST_F(Proving, ReplayThatOvertakesTheOpenStillEndsTheLink) {
   exchange_tokens(*this);
   client.run(Event::kLand);
