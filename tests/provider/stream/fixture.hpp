@@ -51,4 +51,24 @@ class StreamTest : public testing::Test, public World {
   }
 };
 
+class Offloaded : public StreamTest {
+ protected:
+  Offloaded() { offload(); }
+
+  // Writes until the peer, which does not read, gives no more room.
+  void fill(End& end) {
+    for (uint64_t before = UINT64_MAX; std::exchange(before, end.written) != end.written;) {
+      while (end.write(SIZE_MAX) > 0) {
+      }
+      pass_ticks(2);
+    }
+  }
+  void transfer(End& from, End& to, size_t size) {
+    EXPECT_EQ(from.write(size), size);
+    settle();
+    EXPECT_EQ(to.read(), size);
+    settle();
+  }
+};
+
 }  // namespace ibwsd::test

@@ -1,0 +1,198 @@
+// How a stream on the link ends.
+#include <sys/socket.h>
+
+#include "tests/provider/stream/fixture.hpp"
+
+namespace ibwsd::test {
+namespace {
+
+using Endings = Offloaded;
+
+TEST_F(Endings, HalfCloseLeavesTheOtherWayOpenAndTheAnchorAlone) {
+  client.write(5);
+  client.shut_down();
+  EXPECT_EQ(client.write(1), -EPIPE);
+  EXPECT_EQ(read_all(server), 0);
+  EXPECT_EQ(server.stream->events(1), kReadable | kWritable | POLLRDHUP);
+  EXPECT_EQ(server.anchor.events() & POLLRDHUP, 0);
+  transfer(server, client, 7);
+  server.shut_down();
+  EXPECT_NE(server.stream->events(1) & POLLHUP, 0);
+}
+
+TEST_F(Endings, CloseWaitsForTheAdapterButNotForTheReader) {
+  client.write(100);
+  client.close();
+  settle({Event::kAcknowledge});
+  EXPECT_FALSE(client.anchor.closed);
+  settle();
+  EXPECT_TRUE(client.anchor.closed);
+  EXPECT_EQ(server.read(), 100);
+  EXPECT_EQ(server.read(), 0);
+  EXPECT_TRUE(server.stream->ended_as_anchor_did());
+}
+
+TEST_F(Endings, NoEndingFollowsBytesThatThePeersCloseDropped) {
+  client.close();
+  while (server.stream->sender().unposted() == 0) {
+    ASSERT_EQ(server.write(100), 100);
+  }
+  server.shut_down();
+  run_all(client, Event::kLand);
+  run_all(server, Event::kPoll);
+  settle({Event::kEnd});
+  server.stream->tick();
+  settle();
+  EXPECT_EQ(server.link.count_sent(Type::kFinish), 0);
+  EXPECT_EQ(client.violation, "");
+}
+
+TEST_F(Endings, CloseThatIsNeverAcknowledgedSendsTheTailByTheAnchor) {
+  client.link.cut();
+  client.write(100);
+  client.close();
+  while (!client.link.can_end() && client.tick()) {
+  }
+  EXPECT_EQ(read_all(server), 0);
+  EXPECT_EQ(server.received, 100);
+}
+
+TEST_F(Endings, SecondWriteToAClosedPeerFails) {
+  client.close();
+  settle();
+  EXPECT_EQ(server.write(5), 5);
+  EXPECT_EQ(server.write(5), -EPIPE);
+  EXPECT_EQ(server.read(), 0);
+}
+
+TEST_F(Endings, CloseWithUnreadDataResets) {
+  server.write(5);
+  settle();
+  client.write(7);
+  client.close();
+  settle();
+  EXPECT_EQ(server.read(), 7);
+  EXPECT_EQ(server.read(), -ECONNRESET);
+  EXPECT_EQ(server.read(), 0);
+}
+
+TEST_F(Endings, AbortiveCloseResets) {
+  client.close(true);
+  EXPECT_EQ(read_all(server), -ECONNRESET);
+  EXPECT_EQ(server.write(1), -EPIPE);
+}
+
+TEST_F(Endings, DataForASocketThatIsShutBothWaysResets) {
+  client.stream->shut_down(SHUT_RDWR);
+  server.write(5);
+  settle();
+  EXPECT_EQ(server.write(5), -EPIPE);
+  EXPECT_EQ(server.read(), 0);
+}
+
+TEST_F(Endings, WriterKilledWhenQuietGivesTheEnd) {
+  client.write(5);
+  pass_ticks(2);
+  client.die();
+  EXPECT_EQ(read_all(server), 0);
+  EXPECT_EQ(server.received, 5);
+}
+
+TEST_F(Endings, WriterKilledBeforeItsFlushGivesAReset) {
+  client.write(5);
+  settle();
+  client.die();
+  EXPECT_EQ(read_all(server), -ECONNRESET);
+  EXPECT_EQ(server.received, 5);
+}
+
+TEST_F(Endings, WriterKilledDuringAFaultGivesAReset) {
+  transfer(client, server, 5);
+  pass_ticks(2);
+  server.end_link(true);
+  client.write(5);
+  client.die();
+  EXPECT_EQ(read_all(server), -ECONNRESET);
+}
+
+TEST_F(Endings, FarewellGivesTheEndWithoutTheAnchor) {
+  client.write(5);
+  client.say_farewell();
+  EXPECT_FALSE(client.stream->delivered());
+  settle();
+  EXPECT_TRUE(client.stream->delivered());
+  EXPECT_EQ(read_all(server), -EAGAIN);
+  client.die();
+  settle({Event::kTransmit});
+  EXPECT_EQ(server.read(), 0);
+}
+
+TEST_F(Endings, FarewellThatIsTakenBackCountsForNothing) {
+  client.say_farewell();
+  settle();
+  client.take_back_farewell();
+  settle();
+  client.end_link(false);
+  expect_plain();
+}
+
+TEST_F(Endings, FarewellStandsWhenTheExitLooksLikeAFault) {
+  client.write(5);
+  client.say_farewell();
+  settle();
+  client.die();
+  server.end_link(true);
+  EXPECT_EQ(read_all(server), 0);
+}
+
+TEST_F(Endings, ReplayTakesAFarewellBack) {
+  client.say_farewell();
+  settle();
+  client.link.cut();
+  client.take_back_farewell();
+  client.write(5);
+  settle();
+  expect_plain();
+}
+
+TEST_F(Endings, AnchorsResetIsNotTakenForAQuietDeath) {
+  client.link.cut();
+  client.write(5);
+  client.close(true);
+  EXPECT_EQ(read_all(server), -ECONNRESET);
+}
+
+TEST_F(Endings, ResetThatOurOwnHeaderDrewFromADyingPeerIsTheEnd) {
+  transfer(server, client, 2000);
+  client.link.stop();
+  server.end_link(false);
+  server.run(Event::kTransmit);
+  client.die();
+  EXPECT_EQ(read_all(server), 0);
+}
+
+TEST_F(Endings, CloseAfterThePeersEndStillWaitsForItsHeader) {
+  transfer(server, client, 2000);
+  server.shut_down();
+  settle();
+  client.link.cut();
+  client.write(100);
+  client.close();
+  client.end_link(true);
+  server.end_link(true);
+  server.run(Event::kTransmit);
+  EXPECT_EQ(read_all(server), 0);
+  EXPECT_EQ(server.received, 100);
+}
+
+TEST_F(Endings, ExitWaitsForThePeersHeader) {
+  transfer(server, client, 2000);
+  client.end_link(true);
+  client.say_farewell();
+  EXPECT_FALSE(client.stream->delivered());
+  settle();
+  EXPECT_TRUE(client.stream->delivered());
+}
+
+}  // namespace
+}  // namespace ibwsd::test
