@@ -208,6 +208,8 @@ class Stream {
   [[gnu::cold, gnu::noinline]] void refuse_data();
   void on_peer_closed(const Control& close);
   void reset_with(int error);
+  // The peer's first bytes may still be on the anchor, and then their loss must show.
+  int error_after_peers_end() { return receiver_.ended() ? EPIPE : ECONNRESET; }
   void tick_sender();
   bool in_doubt() const { return link_ == nullptr && receiver_.in_doubt(); }
   // As if the socket's buffer were full.

@@ -74,8 +74,7 @@ IoResult Stream::write_elsewhere(IoCursor& from, int flags) {
     constexpr size_t kSendBuffer = 1 << 20;
     const size_t taken = std::min(size, kSendBuffer);
     from.skip(taken);
-    // The peer's first bytes may still be on the anchor, and then their loss must show.
-    reset_with(receiver_.ended() ? EPIPE : ECONNRESET);
+    reset_with(error_after_peers_end());
     return static_cast<IoResult>(taken);
   }
   if (holds_sends()) {

@@ -396,8 +396,7 @@ void Stream::on_peer_closed(const Control& close) {
       !(had_end && sender_.finished())) {
     // The link stays until the peer ends it, so that the peer gets its acknowledgement.
     reset_ = true;
-    // The peer's first bytes may still be on the anchor, and then their loss must show.
-    error_ = (close.flag && !had_end) || !receiver_.ended() ? ECONNRESET : EPIPE;
+    error_ = close.flag && !had_end ? ECONNRESET : error_after_peers_end();
   }
   sender_.abandon();
 }
