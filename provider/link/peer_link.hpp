@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ibwsd/ibwsd.h"
+#include "provider/link/nap.hpp"
 #include "provider/stream/stream.hpp"
 #include "provider/support/mutex.hpp"
 
@@ -26,6 +27,8 @@ class PeerLink : public Link {
   virtual ibwsd_link kind() const = 0;
   virtual void deliver_to(Stream* stream) = 0;
   virtual void add_counters(ibwsd_counters& /*counters*/) const {}
+  // It may be kept past the link's end.
+  virtual std::shared_ptr<Nap> nap() const { return nullptr; }
 };
 
 }  // namespace ibwsd

@@ -9,11 +9,12 @@ ShmLink::ShmLink(ShmHub& hub, std::shared_ptr<ShmChannel> channel, uint32_t id, 
     : hub_(hub),
       channel_(std::move(channel)),
       id_(id),
-      memory_(std::move(memory)),
-      own_(memory_.as<std::array<Side, 2>>()[channel_->side()]),
-      peer_(memory_.as<std::array<Side, 2>>()[1 - channel_->side()]),
+      memory_(std::make_shared<SharedMemory>(std::move(memory))),
+      own_(memory_->as<std::array<Side, 2>>()[channel_->side()]),
+      peer_(memory_->as<std::array<Side, 2>>()[1 - channel_->side()]),
       user_(user),
       on_end_(std::move(on_end)) {
+  peer_.nap.attend();
   hub_.locked([&] { channel_->add(id_, *this); });
 }
 
@@ -40,6 +41,7 @@ void ShmLink::stop() {
     ended_ = true;
   }
   own_.stopped = 1;
+  own_.nap.end();
   hub_.locked([&] {
     channel_->drain();
     channel_->remove(id_);
@@ -52,7 +54,7 @@ void ShmLink::stop() {
 
 // The rings of one size lie side by side, so that the small ones share a page table.
 std::span<std::byte> ShmLink::ring(size_t size, int writer) const {
-  return memory_.bytes().subspan((2 + writer) * size, size);
+  return memory_->bytes().subspan((2 + writer) * size, size);
 }
 
 std::unique_ptr<Block> ShmLink::allocate(size_t size, Use use) {
@@ -85,11 +87,18 @@ void ShmLink::on_accepted(uint64_t offset) {
   own_.tail.store(tail_known_ ? offset : kUnknown, std::memory_order_release);
 }
 
+bool ShmLink::post(const ShmEvent& event) {
+  if (ended_ || !channel_->post(event)) [[unlikely]] {
+    return false;
+  }
+  peer_.nap.on_posted();
+  return true;
+}
+
 bool ShmLink::write(std::span<const std::byte> bytes, uint32_t /*key*/, RemoteRing /*ring*/,
                     size_t /*position*/, Stamp stamp) {
-  return !ended_ && waiting_.empty() &&
-         channel_->post(
-             {.link = id_, .size = static_cast<uint32_t>(bytes.size()), .stamp = stamp.pack()});
+  return waiting_.empty() &&
+         post({.link = id_, .size = static_cast<uint32_t>(bytes.size()), .stamp = stamp.pack()});
 }
 
 void ShmLink::send(const Control& control) {
@@ -103,9 +112,9 @@ void ShmLink::send(const Control& control) {
 }
 
 void ShmLink::send_waiting() {
-  while (!waiting_.empty() && !ended_ &&
-         channel_->post(
-             {.link = id_, .kind = ShmEvent::Kind::kRecord, .record = waiting_.front().encode()})) {
+  while (
+      !waiting_.empty() &&
+      post({.link = id_, .kind = ShmEvent::Kind::kRecord, .record = waiting_.front().encode()})) {
     waiting_.pop_front();
     unheard_ = peer_.stopped != 0;
   }

@@ -25,6 +25,7 @@ class ShmLink final : public PeerLink {
 
   ibwsd_link kind() const override { return IBWSD_LINK_SHM; }
   void deliver_to(Stream* stream) override;
+  std::shared_ptr<Nap> nap() const override { return {memory_, &own_.nap}; }
 
   size_t first_ring_size() const override { return 64 << 10; }
   size_t resting_ring_size() const override { return first_ring_size(); }
@@ -51,18 +52,20 @@ class ShmLink final : public PeerLink {
   // What one end shows the other, at the start of the memory.
   struct Side {
     alignas(128) std::atomic<uint32_t> stopped;
+    Nap nap;
     // How far its ring is filled, or kUnknown.
     alignas(128) std::atomic<uint64_t> tail;
   };
   static constexpr uint64_t kUnknown = UINT64_MAX;
 
   std::span<std::byte> ring(size_t size, int writer) const;
+  bool post(const ShmEvent& event);
   void send_waiting();
 
   ShmHub& hub_;
   std::shared_ptr<ShmChannel> channel_;
   uint32_t id_;
-  SharedMemory memory_;
+  std::shared_ptr<SharedMemory> memory_;
   Side& own_;
   Side& peer_;
   LinkUser& user_;

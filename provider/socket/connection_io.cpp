@@ -323,9 +323,11 @@ IoResult Connection::block(Lock& lock, Blocking& blocking) {
   if (!blocking.deadline) {
     blocking.deadline = timeout ? Clock::now() + *timeout : kNever;
   }
+  const std::shared_ptr<Nap> nap = steady_ && link_ != nullptr ? link_->nap() : nullptr;
   Waiter::Options how{.deadline = blocking.for_hold ? kNever : *blocking.deadline,
                       .on_links = stream_ != nullptr,
-                      .interruptible = !blocking.for_hold};
+                      .interruptible = !blocking.for_hold,
+                      .nap = nap.get()};
   // A thread that blocks in a call is using the socket when it comes of age. It does not wake
   // for ever to claim a request that may never come.
   const Deadline next_step =

@@ -1,18 +1,17 @@
 #include "provider/socket/share.hpp"
 
-#include <linux/futex.h>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <climits>
 #include <csignal>
 
 #include "provider/stream/ring.hpp"
 #include "provider/support/bell.hpp"
 #include "provider/support/clock.hpp"
+#include "provider/support/futex.hpp"
 #include "provider/support/private_fd.hpp"
 
 namespace ibwsd {
@@ -108,7 +107,7 @@ void Share::publish(uint32_t word) {
 
 void Share::wake_if_wanted(uint32_t former_word) {
   if ((former_word & kWanted) != 0) {
-    syscall(SYS_futex, &record_->word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+    futex_wake_all(record_->word);
   }
 }
 
@@ -150,8 +149,8 @@ Share::Found Share::take_over() {
         ring_bell(family_bell);
       }
       // A killed owner wakes nobody.
-      constexpr timespec kLookForOwner{0, 50'000'000};
-      syscall(SYS_futex, &record_->word, FUTEX_WAIT, word | kWanted, &kLookForOwner, nullptr, 0);
+      constexpr Duration kLookForOwner = std::chrono::milliseconds(50);
+      futex_wait(record_->word, word | kWanted, kLookForOwner);
     }
   }
 }

@@ -37,10 +37,12 @@ void Waiter::forget_after_fork() {
 }
 
 void Waiter::wake() {
-  if (this == this_thread.waiter && state_.load(std::memory_order_relaxed) != State::kSleeping) {
+  if (this == this_thread.waiter && state_.load(std::memory_order_relaxed) == State::kRunning) {
     state_.store(State::kWoken, std::memory_order_relaxed);
-  } else if (state_.exchange(State::kWoken) == State::kSleeping) {
+  } else if (const State before = state_.exchange(State::kWoken); before == State::kSleeping) {
     ring_bell(bell_.get());
+  } else if (before == State::kNapping) {
+    nap_->wake();
   }
 }
 
@@ -52,7 +54,8 @@ Waiter::Outcome Waiter::wait(std::span<pollfd> descriptors, const Options& optio
   Outcome outcome = Outcome::kWoken;
   if (!options.on_links) {
     outcome = sleep(descriptors, {}, options.deadline);
-  } else if (!spin(descriptors, options.deadline, outcome)) {
+  } else if (!spin(descriptors, options.deadline, outcome) &&
+             (options.nap == nullptr || !nap(*options.nap, options.deadline, outcome))) {
     outcome = sleep_on_links(descriptors, options.deadline);
   }
   return outcome == Outcome::kWoken && interrupted() ? Outcome::kInterrupted : outcome;
@@ -82,6 +85,37 @@ bool Waiter::spin(std::span<pollfd> descriptors, Deadline deadline, Outcome& out
                      (settings().poll > 0 && yield_policy_.yield_until(done_after_yield));
   spun_in_vain_ = false;
   return ended;
+}
+
+bool Waiter::nap(Nap& nap, Deadline deadline, Outcome& outcome) {
+  nap_ = &nap;
+  Deadline now = Clock::now();
+  for (const Deadline until = std::min(deadline, now + Nap::kLongest); now < until;
+       now = Clock::now()) {
+    const Nap::Ticket ticket = nap.announce();
+    if (!nap.attended()) {
+      return false;
+    }
+    Progress::arm_and_drain();
+    State running = State::kRunning;
+    if (!state_.compare_exchange_strong(running, State::kNapping)) {
+      return true;
+    }
+    const bool interrupted = !nap.sleep(ticket, until - now);
+    State napping = State::kNapping;
+    state_.compare_exchange_strong(napping, State::kRunning);
+    // A futex is no cancellation point, and a cancelled thread must not take the bytes.
+    pthread_testcancel();
+    if (interrupted) {
+      outcome = Outcome::kInterrupted;
+      return true;
+    }
+    Progress::poll();
+    if (woken()) {
+      return true;
+    }
+  }
+  return false;
 }
 
 Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, Deadline deadline) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "provider/link/nap.hpp"
 #include "provider/link/progress.hpp"
 #include "provider/socket/wait_policy.hpp"
 #include "provider/support/clock.hpp"
@@ -42,6 +43,8 @@ class Waiter final : public Watcher {
     // Something watched is on a link, so the thread looks after the completion queues.
     bool on_links = false;
     bool interruptible = true;
+    // For a wait on one link and no descriptor. It must last until nothing can call wake().
+    Nap* nap = nullptr;
   };
 
   static Waiter& current();
@@ -75,14 +78,17 @@ class Waiter final : public Watcher {
   void on_engagement(bool /*engaged*/) override { wake(); }
 
  private:
-  enum class State { kRunning, kSleeping, kWoken };
+  enum class State { kRunning, kNapping, kSleeping, kWoken };
 
   bool woken() const { return state_.load(std::memory_order_acquire) == State::kWoken; }
+  // These two give false if the wait must go on.
   bool spin(std::span<pollfd> descriptors, Deadline deadline, Outcome& outcome);
+  bool nap(Nap& nap, Deadline deadline, Outcome& outcome);
   Outcome sleep_on_links(std::span<pollfd> descriptors, Deadline deadline);
   Outcome sleep(std::span<pollfd> descriptors, std::span<pollfd> queues, Deadline deadline);
 
   std::atomic<State> state_ = State::kRunning;
+  Nap* nap_ = nullptr;
   SpinPolicy policy_;
   YieldPolicy yield_policy_;
   bool spun_in_vain_ = false;

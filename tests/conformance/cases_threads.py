@@ -1,5 +1,5 @@
 """Threads, their cancellation, and signal handlers. Every case passes on plain Linux."""
-import itertools, select, signal, socket, threading
+import itertools, select, signal, socket, struct, threading
 from concurrent.futures import ThreadPoolExecutor
 from harness import *
 
@@ -23,6 +23,24 @@ def cancelled_writer():
     assert native().cancel_blocked(b"send", a.fileno())
     a.close()
     assert set(read_to_eof(b)) == {0}
+
+
+@case()
+def young_waits_end_as_old_ones_do():
+    """A waiter polls, yields, naps and then sleeps. The delays fall into each of these."""
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    for micros in 20, 200, 2000, 9900, 20000:
+        a, b = pair()
+        signal.setitimer(signal.ITIMER_REAL, micros / 1e6, 0.05)
+        assert libc.read(b.fileno(), ctypes.create_string_buffer(1), 1) == -1
+        assert ctypes.get_errno() == errno.EINTR
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        a.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, micros))
+        fails_with([errno.EAGAIN], lambda: a.recv(1))
+        later(micros / 1e6, lambda: a.send(b"x"))
+        assert b.recv(1) == b"x"
+        later(micros / 1e6, lambda: b.shutdown(socket.SHUT_RD))
+        assert b.recv(1) == b""
 
 
 @case()

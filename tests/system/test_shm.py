@@ -25,6 +25,15 @@ def mapped_names(program):
                           pathlib.Path(f"/proc/{program.pid}/maps").read_text()))
 
 
+def sleeps_on_link(program):
+    """Whether the first argument of its system call lies in a link's memory."""
+    process = pathlib.Path(f"/proc/{program.pid}")
+    call = (process / "syscall").read_text().split()
+    links = re.findall(r"^(\w+)-(\w+) .*ibwsd-link", (process / "maps").read_text(), re.MULTILINE)
+    return len(call) > 1 and any(int(start, 16) <= int(call[1], 16) < int(end, 16)
+                                 for start, end in links)
+
+
 class Tests(FabricTest):
     def assert_on_shm(self, client, server):
         before = server.bytes_received_by_tcp() + client.bytes_received_by_tcp()
@@ -58,6 +67,16 @@ class Tests(FabricTest):
             server.receive(1)
         self.assertLess(loopback_bytes() - before, 1000)
         until(lambda: not mapped_names(server.program), "the memory to go", 30)
+
+    @without_device
+    def test_blocked_reader_naps_and_sees_its_peer_killed(self):
+        client, server = self.pair(POLL=0)
+        self.assert_on_shm(client, server)
+        server.begin("receive", MIB)
+        until(lambda: client.send(1) or sleeps_on_link(server.program), "a nap", 30)
+        client.program.signal(signal.SIGKILL)
+        with self.assertRaises(EOFError):
+            server.program.answer()
 
     @without_device
     def test_idle_link_gives_its_rings_back(self):
