@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import signal
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -109,15 +110,27 @@ def iperf3(ends: Ends, *options: object, warmed_up: Callable[[], object] | None 
 
 
 @contextlib.contextmanager
+def _sockperf_place(ends: Ends, by_epoll: bool) -> Iterator[Sequence[object]]:
+    if not by_epoll:
+        yield ["--tcp", "--ip", ends.address, "--port", ends.port]
+        return
+    # sockperf waits in epoll only for addresses from a file, so both ends must be on this host.
+    with tempfile.NamedTemporaryFile("w") as feed:
+        print(f"T:{ends.address}:{ends.port}", file=feed, flush=True)
+        yield ["--file", feed.name, "--iomux-type", "epoll"]
+
+
+@contextlib.contextmanager
 def _sockperf(ends: Ends, mode: str, size: int, seconds: int,
-              options: Sequence[object], spinning: bool = False
+              options: Sequence[object], spinning: bool = False, by_epoll: bool = False
               ) -> Iterator[tuple[Process, Process]]:
     """Gives the server and the client, both ended."""
-    where = ["--tcp", "--ip", ends.address, "--port", ends.port, *["--nonblocked"] * spinning]
-    with ends.start_server("sockperf", "server", *where) as server:
+    spin = ["--nonblocked"] * spinning
+    with (_sockperf_place(ends, by_epoll) as where,
+          ends.start_server("sockperf", "server", *where, *spin) as server):
         server.expect("to block on socket", ends.patience)
-        with ends.start_client("sockperf", mode, *where, "--msg-size", size, "--time", seconds,
-                               *options) as client:
+        with ends.start_client("sockperf", mode, *where, *spin, "--msg-size", size,
+                               "--time", seconds, *options) as client:
             # sockperf's exit status is 0 after most errors.
             if "ERROR" in client.finish(ends.patience):
                 raise client.failure("reported an error")
@@ -127,11 +140,11 @@ def _sockperf(ends: Ends, mode: str, size: int, seconds: int,
 
 
 def sockperf_ping_pong(ends: Ends, size: int, seconds: int, *options: object,
-                       spinning: bool = False) -> Outcome:
+                       spinning: bool = False, by_epoll: bool = False) -> Outcome:
     """The figure is the median of half the round trip, in microseconds."""
     # With no rate given, sockperf sizes its table for a round trip that RDMA beats, and aborts.
     options = ("--mps", 4_000_000, *options)
-    with _sockperf(ends, "ping-pong", size, seconds, options, spinning) as (_, client):
+    with _sockperf(ends, "ping-pong", size, seconds, options, spinning, by_epoll) as (_, client):
         client.expect("dropped messages = 0; # duplicated messages = 0; "
                       "# out-of-order messages = 0")
         messages = int(client.expect(r"\[Total Run\].*ReceivedMessages=(\d+)")[1])

@@ -57,9 +57,10 @@ def ping_pong_on_one_cpu(trial: Trial) -> Outcome:
     return _round_trips([workloads.sockperf_ping_pong(ends, SMALL, trial.seconds)])
 
 
-def crowded_ping_pong(trial: Trial) -> Outcome:
+def crowded_ping_pong(trial: Trial, by_epoll: bool = False) -> Outcome:
     pairs = [trial.ends(trial.venue.cpus) for _ in range(CROWDED_PAIRS)]
     seconds = trial.seconds + CROWDED_EXTRA_SECONDS
     with concurrent.futures.ThreadPoolExecutor(len(pairs)) as pool:
         return _round_trips(list(pool.map(
-            lambda ends: workloads.sockperf_ping_pong(ends, SMALL, seconds), pairs)))
+            lambda ends: workloads.sockperf_ping_pong(ends, SMALL, seconds, by_epoll=by_epoll),
+            pairs)))
