@@ -1,6 +1,7 @@
 add_library(ibwsd-preload MODULE
   allocator.cpp descriptors.cpp epoll_set.cpp hooks_descriptor.cpp hooks_epoll.cpp
   hooks_identity.cpp hooks_io.cpp hooks_poll.cpp hooks_process.cpp hooks_socket.cpp hooks_splice.cpp
+  hooks_options.cpp
   hooks_syscall.cpp lifecycle.cpp listeners.cpp poller.cpp signals.cpp staging_pipe.cpp)
 # The fortified headers would define some of the hooks inline.
 target_compile_options(ibwsd-preload PRIVATE -U_FORTIFY_SOURCE -fno-semantic-interposition)

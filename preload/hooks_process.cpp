@@ -31,7 +31,7 @@ bool has_sockets() {
 
 void before_exit() {
   if (has_sockets()) {
-    enter([] { Parting(); });
+    enter([] { Parting{Farewell::kExit}; });
   }
 }
 
@@ -68,7 +68,7 @@ int exec_with(Exec exec) {
   std::optional<Parting> parting;
   enter([&] {
     return_inheritable_sockets();
-    parting.emplace();
+    parting.emplace(Farewell::kExec);
   });
   const int result = exec();
   enter([&] {

@@ -1,6 +1,5 @@
-// Making, connecting, accepting and configuring sockets, and the public query.
+// Making, connecting and accepting sockets, and the public query.
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
@@ -12,9 +11,7 @@
 
 IBWSD_NEXT(accept4)
 IBWSD_NEXT(connect)
-IBWSD_NEXT(getsockopt)
 IBWSD_NEXT(listen)
-IBWSD_NEXT(setsockopt)
 IBWSD_NEXT(shutdown)
 IBWSD_NEXT(socket)
 
@@ -27,15 +24,6 @@ bool is_tcp(int domain, int type, int protocol) {
   return (domain == AF_INET || domain == AF_INET6) &&
          (type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC)) == SOCK_STREAM &&
          (protocol == 0 || protocol == IPPROTO_TCP);
-}
-
-// Options under which the kernel's socket does something to the bytes that a link would not.
-bool needs_the_kernel(int level, int name) {
-  if (level == SOL_SOCKET) {
-    return name == SO_ZEROCOPY || name == SO_TIMESTAMPING || name == SO_PEEK_OFF;
-  }
-  return level == IPPROTO_TCP &&
-         (name == TCP_ULP || name == TCP_REPAIR || name == TCP_INQ || name == TCP_FASTOPEN_CONNECT);
 }
 
 Pin track_socket(int fd, bool nonblocking) {
@@ -57,6 +45,9 @@ void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblockin
     return;
   }
   if (const Pin file = track_socket(fd, nonblocking)) {
+    if (const Pin parent = Descriptors::pin(listening); parent && parent->connection) {
+      file->connection->set_negative_timeouts(parent->connection->negative_timeouts());
+    }
     file->connection->on_accept(peer, listener);
     settle_if_unseen(fd, file);
   }
@@ -93,7 +84,7 @@ IBWSD_HOOK int connect(int fd, const sockaddr* address, socklen_t size) {
     const Pin file = Descriptors::pin(fd);
     Connection* connection = file.unsettled();
     if (connection != nullptr && address->sa_family == AF_UNSPEC) {
-      connection->abandon();
+      connection->on_disconnect();
       return 0;
     }
     const auto peer = Endpoint::from(address, size);
@@ -160,37 +151,6 @@ IBWSD_HOOK int shutdown(int fd, int how) noexcept {
     return file.unsettled() != nullptr ? file->connection->shut_down(how) : std::nullopt;
   });
   return error ? with_errno(-*error) : real::shutdown(fd, how);
-}
-
-IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, socklen_t size) noexcept {
-  if (needs_the_kernel(level, name)) {
-    lose_sight_of(fd);
-  }
-  const int result = real::setsockopt(fd, level, name, value, size);
-  if (result == 0 && Descriptors::concerns_us(fd)) {
-    enter([&] {
-      if (const Pin file = Descriptors::pin(fd); file.unsettled() != nullptr) {
-        file->connection->on_option_set(level, name);
-      }
-    });
-  }
-  return result;
-}
-
-IBWSD_HOOK int getsockopt(int fd, int level, int name, void* value, socklen_t* size) noexcept {
-  if (!Descriptors::concerns_us(fd) || is_null(value) || is_null(size) || int(*size) < 0) {
-    return real::getsockopt(fd, level, name, value, size);
-  }
-  const auto ours = enter(std::optional<int>(), [&] {
-    const Pin file = Descriptors::pin(fd);
-    return file.unsettled() != nullptr ? file->connection->get_option(level, name) : std::nullopt;
-  });
-  if (!ours) {
-    return real::getsockopt(fd, level, name, value, size);
-  }
-  *size = std::min<socklen_t>(*size, sizeof(int));
-  std::memcpy(value, &*ours, *size);
-  return 0;
 }
 
 IBWSD_HOOK int ibwsd_query(int fd, ibwsd_info* info, size_t size) {

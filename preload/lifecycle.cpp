@@ -78,7 +78,7 @@ void follow_forks() {
   });
 }
 
-Parting::Parting() {
+Parting::Parting(Farewell kind) {
   Services::take_turn();
   if (Engine* engine = Engine::running()) {
     engine->leave_doors();
@@ -93,7 +93,7 @@ Parting::Parting() {
   std::ranges::sort(connections_);
   connections_.erase(std::unique(connections_.begin(), connections_.end()), connections_.end());
   for (const auto& connection : connections_) {
-    connection->start_parting();
+    connection->start_parting(kind);
   }
   const Deadline deadline = Clock::now() + std::chrono::seconds(1);
   for (const auto& connection : connections_) {

@@ -3,6 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include "provider/stream/records.hpp"
+
 namespace ibwsd {
 
 class Connection;
@@ -14,7 +16,7 @@ void follow_forks();
 // peers, and what other processes share to them. Only inside the library.
 class Parting {
  public:
-  Parting();
+  explicit Parting(Farewell kind);
   // The exec failed.
   void cancel();
 

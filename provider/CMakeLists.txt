@@ -1,6 +1,6 @@
 add_library(ibwsd-stream STATIC
   stream/proof.cpp stream/receiver.cpp stream/records.cpp stream/sender.cpp stream/stream_io.cpp
-  stream/stream_moves.cpp stream/stream_loans.cpp stream/loans.cpp)
+  stream/stream_endings.cpp stream/stream_moves.cpp stream/stream_loans.cpp stream/loans.cpp)
 target_include_directories(ibwsd-stream PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
 add_library(ibwsd-support STATIC
@@ -20,11 +20,13 @@ add_library(ibwsd-provider STATIC
   cm/neighbour.cpp cm/neighbourhood.cpp cm/noticeboard.cpp cm/reception.cpp
   fabric/apm.cpp fabric/cm_channel.cpp fabric/device.cpp fabric/path.cpp fabric/path_resolver.cpp
   fabric/quarantine.cpp fabric/rail.cpp fabric/rdma_api.cpp
-  link/adapters.cpp link/completion_queue.cpp link/kernel_anchor.cpp link/memory_pool.cpp
+  link/adapters.cpp link/anchor_options.cpp
+  link/completion_queue.cpp link/kernel_anchor.cpp link/memory_pool.cpp
   link/progress.cpp link/rdma_link.cpp link/ring_filler.cpp
   link/shm_channel.cpp link/shm_hub.cpp link/shm_link.cpp
   socket/connection.cpp socket/connection_io.cpp socket/connection_links.cpp
   socket/connection_loans.cpp socket/connection_meeting.cpp socket/connection_parting.cpp
+  socket/connection_options.cpp
   socket/connection_report.cpp socket/connection_sharing.cpp socket/relay.cpp socket/services.cpp
   socket/share.cpp socket/waiter.cpp
   stats/entry.cpp stats/table.cpp)

@@ -69,7 +69,8 @@ void Acceptor::decide_failover() {
 void Acceptor::send_reply(const std::optional<Route>& alternate) {
   query_.reset();
   reply_.challenge = random_token();
-  if (!create_link() || (!request_.spare && !attach({reply_.challenge, {}, random_token()})) ||
+  if (!create_link() ||
+      (!request_.spare && !attach({reply_.challenge, {}, random_token(), random_token()})) ||
       !make_ready(alternate)) {
     return;
   }

@@ -274,7 +274,8 @@ void Connector::on_reply(const CmEvent& event) {
   }
   route_.path.mtu = std::min(route_.path.mtu, reply->mtu);
   const std::optional<Route> alternate = take_failover_answer(*reply);
-  if ((!request_.spare && !attach({random_token(), reply->challenge, random_token()})) ||
+  if ((!request_.spare &&
+       !attach({random_token(), reply->challenge, random_token(), random_token()})) ||
       !make_ready(alternate)) {
     return;
   }

@@ -72,7 +72,8 @@ Status Neighbour::offer(const std::shared_ptr<Connection>& connection, const Ven
   if (!file) {
     return file.error();
   }
-  Status offered = attach(offer.link, *file, connection, {offer.challenge, {}, random_token()});
+  Status offered =
+      attach(offer.link, *file, connection, {offer.challenge, {}, random_token(), random_token()});
   const PrivateFd deed = connection->deed();
   const auto send_with = [&](std::initializer_list<int> descriptors) {
     return send_parcel(line_->fd.get(), encode(offer), descriptors);
@@ -119,8 +120,8 @@ Status Neighbour::on_offer(const Offer& offer, const PrivateFd& file, const Priv
   if (!may_hold_other_end(offer.venue, deed)) {
     return Error{EACCES, "it comes from a user who does not hold the peer's socket"};
   }
-  Status attached =
-      attach(offer.link, file, connection, {random_token(), offer.challenge, random_token()});
+  Status attached = attach(offer.link, file, connection,
+                           {random_token(), offer.challenge, random_token(), random_token()});
   if (attached) {
     connection->start_proof();
   }

@@ -15,6 +15,22 @@
 namespace ibwsd {
 namespace {
 
+using Name = AnchorOptions::Name;
+
+constexpr uint8_t kEstablished = 1;
+constexpr uint8_t kCloseWait = 8;
+
+tcp_info read_info(int fd) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info;
+}
+
+uint64_t acknowledged_in(const tcp_info& info, bool accepted) {
+  return info.tcpi_bytes_acked - (!accepted && info.tcpi_bytes_acked > 0 ? 1 : 0);
+}
+
 // Runs a system call over the cursor's buffers, a stackful of them at a time.
 template <typename Call>
 IoResult transfer(IoCursor& cursor, size_t limit, bool once, Call call) {
@@ -117,28 +133,39 @@ size_t KernelAnchor::unacknowledged() {
   return queued(SIOCOUTQ);
 }
 
-KernelAnchor::Counts KernelAnchor::counts(bool connected_by_us) {
-  constexpr uint8_t kEstablished = 1;
-  const auto read_info = [&] {
-    tcp_info info{};
-    socklen_t size = sizeof info;
-    getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &size);
-    return info;
-  };
+size_t KernelAnchor::unsent() {
+  return queued(SIOCOUTQNSD);
+}
+
+bool KernelAnchor::longer_than(uint64_t length) {
+  const tcp_info info = read_info(fd_);
+  // In the other states a FIN counts as a byte, or the counts are gone.
+  if (info.tcpi_state != kEstablished && info.tcpi_state != kCloseWait) {
+    return false;
+  }
+  const bool in_flight = info.tcpi_unacked > 0 || info.tcpi_notsent_bytes > 0;
+  return (in_flight ? counts().sent : acknowledged_in(info, accepted_)) > length;
+}
+
+KernelAnchor::Counts KernelAnchor::counts() {
   // The queues are read apart from the totals, so the reading counts only if no segment came
   // between.
-  for (tcp_info before = read_info();;) {
+  for (tcp_info before = read_info(fd_);;) {
     const uint64_t in_queue = unread();
     const uint64_t out_queue = unacknowledged();
-    const tcp_info after = read_info();
+    const tcp_info after = read_info(fd_);
     if (after.tcpi_bytes_acked == before.tcpi_bytes_acked &&
         after.tcpi_bytes_received == before.tcpi_bytes_received) {
-      const uint64_t syn = connected_by_us && after.tcpi_bytes_acked > 0 ? 1 : 0;
-      return {after.tcpi_bytes_acked - syn + out_queue, after.tcpi_bytes_received - in_queue,
+      return {acknowledged_in(after, accepted_) + out_queue, after.tcpi_bytes_received - in_queue,
               after.tcpi_state == kEstablished};
     }
     before = after;
   }
+}
+
+Duration KernelAnchor::silence() {
+  const tcp_info info = read_info(fd_);
+  return std::chrono::milliseconds(std::min(info.tcpi_last_data_recv, info.tcpi_last_ack_recv));
 }
 
 std::optional<Duration> KernelAnchor::timeout(int name) {
@@ -150,16 +177,9 @@ std::optional<Duration> KernelAnchor::timeout(int name) {
 }
 
 std::optional<Duration> KernelAnchor::linger_time() {
-  linger value{};
-  socklen_t size = sizeof value;
-  getsockopt(fd_, SOL_SOCKET, SO_LINGER, &value, &size);
+  const linger value = lingering();
   return value.l_onoff != 0 ? std::optional(to_duration({static_cast<unsigned>(value.l_linger), 0}))
                             : std::nullopt;
-}
-
-void KernelAnchor::stop_lingering() {
-  const linger off{};
-  setsockopt(fd_, SOL_SOCKET, SO_LINGER, &off, sizeof off);
 }
 
 bool KernelAnchor::nonblocking() const {
@@ -173,60 +193,25 @@ uint64_t KernelAnchor::network() {
   return cookie;
 }
 
-size_t KernelAnchor::low_water() {
-  return std::max(suspended_ ? suspended_->low_water : option(SOL_SOCKET, SO_RCVLOWAT), 1);
+size_t KernelAnchor::low_water() const {
+  return std::max(programs_option(Name::kLowWater), 1);
 }
 
-int KernelAnchor::option(int level, int name) {
-  int value = 0;
-  socklen_t size = sizeof value;
-  getsockopt(fd_, level, name, &value, &size);
-  return value;
-}
-
-void KernelAnchor::set_option(int level, int name, int value) {
-  setsockopt(fd_, level, name, &value, sizeof value);
-}
-
+// With a TCP_USER_TIMEOUT, neither unanswered probes nor retransmissions are counted.
 void KernelAnchor::suspend_options() {
-  if (!suspended_) {
-    suspended_ = {option(SOL_SOCKET, SO_KEEPALIVE), option(IPPROTO_TCP, TCP_USER_TIMEOUT),
-                  option(SOL_SOCKET, SO_RCVLOWAT)};
-    set_option(SOL_SOCKET, SO_RCVLOWAT, 1);
-    set_option(SOL_SOCKET, SO_KEEPALIVE, 0);
-    set_option(IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
-  }
+  options_.impose(fd_, Name::kLowWater, 1);
+  options_.impose(fd_, Name::kUserTimeout, INT_MAX);
 }
 
-void KernelAnchor::resume_options() {
-  if (const auto saved = std::exchange(suspended_, std::nullopt)) {
-    set_option(SOL_SOCKET, SO_KEEPALIVE, saved->keepalive);
-    set_option(IPPROTO_TCP, TCP_USER_TIMEOUT, saved->user_timeout);
-    set_option(SOL_SOCKET, SO_RCVLOWAT, saved->low_water);
+void KernelAnchor::keep_known(std::chrono::seconds period) {
+  int seconds = static_cast<int>(period.count());
+  if (programs_option(Name::kKeepalive) != 0) {
+    seconds = std::min(seconds, programs_option(Name::kKeepIdle));
   }
-}
-
-void KernelAnchor::outlast_silence() {
-  set_option(IPPROTO_TCP, TCP_USER_TIMEOUT, INT_MAX);
-}
-
-Duration KernelAnchor::patience() const {
-  constexpr Duration kLinuxDefault = std::chrono::seconds(924);
-  const int chosen = suspended_ ? suspended_->user_timeout : 0;
-  return chosen > 0 ? std::chrono::milliseconds(chosen) : kLinuxDefault;
-}
-
-int* KernelAnchor::suspended_option(int level, int name) {
-  if (suspended_ && level == SOL_SOCKET && name == SO_KEEPALIVE) {
-    return &suspended_->keepalive;
-  }
-  if (suspended_ && level == SOL_SOCKET && name == SO_RCVLOWAT) {
-    return &suspended_->low_water;
-  }
-  if (suspended_ && level == IPPROTO_TCP && name == TCP_USER_TIMEOUT) {
-    return &suspended_->user_timeout;
-  }
-  return nullptr;
+  // The idle time comes last: only setting that takes the silence so far into account.
+  options_.impose(fd_, Name::kKeepalive, 1);
+  options_.impose(fd_, Name::kKeepInterval, seconds);
+  options_.impose(fd_, Name::kKeepIdle, seconds);
 }
 
 }  // namespace ibwsd

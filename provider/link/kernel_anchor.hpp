@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "provider/link/anchor_options.hpp"
 #include "provider/stream/carriers.hpp"
 #include "provider/support/clock.hpp"
 #include "provider/support/private_fd.hpp"
@@ -25,9 +26,12 @@ class KernelAnchor final : public Anchor {
   void acknowledge() override;
   void shut_down(int how) override;
   void reset() override;
+  void reset_on_close(bool on) override { options_.reset_on_close(fd_, on); }
   uint32_t events() override;
   size_t unread() override;
+  size_t unsent() override;
   size_t unacknowledged() override;
+  bool longer_than(uint64_t length) override;
 
   struct Counts {
     uint64_t sent = 0;
@@ -35,47 +39,47 @@ class KernelAnchor final : public Anchor {
     bool established = false;
   };
   // What has been written to and read from the socket, by any means, as the kernel counts it.
-  Counts counts(bool connected_by_us);
+  Counts counts();
+  // The kernel counts the SYN of a socket that connected, and not of one that was accepted.
+  void set_accepted(bool accepted) { accepted_ = accepted; }
+  // How long ago the last segment came.
+  Duration silence();
 
   // SO_RCVTIMEO or SO_SNDTIMEO, if set.
   std::optional<Duration> timeout(int name);
-  // SO_LINGER, if it is on.
+  // The program's SO_LINGER.
+  linger lingering() { return options_.programs_linger(fd_); }
+  void set_lingering(const linger& value) { options_.set_programs_linger(fd_, value); }
+  // Its time, if it is on.
   std::optional<Duration> linger_time();
   bool lingers_zero() { return linger_time() == Duration::zero(); }
-  void stop_lingering();
   bool nonblocking() const;
   // Names its network namespace. Never 0.
   uint64_t network();
-  size_t low_water();
-  int option(int level, int name);
-  void set_option(int level, int name, int value);
+  size_t low_water() const;
+  int option(int level, int name) const { return socket_option(fd_, level, name); }
+  void set_option(int level, int name, int value) { set_socket_option(fd_, level, name, value); }
 
   // A time-out destroys the socket, and its route may be the very one that failed. So while a link
-  // carries the stream, SO_KEEPALIVE and TCP_USER_TIMEOUT are kept here and not in the kernel. So
-  // is SO_RCVLOWAT, which would hide the peer's knock.
+  // carries the stream, the kernel has none. Nor has it a low-water mark, which would hide the
+  // peer's knock.
   void suspend_options();
-  void resume_options();
-  // Until then, bytes that get no answer do not destroy the socket either.
-  void outlast_silence();
-  // How long the program would have TCP wait for an answer.
-  Duration patience() const;
-  // For the child of fork: the parent will resume them.
-  void forget_suspension() { suspended_.reset(); }
-  // The program's value of one of those while they are suspended; else null.
-  int* suspended_option(int level, int name);
+  void resume_options() { options_.restore(fd_); }
+  // Has the kernel send keep-alive probes at least this often, so that a firewall on the route does
+  // not forget the connection. Needs suspend_options().
+  void keep_known(std::chrono::seconds period);
+  int programs_option(AnchorOptions::Name name) const { return options_.programs(fd_, name); }
+  AnchorOptions& options() { return options_; }
+  // Another process has the socket now, and will give the program's options back.
+  void forget_options() { options_ = {}; }
 
  private:
-  struct Suspended {
-    int keepalive;
-    int user_timeout;
-    int low_water;
-  };
-
   size_t queued(unsigned long request);
 
   int fd_;
+  bool accepted_ = false;
   PrivateFd kept_;
-  std::optional<Suspended> suspended_;
+  AnchorOptions options_;
 };
 
 }  // namespace ibwsd

@@ -67,6 +67,7 @@ class ShmChannel {
     }
   }
   void drain();
+  bool peer_gone() const { return peer_gone_; }
   // False if the peer has gone, which the links are then told.
   bool answer_bell();
 

@@ -42,13 +42,19 @@ void ShmLink::stop() {
   }
   own_.stopped = 1;
   own_.nap.end();
-  hub_.locked([&] {
+  const bool peer_gone = hub_.locked([&] {
     channel_->drain();
     channel_->remove(id_);
+    return channel_->peer_gone();
   });
   const Guard guard(user_mutex_);
   if (const uint64_t tail = peer_.tail; stream_ != nullptr && tail != kUnknown) {
     stream_->on_tail(tail);
+    // A peer that had stopped the link went on without it.
+    if (peer_gone && peer_.stopped == 0) {
+      const uint64_t end = peer_.anchor_end;
+      stream_->on_peer_died(end > 0 ? std::optional(end - 1) : std::nullopt);
+    }
   }
 }
 
@@ -85,6 +91,10 @@ void ShmLink::fill(std::span<std::byte> part, IoCursor& from) {
 void ShmLink::on_accepted(uint64_t offset) {
   accepted_ = offset;
   own_.tail.store(tail_known_ ? offset : kUnknown, std::memory_order_release);
+}
+
+void ShmLink::on_anchor_length(std::optional<uint64_t> length) {
+  own_.anchor_end = length ? *length + 1 : 0;
 }
 
 bool ShmLink::post(const ShmEvent& event) {

@@ -35,6 +35,8 @@ class ShmLink final : public PeerLink {
   bool shares_rings() const override { return true; }
   void fill(std::span<std::byte> part, IoCursor& from) override;
   void on_accepted(uint64_t offset) override;
+  bool tail_visible() const override { return tail_known_ && !ended_ && peer_.stopped == 0; }
+  void on_anchor_length(std::optional<uint64_t> length) override;
   void trim() override;
   bool write(std::span<const std::byte> bytes, uint32_t key, RemoteRing ring, size_t position,
              Stamp stamp) override;
@@ -55,6 +57,8 @@ class ShmLink final : public PeerLink {
     Nap nap;
     // How far its ring is filled, or kUnknown.
     alignas(128) std::atomic<uint64_t> tail;
+    // One more than its last on_anchor_length(), or 0.
+    std::atomic<uint64_t> anchor_end;
   };
   static constexpr uint64_t kUnknown = UINT64_MAX;
 

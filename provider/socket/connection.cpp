@@ -99,6 +99,7 @@ void Connection::on_listen() {
 void Connection::on_accept(const Endpoint& peer, const std::shared_ptr<Listener>& listener) {
   Lock lock(mutex_);
   role_ = Role::kServer;
+  anchor_.set_accepted(true);
   stage_ = Stage::kYoung;
   reason_ = IBWSD_REASON_NO_REQUEST;
   ends_ = {Endpoint::local_of(anchor_.fd()).value_or(Endpoint{}), peer};
@@ -303,6 +304,9 @@ bool Connection::engage() {
     services_->watch_for_requests(Share::bell());
   }
   stream_ = std::make_unique<Stream>(anchor_, anchor_sent_, anchor_read_, settings().no_ipoib);
+  if (share_) {
+    stream_->on_shared();
+  }
   engaged_ = true;
   services_->enlist(shared_from_this());
   for (const auto& entry : watchers_) {
@@ -345,6 +349,9 @@ void Connection::disengage() {
   anchor_sent_ = stream_->sender().anchor_length();
   anchor_read_ = stream_->receiver().anchor_position();
   stream_.reset();
+  anchor_.reset_on_close(false);
+  anchor_.forget_options();
+  liveness_ = {};
   anchor_watch_.reset();
   interest_.reset();
   engaged_ = false;
@@ -380,7 +387,7 @@ void Connection::disengage() {
   if (awaited_ > 0) {
     notify(kAnyStep);
   }
-  steady_ = on_link && !closed_ && !yielding_ && !interest_ && awaited_ == 0;
+  steady_ = on_link && !closed_ && !yielding_ && !parting_ && !interest_ && awaited_ == 0;
 
   if (yielding_) {
     finish_yielding();
@@ -479,7 +486,8 @@ void Connection::rest() {
   const Guard guard(mutex_);
   resting_ = false;
   if (stream_) {
-    stream_->rest();
+    keep_anchor_known(stream_->rest());
+    watch_window();
     follow_stream();
   }
 }
@@ -530,7 +538,7 @@ bool Connection::describe(ibwsd_info& info) {
     (shm ? info.shm_bytes_received : info.counters.rdma_bytes_received) +=
         stream_->receiver().received();
   }
-  const KernelAnchor::Counts counts = anchor_.counts(role_ == Role::kClient);
+  const KernelAnchor::Counts counts = anchor_.counts();
   info.counters.kernel_bytes_sent = counts.sent;
   info.counters.kernel_bytes_received = counts.read;
   return stage_ != Stage::kUnconnected && find_ends();

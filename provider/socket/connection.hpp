@@ -7,6 +7,7 @@
 #include "provider/link/peer_link.hpp"
 #include "provider/link/progress.hpp"
 #include "provider/socket/burst.hpp"
+#include "provider/socket/liveness.hpp"
 #include "provider/socket/offloader.hpp"
 #include "provider/socket/share.hpp"
 #include "provider/socket/waiter.hpp"
@@ -58,9 +59,6 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   std::optional<int> shut_down(int how);
   std::optional<size_t> unread();
   std::optional<size_t> unsent();
-  std::optional<int> get_option(int level, int name);
-  // Call when the kernel has accepted the option.
-  void on_option_set(int level, int name);
   void set_nonblocking(bool nonblocking) { nonblocking_ = nonblocking; }
   bool nonblocking() const { return nonblocking_; }
 
@@ -73,6 +71,24 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
     const Guard guard(mutex_);
     return action(stream_ != nullptr);
   }
+
+  // ---- Options (connection_options.cpp).
+  // Empty where the kernel has the answer.
+  std::optional<int> get_option(int level, int name);
+  // Call the second when the kernel has accepted the option.
+  void before_setting_option(int level, int name);
+  void on_option_set(int level, int name);
+  // SO_LINGER never passes through the kernel, which may have the library's. The second gives false
+  // if this process has no hold on the socket.
+  linger lingering();
+  bool set_lingering(const linger& value);
+  // A negative time-out means not to wait at all, but the kernel reports it as none.
+  struct NegativeTimeouts {
+    bool receive = false;
+    bool send = false;
+  };
+  NegativeTimeouts negative_timeouts();
+  void set_negative_timeouts(NegativeTimeouts negative);
 
   // ---- Its life (connection.cpp).
   // Call when the kernel's connect has succeeded or begun. Returns 0 or the errno for the program.
@@ -98,10 +114,10 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   void return_to_kernel(Use use, const Replace& replace);
   // The program cleared close-on-exec, so inheriting the socket is no oversight.
   void mean_to_pass_on() { meant_to_pass_on_ = true; }
-  // The program disconnected the socket behind the stream's back.
-  void abandon();
+  // The program has disconnected the socket, and may connect it anew.
+  void on_disconnect();
   // Before exit or exec: start_parting() on all, then finish_parting() on all.
-  void start_parting();
+  void start_parting(Farewell kind);
   void finish_parting(Deadline deadline);
   void cancel_parting();
 
@@ -214,6 +230,14 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   void withdraw();
   void rule_out_queue_pair(ibwsd_reason reason, const std::string& detail);
 
+  // Time-outs and the anchor's probes (connection_options.cpp).
+  std::optional<int> take_error();
+  void keep_anchor_known(bool busy);
+  void on_link_gone();
+  void watch_window();
+  void look_at_liveness_by(Deadline when);
+  void look_at_liveness();
+
   // RDMA READ (connection_loans.cpp).
   bool is_large(size_t size, int flags) const;
   IoResult send_large(Lock& lock, IoCursor& from, int flags);
@@ -271,6 +295,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   void settle(ibwsd_reason reason);
   void bar(ibwsd_reason reason);
   void let_go_of_link(uint32_t migrations);
+  void await_handover(Lock& lock, bool last);
+  void leave_link_for_late_send(Lock& lock);
   void release_anchor();
   uint64_t bytes_moved() const;
   bool find_ends();
@@ -366,6 +392,9 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   };
   const Options& options();
   std::optional<Options> options_;  // Read from the kernel when first needed.
+  NegativeTimeouts negative_timeouts_;
+  Liveness liveness_;
+  Deadline liveness_due_ = kNever;
   std::atomic<bool> nonblocking_;
   std::atomic<bool> meant_to_pass_on_ = false;
 };

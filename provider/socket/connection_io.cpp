@@ -1,5 +1,4 @@
 // The program's reads, writes and waits on a connection.
-#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include "provider/socket/connection.hpp"
@@ -28,14 +27,6 @@ struct SpinningRead {
   std::span<std::byte> bytes;
   IoResult got = 0;
 };
-
-const Connection::Options& Connection::options() {
-  if (!options_) [[unlikely]] {
-    options_ = {anchor_.timeout(SO_RCVTIMEO), anchor_.timeout(SO_SNDTIMEO), anchor_.low_water()};
-    simple_reads_ = !options_->receive_timeout && options_->low_water == 1;
-  }
-  return *options_;
-}
 
 IoResult Connection::try_send(IoCursor& from, int flags) {
   if (!stream_) {
@@ -169,6 +160,9 @@ IoResult Connection::send_in_pieces(Lock& lock, IoCursor& from, int flags, size_
   };
   Blocking blocking{.events = kWritable};
   for (bool polled = false;; polled = !polled) {
+    if (parting_) [[unlikely]] {
+      leave_link_for_late_send(lock);
+    }
     Share::Call call = prepare_for_transfer(lock);
     if (settled() && from.remaining() == wanted) [[unlikely]] {
       return kAskKernel;
@@ -196,6 +190,7 @@ IoResult Connection::send_in_pieces(Lock& lock, IoCursor& from, int flags, size_
       return so_far(0);
     }
 
+    watch_window();
     // A program may count on a small write to an empty socket, so a hold is no reason for EAGAIN.
     blocking.for_hold = stream_ && stream_->briefly_held();
     if ((nonblocking() || (flags & MSG_DONTWAIT) != 0) && !blocking.for_hold) {
@@ -362,7 +357,7 @@ IoResult Connection::block(Lock& lock, Blocking& blocking) {
         remove_watcher(waiter);
       });
   // The stream may have been offloaded during the wait.
-  int* suspended = anchor_.suspended_option(SOL_SOCKET, SO_RCVLOWAT);
+  int* suspended = anchor_.options().hidden(AnchorOptions::Name::kLowWater);
   if (moves_low_water && suspended != nullptr) {
     *suspended = program_low_water;
   } else if (moves_low_water) {
@@ -432,49 +427,6 @@ std::optional<size_t> Connection::unsent() {
     return std::nullopt;
   }
   return stream_->sender().unsent() + anchor_.unacknowledged();
-}
-
-std::optional<int> Connection::get_option(int level, int name) {
-  const bool asks_for_error = level == SOL_SOCKET && name == SO_ERROR;
-  // The error of a stream that another process has is not the anchor's.
-  if (asks_for_error && (engaged() || held_elsewhere())) {
-    Progress::poll();
-    events();
-  }
-  const Guard guard(mutex_);
-  if (asks_for_error && stream_) {
-    const bool is_the_anchors = !stream_->has_error() && (stream_->events(1) & POLLERR) != 0;
-    follow_stream();
-    if (!stream_) {
-      return std::nullopt;
-    }
-    if (!is_the_anchors) {
-      return stream_->take_error();
-    }
-    const int error = anchor_.option(SOL_SOCKET, SO_ERROR);
-    stream_->on_anchor_error(error);
-    return error;
-  }
-  const int* suspended = anchor_.suspended_option(level, name);
-  return suspended != nullptr ? std::optional(*suspended) : std::nullopt;
-}
-
-void Connection::on_option_set(int level, int name) {
-  const Guard guard(mutex_);
-  if (level == SOL_SOCKET) {
-    options_.reset();
-    simple_reads_ = reader_waits_ = false;
-  }
-  if (stream_ && level == SOL_SOCKET && name == SO_RCVLOWAT) {
-    notify(kReadable);
-  }
-  if (int* suspended = anchor_.suspended_option(level, name)) {
-    *suspended = anchor_.option(level, name);
-    anchor_.set_option(level, name, 0);
-  }
-  if (link_ != nullptr && (level == IPPROTO_TCP || name == SO_KEEPALIVE)) {
-    offloader_.review(shared_from_this());
-  }
 }
 
 void Connection::flush() {

@@ -1,6 +1,4 @@
 // What the service thread does to a connection as its links come and go.
-#include <netinet/tcp.h>
-
 #include "provider/socket/connection.hpp"
 
 namespace ibwsd {
@@ -22,7 +20,7 @@ ibwsd_reason Connection::find_obstacle() {
     return stream_->was_attached() ? IBWSD_REASON_SETTING_UP : IBWSD_REASON_NONE;
   }
   // Calls that the library did not see, through io_uring for one, would not see the link either.
-  const KernelAnchor::Counts counts = anchor_.counts(role_ == Role::kClient);
+  const KernelAnchor::Counts counts = anchor_.counts();
   if (!counts.established) {
     return IBWSD_REASON_CLOSING;
   }
@@ -100,15 +98,6 @@ bool Connection::offloaded() {
   return link_ != nullptr && carried_;
 }
 
-std::optional<Duration> Connection::keepalive_period() {
-  const Guard guard(mutex_);
-  const int* enabled = anchor_.suspended_option(SOL_SOCKET, SO_KEEPALIVE);
-  if (closed_ || enabled == nullptr || *enabled == 0) {
-    return std::nullopt;
-  }
-  return std::chrono::seconds(std::max(anchor_.option(IPPROTO_TCP, TCP_KEEPIDLE), 1));
-}
-
 bool Connection::moving() {
   const Guard guard(mutex_);
   return link_ != nullptr && stream_->moving();
@@ -120,6 +109,7 @@ bool Connection::lose_link() {
     return false;
   }
   stream_->on_link_lost();
+  on_link_gone();
   follow_stream_closely();
   return true;
 }
@@ -142,15 +132,9 @@ bool Connection::move_to(PeerLink& link, std::string route, uint32_t migrations)
 void Connection::knock() {
   const Guard guard(mutex_);
   if (link_ != nullptr && stream_->moving() && anchor_watch_) {
-    anchor_.outlast_silence();
     stream_->knock();
     follow_stream();
   }
-}
-
-Duration Connection::patience() {
-  const Guard guard(mutex_);
-  return anchor_.patience();
 }
 
 void Connection::on_violation(const PeerLink& link, const char* what) {
@@ -210,6 +194,9 @@ bool Connection::detach(ibwsd_reason reason, const std::string& detail, bool fau
   const bool shm = link_->kind() == IBWSD_LINK_SHM;
   let_go_of_link(migrations);
   stats_.stop_counting();
+  if (!stream_->moving() && carried_) {
+    on_link_gone();
+  }
   fault = fault || stream_->moving();
   (shm ? shm_bytes_sent_ : counters_.rdma_bytes_sent) += stream_->sender().written();
   (shm ? shm_bytes_received_ : counters_.rdma_bytes_received) += stream_->receiver().received();

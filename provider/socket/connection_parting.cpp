@@ -42,7 +42,7 @@ void Connection::close() {
   const Duration linger = last ? anchor_.linger_time().value_or(Duration{}) : Duration{};
   if (linger > Duration{}) {
     // It is waited for here. The kernel's close may be left to the service thread, which must not.
-    anchor_.stop_lingering();
+    anchor_.set_lingering({});
   }
   if (!last) {
     start_yielding();
@@ -51,12 +51,17 @@ void Connection::close() {
   }
   follow_stream();
 
-  // An adapter acknowledges in microseconds. Whatever takes longer goes on in the background.
   const auto released = [&] { return anchor_.fd() < 0; };
-  const bool waits_for_adapter = link_ != nullptr && stream_->sender().on_link();
-  if (await(lock, Clock::now() + linger + milliseconds(waits_for_adapter ? 2 : 0), released)) {
+  if (linger > Duration{}) {
+    await(lock, Clock::now() + linger, released);
+  }
+  if (!released()) {
+    await_handover(lock, last);
+  }
+  if (released()) {
     return;
   }
+  // The rest goes on in the background.
   anchor_watch_.reset();
   const bool kept = anchor_.keep_open();
   watch_anchor();
@@ -64,6 +69,34 @@ void Connection::close() {
     stream_->abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
     release_anchor();
     follow_stream();
+  }
+}
+
+// A program may be killed as soon as its close has returned, so by then its bytes must be in the
+// peer's memory, in the kernel or with a relay. An adapter acknowledges in microseconds.
+void Connection::await_handover(Lock& lock, bool last) {
+  // With no route at all, a server that closes a thousand sockets must not wait for each.
+  static constinit std::atomic<Deadline> waited_in_vain{};
+  constexpr Duration kLongestWait = std::chrono::seconds(3);
+  const auto safe = [&] { return anchor_.fd() < 0 || stream_->outlives_process(); };
+  if (safe()) {
+    return;
+  }
+  const Deadline start = Clock::now();
+  const bool hurries = start < waited_in_vain.load() + 2 * kLongestWait;
+  if (!await(lock, start + (hurries ? milliseconds(2) : kLongestWait),
+             [&] { return safe() || link_ == nullptr; })) {
+    waited_in_vain = hurries ? waited_in_vain.load() : Clock::now();
+    return;
+  }
+  // A backlog waits for the peer's program, and this process must not.
+  const auto backed_up = [&] { return !stream_->sender().drained(); };
+  if (!await(lock, Clock::now() + milliseconds(hurries ? 0 : 100),
+             [&] { return safe() || backed_up(); })) {
+    waited_in_vain = hurries ? waited_in_vain.load() : Clock::now();
+  } else if (!safe() && last && !yielding_) {
+    hand_to_relay({});
+    anchor_.release();
   }
 }
 
@@ -81,13 +114,45 @@ void Connection::release_anchor() {
   notify(kAnyStep);
 }
 
-void Connection::abandon() {
-  const Guard guard(mutex_);
+void Connection::on_disconnect() {
+  Lock lock(mutex_);
+  make_mine(lock);
   if (stream_) {
     stream_->abort(ECONNRESET, IBWSD_REASON_CLOSING);
     follow_stream();
   }
-  bar(IBWSD_REASON_CLOSING);
+  stage_ = Stage::kOver;
+  withdraw();
+  await(lock, kNever, [&] { return link_ == nullptr; });
+  if (stream_) {
+    disengage();
+  }
+  if (role_ == Role::kServer) {
+    offloader_.forget(*ends_, *this);
+  }
+  // Other holders still know the socket by its old addresses.
+  if (share_ || bar_ != IBWSD_REASON_NONE) {
+    return settle(IBWSD_REASON_CLOSING);
+  }
+  // Whatever the service thread has for the old connection must be gone before a new one begins.
+  if (Services* services = services_) {
+    offloader_.review(shared_from_this());
+    lock.unlock();
+    services->loop().call([] {});
+    lock.lock();
+  }
+  report_closed(true);
+  stage_ = Stage::kUnconnected;
+  reason_ = IBWSD_REASON_TOO_YOUNG;
+  role_ = Role::kClient;
+  anchor_.set_accepted(false);
+  listener_.reset();
+  ends_.reset();
+  no_queue_pair_.reset();
+  meeting_.close();
+  counters_ = {};
+  anchor_sent_ = anchor_read_ = shm_bytes_sent_ = shm_bytes_received_ = links_ = 0;
+  settled_ = false;
 }
 
 void Connection::return_to_kernel(Use use, const Replace& replace) {
@@ -138,7 +203,8 @@ bool Connection::left_to_other_holders(Lock& lock, const Replace& replace) {
 // For a stream that has no link and that the kernel cannot take over. With no `replace`, the
 // program is done with it.
 void Connection::hand_to_relay(const Replace& replace) {
-  const auto substitute = start_relay(*stream_, anchor_.fd(), static_cast<bool>(replace));
+  const auto substitute = start_relay(*stream_, anchor_, static_cast<bool>(replace));
+  anchor_.forget_options();
   if (!substitute) {
     log(Level::kError, Part::kSocket, label_locked(), ": reset, as ", substitute.error().message);
     anchor_.reset();
@@ -152,10 +218,11 @@ void Connection::hand_to_relay(const Replace& replace) {
   disengage();
 }
 
-void Connection::start_parting() {
+void Connection::start_parting(Farewell kind) {
   Progress::poll();
   Lock lock(mutex_);
   parting_ = true;
+  steady_ = false;
   say_if_waiting();
   withdraw();
   const bool last = leave_holders();
@@ -163,7 +230,7 @@ void Connection::start_parting() {
     return;
   }
   if (last) {
-    stream_->say_farewell(anchor_.lingers_zero());
+    stream_->say_farewell(kind, anchor_.lingers_zero());
   } else {
     start_yielding();
   }
@@ -191,6 +258,16 @@ void Connection::finish_parting(Deadline deadline) {
   } else {
     hand_to_relay({});
     settle(IBWSD_REASON_CLOSING);
+  }
+}
+
+// Another thread, or a late exit handler, sends when the peer has been told the stream's end.
+void Connection::leave_link_for_late_send(Lock& lock) {
+  if (stream_ && stream_->sender().on_link() && !closed_) {
+    stream_->take_back_farewell();
+    stream_->leave(IBWSD_REASON_CLOSING, false);
+    follow_stream();
+    await(lock, kNever, [&] { return link_ == nullptr; });
   }
 }
 

@@ -11,6 +11,7 @@ void Connection::before_fork(std::vector<Share>& shares) {
     shares.pop_back();
     if (stream_) {
       share_->engage();
+      stream_->on_shared();
       services_->watch_for_requests(Share::bell());
     }
   } else if (needs_share() && !stream_) {
@@ -34,7 +35,8 @@ void Connection::after_fork_in_child() {
   std::ignore = stream_.release();
   std::ignore = anchor_watch_.release();
   std::ignore = interest_.release();
-  anchor_.forget_suspension();
+  anchor_.forget_options();
+  liveness_due_ = kNever;
   services_ = nullptr;
   link_ = nullptr;
   engaged_ = reader_waits_ = carried_ = parting_ = ticking_ = resting_ = steady_ = yielding_ =
@@ -122,7 +124,7 @@ void Connection::take_over(Lock& lock) {
   options_.reset();
   simple_reads_ = false;
   nonblocking_ = anchor_.nonblocking();
-  const KernelAnchor::Counts counts = anchor_.counts(role_ == Role::kClient);
+  const KernelAnchor::Counts counts = anchor_.counts();
   anchor_sent_ = counts.sent;
   anchor_read_ = counts.read;
   services_ = services ? *services : nullptr;
@@ -159,6 +161,7 @@ void Connection::take_over(Lock& lock) {
     follow_stream();
   } else {
     Decoder decoder(share_->spill());
+    anchor_.options().fields(anchor_.fd(), decoder);
     stream_->fields(decoder);
     share_->clear_spill();
     stream_->leave(IBWSD_REASON_SHARED, true);
@@ -213,6 +216,8 @@ void Connection::spill() {
     share_->release();
   } else {
     Encoder encoder(share_->spill());
+    anchor_.options().fields(anchor_.fd(), encoder);
+    anchor_.forget_options();
     stream_->fields(encoder);
     share_->release_spilled();
   }

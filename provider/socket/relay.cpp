@@ -9,7 +9,6 @@
 #include <climits>
 #include <csignal>
 
-#include "provider/link/kernel_anchor.hpp"
 #include "provider/support/cancellation.hpp"
 #include "provider/support/endpoint.hpp"
 
@@ -45,25 +44,30 @@ Result<Pair> local_connection() {
 }
 
 // The program's options go with its descriptor. On the anchor they would hold the relay up.
-void move_options(int anchor, int substitute) {
+void move_options(KernelAnchor& anchor, int substitute) {
   for (const auto& [level, name] :
        {std::pair{SOL_SOCKET, SO_RCVLOWAT}, std::pair{SOL_SOCKET, SO_RCVTIMEO},
-        std::pair{SOL_SOCKET, SO_SNDTIMEO}, std::pair{SOL_SOCKET, SO_LINGER},
-        std::pair{int{IPPROTO_TCP}, TCP_NODELAY}}) {
+        std::pair{SOL_SOCKET, SO_SNDTIMEO}, std::pair{int{IPPROTO_TCP}, TCP_NODELAY}}) {
     std::array<std::byte, sizeof(timeval)> value{};
     socklen_t size = value.size();
-    if (getsockopt(anchor, level, name, value.data(), &size) == 0) {
+    if (getsockopt(anchor.fd(), level, name, value.data(), &size) == 0) {
       setsockopt(substitute, level, name, value.data(), size);
     }
   }
-  KernelAnchor relayed(anchor);
-  relayed.set_option(SOL_SOCKET, SO_RCVLOWAT, 1);
-  relayed.stop_lingering();
+  KernelAnchor(substitute).set_lingering(anchor.lingering());
+  // A close then sends a reset behind its FIN, which tells it from a shutdown.
+  set_socket_option(substitute, IPPROTO_TCP, TCP_LINGER2, -1);
+  anchor.set_option(SOL_SOCKET, SO_RCVLOWAT, 1);
 }
 
 class Relay {
  public:
-  Relay(Stream& stream, int anchor, int local) : stream_(stream), anchor_(anchor), local_(local) {}
+  // Both sides are reset if the relay is killed, since it may hold bytes of either.
+  Relay(Stream& stream, KernelAnchor& anchor, int local)
+      : stream_(stream), anchor_(anchor), local_(local) {
+    anchor_.set_lingering(local >= 0 ? linger{1, 0} : linger{});
+    local_.reset_on_close(true);
+  }
 
   void serve_program() {
     local_.set_option(IPPROTO_TCP, TCP_NODELAY, 1);
@@ -74,14 +78,26 @@ class Relay {
         wait();
       }
     }
-    finish(broken_);
+    local_.reset_on_close(false);
+    finish(broken_ || !inbound_.empty());
   }
 
   void finish(bool abortive) {
+    // About as long as Linux keeps a closed socket whose peer does not read.
+    constexpr Duration kPatience = std::chrono::minutes(5);
+    constexpr int kLookAgainMs = 20;  // No event tells that the last byte is acknowledged.
     stream_.close(abortive);
-    while (!stream_.may_release()) {
-      pollfd entry{anchor_, static_cast<short>(stream_.sender().drained() ? 0 : POLLOUT), 0};
-      constexpr int kLookAgainMs = 20;  // No event tells that the last byte is acknowledged.
+    anchor_.set_lingering({});
+    size_t least_left = SIZE_MAX;
+    for (Deadline give_up_at = kNever; !stream_.may_release();) {
+      if (const size_t left = stream_.sender().unsent() + anchor_.unacknowledged();
+          left < least_left) {
+        least_left = left;
+        give_up_at = Clock::now() + kPatience;
+      } else if (Clock::now() >= give_up_at) {
+        return anchor_.reset();
+      }
+      pollfd entry{anchor_.fd(), static_cast<short>(stream_.sender().drained() ? 0 : POLLOUT), 0};
       poll(&entry, 1, kLookAgainMs);
       stream_.on_anchor_ready();
     }
@@ -160,7 +176,7 @@ class Relay {
     const auto entry = [](int fd, bool in, bool out) {
       return pollfd{fd, static_cast<short>((in ? POLLIN : 0) | (out ? POLLOUT : 0)), 0};
     };
-    std::array entries{entry(anchor_, reads_stream, writes_stream),
+    std::array entries{entry(anchor_.fd(), reads_stream, writes_stream),
                        entry(local_.fd(), reads_local, !inbound_.empty())};
     // A side that nothing is wanted from is still watched for a reset, until it has hung up.
     for (size_t side = 0; side < entries.size(); ++side) {
@@ -172,13 +188,14 @@ class Relay {
     }
     if (input_done_ && (entries[0].revents & POLLERR) != 0) {
       break_off(true);
-    } else if (output_done_ && (entries[1].revents & POLLERR) != 0) {
-      break_off(false);
+    } else if (output_done_ && (entries[1].revents & (POLLERR | POLLHUP)) != 0) {
+      // The program has closed. If it left bytes unread, or more come, the peer gets its reset.
+      input_done_ = input_done_ || inbound_.empty() || (entries[1].revents & POLLERR) != 0;
     }
   }
 
   Stream& stream_;
-  int anchor_;
+  KernelAnchor& anchor_;
   KernelAnchor local_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(64 << 10);
   ByteQueue inbound_;
@@ -221,17 +238,20 @@ void close_all_but(int first, int second) {
   }
 }
 
-[[noreturn]] void run_detached(Stream& stream, int anchor, int local) {
+[[noreturn]] void run_detached(Stream& stream, KernelAnchor& anchor, int local) {
   // The first child only exists so that the program does not have the relay as its child.
   if (const pid_t relay = _Fork(); relay != 0) {
     _exit(relay < 0 ? 1 : 0);
   }
+  // None of the program's handlers may run here.
   sigset_t all{};
   sigfillset(&all);
+  sigdelset(&all, SIGTERM);
+  signal(SIGTERM, SIG_DFL);
   sigprocmask(SIG_SETMASK, &all, nullptr);
   setsid();
   prctl(PR_SET_NAME, "ibwsd-relay");
-  close_all_but(anchor, local);
+  close_all_but(anchor.fd(), local);
   Relay relay(stream, anchor, local);
   if (local >= 0) {
     relay.serve_program();
@@ -243,7 +263,7 @@ void close_all_but(int first, int second) {
 
 }  // namespace
 
-Result<PrivateFd> start_relay(Stream& stream, int anchor, bool for_program) {
+Result<PrivateFd> start_relay(Stream& stream, KernelAnchor& anchor, bool for_program) {
   const NoCancellation no_cancellation;
   Result<Pair> pair = for_program ? local_connection() : Pair{};
   if (!pair) {

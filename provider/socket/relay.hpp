@@ -1,5 +1,6 @@
 #pragma once
 
+#include "provider/link/kernel_anchor.hpp"
 #include "provider/stream/stream.hpp"
 #include "provider/support/private_fd.hpp"
 #include "provider/support/result.hpp"
@@ -11,7 +12,8 @@ namespace ibwsd {
 // it and runs it to its end; the caller drops its own.
 //
 // With `for_program`, the result is one end of a local connection whose other end the relay
-// serves. Without, the relay only delivers what the program has already written.
-Result<PrivateFd> start_relay(Stream& stream, int anchor, bool for_program);
+// serves. Without, the relay only delivers what the program has already written. It ends when the
+// program has closed and all is delivered, and SIGTERM ends it at once, with a reset for both.
+Result<PrivateFd> start_relay(Stream& stream, KernelAnchor& anchor, bool for_program);
 
 }  // namespace ibwsd

@@ -24,11 +24,16 @@ class Anchor {
   virtual void acknowledge() = 0;
   virtual void shut_down(int how) = 0;
   virtual void reset() = 0;
+  // While this is on, the socket's last close resets the peer, whoever closes it and however.
+  virtual void reset_on_close(bool on) = 0;
 
   // As poll reports them.
   virtual uint32_t events() = 0;
   virtual size_t unread() = 0;
+  virtual size_t unsent() = 0;
   virtual size_t unacknowledged() = 0;
+  // Whether it has been given more than `length` bytes, by any means.
+  virtual bool longer_than(uint64_t length) = 0;
 };
 
 struct RemoteRing {
@@ -60,6 +65,11 @@ class Link {
   virtual void fill(std::span<std::byte> part, IoCursor& from) { from.copy_to(part); }
   // For such a link: the ring holds the stream up to `offset`, whether or not a write has said so.
   virtual void on_accepted(uint64_t /*offset*/) {}
+  // For such a link: the peer will find all of those, even if this process dies now.
+  virtual bool tail_visible() const { return shares_rings(); }
+  // For such a link: if this process dies, the anchor has all its bytes once it has `length`, and a
+  // reset behind them means nothing. Empty if a reset must be believed.
+  virtual void on_anchor_length(std::optional<uint64_t> /*length*/) {}
   // For such a link: the peer has read all that the blocks for sending hold.
   virtual void trim() {}
 

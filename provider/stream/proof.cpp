@@ -1,5 +1,7 @@
 #include "provider/stream/proof.hpp"
 
+#include "provider/stream/token.hpp"
+
 namespace ibwsd {
 
 // A peer that is slow to answer must not stall the program, so the hold runs out. If the program
@@ -39,7 +41,7 @@ bool Proof::on_expecting(const Control& expecting) {
     propose();
     return true;
   }
-  sender_.inject(secrets_.peer_challenge);
+  sender_.inject_token(token::make(secrets_.peer_challenge, secrets_.salt));
   state_ = State::kWritten;
   hold_ticks_ = 0;
   return true;

@@ -9,13 +9,15 @@ enum class Role : uint8_t { kClient, kServer };
 
 // The random values of one link. The server's challenge travels in the REP.
 struct Secrets {
-  Token own_challenge{};   // What the peer must write into the anchor.
+  Token own_challenge{};   // What the peer's token must answer.
   Token peer_challenge{};  // Known to the client only; the server learns it from kPropose.
   Token move_secret{};
+  Token salt{};  // For this end's token.
 };
 
-// Each end shows that it holds the TCP connection by writing the other's challenge into it, at an
-// offset that the other has confirmed. The server writes only after it has matched the client's.
+// Each end shows that it holds the TCP connection by writing an answer to the other's challenge
+// into it, at an offset that the other has confirmed. The server writes only after it has matched
+// the client's.
 class Proof {
  public:
   Proof(Role role, const Secrets& secrets, Link& link, Sender& sender, Receiver& receiver)

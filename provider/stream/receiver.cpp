@@ -5,6 +5,8 @@
 #include <cerrno>
 #include <limits>
 
+#include "provider/stream/token.hpp"
+
 namespace ibwsd {
 namespace {
 
@@ -53,8 +55,10 @@ size_t Receiver::available(size_t enough) {
 
 // A peek cannot look past a token or a move, so the bytes that it wants are gathered first.
 void Receiver::stage(size_t wanted, bool even_from_ring) {
-  std::array<std::byte, 4096> buffer{};
+  constexpr size_t kPiece = 4096;
+  std::vector<std::byte> buffer;
   for (advance(); staged_.size() < wanted && (even_from_ring || !reached_ring()); advance()) {
+    buffer.resize(kPiece);
     IoCursor into{std::span(buffer).first(std::min(buffer.size(), wanted - staged_.size()))};
     const IoResult got = take(into, false);
     if (got <= 0) {
@@ -106,15 +110,21 @@ IoResult Receiver::from_anchor(IoCursor& into, uint64_t limit, bool peek) {
   if (ended_) {
     return -failure_;
   }
-  const IoResult got = anchor_.receive(into, limit, peek);
+  const IoResult got = anchor_error_ != 0 ? -anchor_error_ : anchor_.receive(into, limit, peek);
   if (got > 0) {
     anchor_position_ += peek ? 0 : got;
   } else if (got == 0 && ring_) {
     // The FIN may have overtaken the link's records. It ends the link, and that brings them all.
     return -EAGAIN;
   } else if (got != -EAGAIN && got != -EFAULT) {
+    anchor_error_ = static_cast<int>(-got);
+    if (anchor_error_ != 0 && defers_reset_ && !link_closed_) {
+      return -EAGAIN;
+    }
     vanished_ = phase_ == Phase::kAwaitingReplay && header_size_ <= ReplayHeader::kKnockSize;
-    end_with(failure_at_anchor_end(static_cast<int>(-got)));
+    // A killed peer's kernel resets the connection if our token was unread.
+    const bool explained = anchor_error_ == ECONNRESET && anchor_position_ >= final_length_;
+    end_with(failure_at_anchor_end(explained ? 0 : anchor_error_));
     return -failure_;
   }
   return got;
@@ -123,8 +133,8 @@ IoResult Receiver::from_anchor(IoCursor& into, uint64_t limit, bool peek) {
 void Receiver::end_with(int failure) {
   ended_ = true;
   failure_ = failure;
-  // A token that was cut short is still not the program's.
-  if (expecting_ && (failure != 0 || cut_short_ || token_matched_ >= kSureMatch)) {
+  // Only a reset cuts a token short, so what looks like one before a FIN is the program's.
+  if (expecting_ && (failure != 0 || cut_short_ || anchor_error_ != 0)) {
     token_matched_ = 0;
   }
   if (expecting_) {
@@ -135,12 +145,12 @@ void Receiver::end_with(int failure) {
 // The anchor's FIN is the stream's end only if no byte can be missing before it.
 int Receiver::failure_at_anchor_end(int anchor_error) const {
   if (vanished_) {
-    if (anchor_error != 0 && !reset_excused_) {
-      return has_end_ ? EPIPE : ECONNRESET;
+    const bool told = has_end_ || parting_ == Parting::kFarewell;
+    if (anchor_error != 0 && !(told && reset_excused_)) {
+      return has_end_ ? EPIPE : anchor_error;
     }
     const bool fault = parting_ == Parting::kFault || header_size_ > 0;
-    const bool whole = has_end_ || parting_ == Parting::kFarewell || (quiet_ && !fault);
-    return whole ? 0 : ECONNRESET;
+    return told || (quiet_ && !fault) ? 0 : ECONNRESET;
   }
   bool whole = has_end_;
   if (phase_ == Phase::kAnchor) {
@@ -175,14 +185,12 @@ void Receiver::advance() {
 
 void Receiver::strip_token() {
   while (expecting_ && anchor_position_ >= token_position_) {
-    const auto missing = std::span(token_).subspan(token_matched_);
-    Token seen{};
-    IoCursor into(seen);
-    const IoResult got = from_anchor(into, missing.size(), true);
+    IoCursor missing{std::span(token_).subspan(token_matched_)};
+    const IoResult got = from_anchor(missing, missing.remaining(), true);
     if (got == -EAGAIN) {
       return;
     }
-    if (got <= 0 || !std::equal(seen.begin(), seen.begin() + got, missing.begin())) {
+    if (got <= 0 || !token::begins(token_, token_matched_ + got, challenge_)) {
       give_up_token();
       return;
     }
@@ -210,13 +218,13 @@ void Receiver::give_up_token() {
   expecting_ = false;
 }
 
-void Receiver::expect(uint64_t position, const Token& token) {
+void Receiver::expect(uint64_t position, const Token& challenge) {
   if (expecting_) {
     give_up_token();
   }
   expecting_ = position >= anchor_position_;
   token_position_ = position;
-  token_ = token;
+  challenge_ = challenge;
 }
 
 void Receiver::expect_nothing_from(uint64_t position) {
@@ -237,16 +245,8 @@ void Receiver::dig_for_token() {
 }
 
 bool Receiver::in_doubt() const {
-  return (expecting_ && token_matched_ > 0 && token_matched_ < kSureMatch) ||
-         (phase_ == Phase::kAwaitingReplay && header_outlook_ == Outlook::kInDoubt);
-}
-
-void Receiver::end_doubt() {
-  if (in_doubt() && expecting_) {
-    give_up_token();
-  } else if (in_doubt()) {
-    phase_ = Phase::kSkippingReplay;
-  }
+  return (expecting_ && token_matched_ > 0) ||
+         (phase_ == Phase::kAwaitingReplay && header_outlook_ == Outlook::kInDoubt && !ended_);
 }
 
 // False while that is open; if the replay has no header, the phase moves on.

@@ -67,19 +67,18 @@ class Receiver {
   bool anchor_spoke();
   bool replay_began() { return opened_ && anchor_position_ + anchor_.unread() > link_start_; }
 
-  // The peer's token will be at `position`, unless the peer has written on. Replaces an earlier
-  // one.
-  void expect(uint64_t position, const Token& token);
+  // The peer's answer to `challenge` will be at `position`, unless the peer has written on.
+  // Replaces an earlier one.
+  void expect(uint64_t position, const Token& challenge);
   // The peer will write no token at or past `position`.
   void expect_nothing_from(uint64_t position);
   bool expecting() const { return expecting_; }
   bool token_matched() const { return token_matched_ == token_.size(); }
   // Sets aside the bytes before the token, for a program that does not read them.
   void dig_for_token();
-  // So few bytes look like the start of the token or the header that they may be the program's.
+  // Some bytes look like the start of the token or the header, and may yet be the program's. Only
+  // what follows them can tell.
   bool in_doubt() const;
-  // Decides that they are.
-  void end_doubt();
 
   // These give false if the peer broke the protocol.
   bool on_open(const Control& open);
@@ -130,8 +129,8 @@ class Receiver {
   bool offer_ring(Link& link, size_t size, const Token& secret);
   // Starts a move to another link, with a ring there. False if there is no memory for it.
   bool move_to(Link& link);
-  // The peer has come to the new link too, and has yet to send what was lost.
-  void on_move() { quiet_ = false; }
+  // Whether all that the peer's program has sent is known to be here.
+  void set_quiet(bool quiet) { quiet_ = quiet; }
   void expect_header() { header_outlook_ = Outlook::kComes; }
   bool expects_header() const { return header_outlook_ == Outlook::kComes; }
   // The peer will send a header only if it has bytes to skip.
@@ -150,8 +149,13 @@ class Receiver {
     kFarewell,     // A move, or the exit that the peer announced.
   };
   void on_link_closed(Parting parting);
-  // If the peer is dead, our own replay draws a reset, which then says nothing about the stream.
+  // If the peer has exited, our own replay draws a reset. That says nothing about a stream whose
+  // end the link has told.
   void excuse_reset() { reset_excused_ = true; }
+  // A link that shares its rings may explain a reset, so until it closes reads do not report one.
+  void defer_reset() { defers_reset_ = true; }
+  // The peer died as the socket's only holder, having given the anchor `length` bytes.
+  void on_last_holder_died(uint64_t length) { final_length_ = length; }
   // The anchor reports an error only once, so the read that follows may take its end for a FIN.
   // EPIPE marks a reset behind a FIN, which cuts nothing short.
   void on_error(int error) { cut_short_ = cut_short_ || (error != 0 && error != EPIPE); }
@@ -165,8 +169,9 @@ class Receiver {
   void fields(Codec& codec) {
     codec(phase_, parting_, link_closed_, opened_, quiet_, has_end_, ended_, vanished_, failure_,
           received_, consumed_, anchor_position_, link_start_, first_byte_, secret_, epoch_,
-          expecting_, token_position_, token_, token_matched_, header_, header_size_,
-          replay_offset_, replay_end_, reset_excused_, cut_short_, header_outlook_);
+          expecting_, token_position_, challenge_, token_, token_matched_, header_, header_size_,
+          replay_offset_, replay_end_, reset_excused_, cut_short_, header_outlook_, anchor_error_,
+          final_length_);
     staged_.fields(codec);
     leftover_.fields(codec);
   }
@@ -211,10 +216,14 @@ class Receiver {
   bool reset_excused_ = false;
   bool cut_short_ = false;
   int failure_ = 0;
+  bool defers_reset_ = false;
+  int anchor_error_ = 0;  // The anchor reports it only once.
+  uint64_t final_length_ = UINT64_MAX;
 
   bool expecting_ = false;
   uint64_t token_position_ = 0;
-  Token token_{};
+  Token challenge_{};
+  Token token_{};  // What has come of it.
   uint64_t token_matched_ = 0;
 
   Parting parting_ = Parting::kAgreed;

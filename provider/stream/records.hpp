@@ -28,9 +28,15 @@ struct Stamp {
   uint32_t pack() const { return credit | (quiet ? kQuietBit : 0); }
 };
 
+enum class Farewell : uint8_t {
+  kExit,  // The link's end is the stream's.
+  kTakenBack,
+  kExec,  // It may fail, so only the anchor's end is the stream's.
+};
+
 struct Control {
   enum class Type : uint8_t {
-    kPropose = 1,  // offset: where in the anchor my token would go. token: the one you must write.
+    kPropose = 1,  // offset: where in the anchor my token would go. token: my challenge.
     kExpecting,    // offset: echoed from kPropose.
     kRing,         // offset, key, value: a ring's address, key and size. token: the move secret.
                    // flag: the smaller ring that you want is refused.
@@ -39,7 +45,7 @@ struct Control {
     kSwitch,       // Later writes go to the ring that you offered last. flag: I decline it.
     kFinish,       // offset: the stream's end.
     kClose,        // offset: the stream's end. value: what I have read. flag: it is a reset.
-    kFarewell,     // As kClose, but it holds only if I vanish now. key 1: I take it back.
+    kFarewell,     // As kClose, but it holds only if I vanish now. key: a Farewell.
     kLeave,        // offset: the anchor's length. value: where your replay should start.
                    // key 1: for lack of memory. flag: no kOpened has come.
     kOpened,       // I have seen your kOpen; or, with flag, your kOpened.
@@ -49,7 +55,8 @@ struct Control {
     kLoan,         // offset, key, value: the address, key and size of my stream's next bytes.
     kTaken,        // value: how much of your loan my program has read. 0: I decline it.
     kRecall,       // My loan's key is gone.
-    kLast = kRecall,
+    kProbe,        // Send me a kIdle.
+    kLast = kProbe,
   };
   static constexpr size_t kSize = 38;
 

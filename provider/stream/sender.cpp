@@ -1,5 +1,6 @@
 #include "provider/stream/sender.hpp"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <bit>
@@ -23,9 +24,20 @@ IoResult Sender::write_to_anchor(IoCursor& from, int flags) {
 void Sender::inject(std::span<const std::byte> bytes) {
   backlog_.push(bytes);
   anchor_length_ += bytes.size();
+  token_waits_ = false;
+}
+
+void Sender::inject_token(const Token& token) {
+  inject(token);
+  token_waits_ = true;
 }
 
 int Sender::drain() {
+  // A socket that is nearly full might take a part of it, and a kill then leave just that.
+  if (token_waits_ && (anchor_.events() & POLLOUT) == 0) {
+    return 0;
+  }
+  token_waits_ = false;
   while (!backlog_.empty()) {
     IoCursor from(backlog_.front());
     const IoResult sent = anchor_.send(from, 0);
@@ -220,6 +232,7 @@ void Sender::return_to_anchor() {
 }
 
 void Sender::abandon() {
+  token_waits_ = false;
   backlog_ = {};
   release_link();
 }

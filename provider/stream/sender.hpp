@@ -13,12 +13,19 @@ class Sender {
 
   // On the anchor.
   IoResult write_to_anchor(IoCursor& from, int flags);
-  // Queues bytes of the protocol's, which drain() sends ahead of any more of the program's.
-  void inject(std::span<const std::byte> bytes);
+  // Queues the token, which drain() sends ahead of any more of the program's bytes.
+  void inject_token(const Token& token);
   // Returns the anchor's errno if it is broken, else 0.
   int drain();
   bool drained() const { return backlog_.empty(); }
   uint64_t anchor_length() const { return anchor_length_; }
+  // An end of the anchor now would cut a token, a header or a replay short.
+  bool owes_anchor() const { return !backlog_.empty() && !token_waits_; }
+  // A call that the library did not see has written to the anchor.
+  bool anchor_has_strays() {
+    return !fin_sent_ && anchor_.longer_than(anchor_length_ - backlog_.size());
+  }
+  bool fin_sent() const { return fin_sent_; }
 
   // Moves to the link, given the peer's first kRing. False if there is no memory for that.
   bool open(Link& link, const Control& ring);
@@ -157,13 +164,14 @@ class Sender {
   // The state that is left once there is no link.
   template <typename Codec>
   void fields(Codec& codec) {
-    codec(anchor_length_, finished_, fin_sent_);
+    codec(anchor_length_, token_waits_, finished_, fin_sent_);
     backlog_.fields(codec);
   }
 
  private:
   static constexpr size_t kClaim = 2048;
 
+  void inject(std::span<const std::byte> bytes);
   void claim_lines_ahead();
   size_t room_in_ring() const { return kept_.capacity() - kOddMargin - (written_ - consumed_); }
   ReplayHeader header_from(uint64_t start) const;
@@ -191,6 +199,7 @@ class Sender {
   Anchor& anchor_;
   uint64_t anchor_length_;  // The backlog included.
   ByteQueue backlog_;
+  bool token_waits_ = false;  // The backlog is a whole token and nothing else.
   bool finished_ = false;
   bool fin_sent_ = false;
 };

@@ -9,6 +9,7 @@
 
 #include "ibwsd/ibwsd.h"
 #include "provider/stream/proof.hpp"
+#include "provider/stream/reset_guard.hpp"
 
 namespace ibwsd {
 
@@ -23,12 +24,16 @@ class Stream {
  public:
   static constexpr std::chrono::milliseconds kTick{4};
   static constexpr std::chrono::seconds kRestPeriod{1};
+  // How long bytes that look like the start of a token or a header wait for what follows them.
+  // Then the connection fails: a wrong guess would add bytes to the stream, or drop some.
+  static constexpr std::chrono::seconds kLongestDoubt{60};
 
   // `strict`: no byte of the program's may go to the anchor.
   Stream(Anchor& anchor, uint64_t anchor_sent, uint64_t anchor_read, bool strict)
       : sender_(anchor, anchor_sent),
         receiver_(anchor, anchor_read),
         anchor_(anchor),
+        reset_guard_(anchor),
         strict_(strict) {}
   Stream(const Stream&) = delete;
 
@@ -57,6 +62,8 @@ class Stream {
   uint32_t events(size_t low_water);
   int shut_down(int how);
   bool has_error() const { return error_ != 0; }
+  // It was reset, or the peer has closed.
+  bool over() const { return reset_ || peer_closed_; }
   // The peer ended its stream, and then reset the connection.
   bool reset_after_end() const { return error_ == EPIPE; }
   int take_error() { return std::exchange(error_, 0); }
@@ -75,13 +82,22 @@ class Stream {
   bool holds_loan() const { return borrower_.holds_loan(); }
   // For a call that cannot borrow.
   void decline_loan();
+
+  // Endings (stream_endings.cpp).
   // The last descriptor is closed. The anchor must stay open until may_release().
   void close(bool abortive);
   bool may_release();
+  // After close(): what the program wrote would reach the peer even if the process died now.
+  bool outlives_process();
   // The process is about to exit or exec. Wait for delivered().
-  void say_farewell(bool abortive);
+  void say_farewell(Farewell kind, bool abortive);
+  // The program goes on after all. If it was exiting, it must not write until the link has closed.
   void take_back_farewell();
   bool delivered();
+  // Another process holds the socket too, and may reset it when this one has died.
+  void on_shared();
+  // Asks how far the peer's program has read.
+  void probe_peer();
 
   // Moves. A stream leaves the anchor once in its life.
   void attach(Link& link, Role role, const Secrets& secrets);
@@ -123,16 +139,21 @@ class Stream {
   void on_fetched();
   // The last event of a link that shares its rings: the peer had put this much into them.
   void on_tail(uint64_t offset);
+  // May follow that: the peer's process is gone, and this was its last Link::on_anchor_length().
+  void on_peer_died(std::optional<uint64_t> anchor_length);
   void on_link_closed(bool fault);
   void on_anchor_ready();
   [[gnu::cold, gnu::noinline]] void violated(const char* what);
   void tick();
 
   // Call every kRestPeriod while needs_rest(). A ring that was idle for a whole period shrinks.
-  void rest();
+  // True if bytes moved in this one.
+  bool rest();
 
   bool needs_tick() const;
-  bool needs_rest() const { return offloaded() && (traffic() != traffic_at_rest_ || may_shrink()); }
+  bool needs_rest() const {
+    return offloaded() && (was_busy_ || traffic() != traffic_at_rest_ || may_shrink());
+  }
   // Nothing moves on until the link reports a completion.
   bool waits_for_link() const {
     return link_ != nullptr && !moving() && (congested_ || link_->backed_up());
@@ -165,6 +186,7 @@ class Stream {
   template <typename Codec>
   void fields(Codec& codec) {
     codec(was_attached_, read_shut_, peer_closed_, reset_, error_, reason_);
+    reset_guard_.fields(codec);
     sender_.fields(codec);
     receiver_.fields(codec);
   }
@@ -211,7 +233,7 @@ class Stream {
   // The peer's first bytes may still be on the anchor, and then their loss must show.
   int error_after_peers_end() { return receiver_.ended() ? EPIPE : ECONNRESET; }
   void tick_sender();
-  bool in_doubt() const { return link_ == nullptr && receiver_.in_doubt(); }
+  bool in_doubt() const { return link_ == nullptr && !reset_ && receiver_.in_doubt(); }
   // As if the socket's buffer were full.
   bool blocks_sends() const { return strict_ || (proof_ && proof_->paces_sends()); }
   bool leaving() const { return leave_.due || leave_.sent; }
@@ -220,7 +242,16 @@ class Stream {
   bool held_for_proof() const { return proof_ && proof_->holds_sends() && !strict_; }
   bool holds_sends() const { return blocks_sends() || held_for_proof(); }
   // The reader of a shared ring can see for itself that nothing is missing.
-  void on_written() { quiet_due_ = !sender_.shares_ring(); }
+  void on_written() {
+    quiet_due_ = !sender_.shares_ring();
+    if (quiet_due_ || !link_->tail_visible()) {
+      reset_guard_.set(true);
+    }
+  }
+  void review_reset_guard();
+  bool reset_if_written_unseen();
+  void tell_anchor_length();
+  void tick_close();
   uint64_t traffic() const { return sender_.written() + receiver_.consumed(); }
   bool may_shrink() const {
     return sender_.consumed() == sender_.written() && sender_.written() != written_at_shrink_;
@@ -229,6 +260,7 @@ class Stream {
   Sender sender_;
   Receiver receiver_;
   Anchor& anchor_;
+  ResetGuard reset_guard_;
   Link* link_ = nullptr;
   std::optional<Proof> proof_;  // Until the sender is on the link, or set-up is given up.
   std::optional<Control> first_ring_;
@@ -252,6 +284,7 @@ class Stream {
   Notice finish_;
   Notice close_;
   Notice farewell_;
+  Farewell farewell_kind_ = Farewell::kExec;  // kTakenBack only for an exit's.
   Notice leave_;
 
   bool was_attached_ = false;
@@ -260,6 +293,8 @@ class Stream {
   bool close_delivered_ = false;
   bool refill_ = false;
   bool peer_left_ = false;
+  bool last_holder_died_ = false;
+  bool shared_ = false;
   bool peer_lacked_memory_ = false;
   bool link_closing_ = false;
   std::optional<Control> peer_farewell_;
@@ -270,11 +305,14 @@ class Stream {
   uint64_t consumed_at_tick_ = 0;
   uint64_t traffic_at_rest_ = UINT64_MAX;
   uint64_t written_at_shrink_ = UINT64_MAX;
+  bool was_busy_ = false;
   bool growth_refused_ = false;
   int waking_ticks_ = 0;
   int stalled_ticks_ = 0;
   int link_ticks_left_ = 0;
   int doubtful_ticks_ = 0;
+  int close_ticks_ = 0;
+  int replay_hold_ticks_ = 0;
   int knock_error_ = 0;  // The kernel reports a reset once, and EPIPE ever after.
 };
 

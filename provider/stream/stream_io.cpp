@@ -29,10 +29,10 @@ IoResult Stream::write_to_link(IoCursor& from, bool gather) {
   }
   while (from.remaining() > 0 && sender_.room() > 0) {
     total += static_cast<IoResult>(sender_.accept(from));
-    on_written();
     if (!gather) {
       pump();
     }
+    on_written();
   }
   if (!sender_.writable()) [[unlikely]] {
     pump();
@@ -77,10 +77,14 @@ IoResult Stream::write_elsewhere(IoCursor& from, int flags) {
     reset_with(error_after_peers_end());
     return static_cast<IoResult>(taken);
   }
-  if (holds_sends()) {
+  if (holds_sends() || replay_hold_ticks_ > 0) {
     return -EAGAIN;
   }
   const IoResult sent = sender_.write_to_anchor(from, flags);
+  review_reset_guard();
+  if (sent > 0) {
+    tell_anchor_length();
+  }
   if (sent < 0 && sent != -EAGAIN && sent != -EFAULT) {
     on_anchor_error(static_cast<int>(-sent));
     reset_with(0);
@@ -149,6 +153,9 @@ int Stream::shut_down(int how) {
   if (link_ == nullptr && !closed_ && !peer_closed_ && (anchor_.events() & POLLERR) != 0) {
     return ENOTCONN;
   }
+  if (how != SHUT_RD) {
+    reset_if_written_unseen();
+  }
   const bool was_over = reset_ || (sender_.finished() && receiver_.ended());
   read_shut_ = read_shut_ || how != SHUT_WR;
   changes_ = kAnyEvent;
@@ -165,65 +172,6 @@ int Stream::shut_down(int how) {
     last_unread_ = receiver_.available(2 * kLargestRing);
   }
   return was_over ? ENOTCONN : 0;
-}
-
-void Stream::close(bool abortive) {
-  closed_ = true;
-  closed_abortively_ = abortive || has_unread();
-  if (sender_.on_link() && !leaving()) {
-    close_.due = true;
-    sender_.finish();
-    link_ticks_left_ = static_cast<int>(std::chrono::seconds(1) / kTick);
-    pump();
-  } else if (closed_abortively_) {
-    leave(IBWSD_REASON_CLOSING, false);
-  } else {
-    shut_down(SHUT_WR);
-  }
-}
-
-bool Stream::may_release() {
-  if (close_delivered_ || peer_closed_ || (close_.sent && link_ && link_->acknowledged())) {
-    return true;
-  }
-  if (sender_.on_link()) {
-    return false;
-  }
-  if (closed_abortively_ || receiver_.probe() > 0) {
-    anchor_.reset();
-    return true;
-  }
-  // A token or a header that reached a closed socket would draw a reset, and with it the kernel
-  // would drop the bytes and the FIN that it has yet to deliver for us.
-  return reset_ || (sender_.drained() &&
-                    (!receiver_.awaits_protocol_bytes() || anchor_.unacknowledged() == 0));
-}
-
-void Stream::say_farewell(bool abortive) {
-  if (!sender_.on_link()) {
-    leave(IBWSD_REASON_CLOSING, false);
-  } else if (!closed_) {
-    farewell_.due = true;
-    closed_abortively_ = abortive;
-    pump();
-  }
-}
-
-void Stream::take_back_farewell() {
-  if (std::exchange(farewell_, {}).sent && sender_.on_link() && !moving()) {
-    link_->send({.type = Control::Type::kFarewell, .key = 1});
-  }
-}
-
-bool Stream::delivered() {
-  if (peer_closed_ || reset_ || close_delivered_) {
-    return true;
-  }
-  if (sender_.on_link()) {
-    return !leaving() && !moving() && !congested_ && link_->acknowledged();
-  }
-  // No FIN has gone ahead, so the peer would take a reset that its own header drew for ours.
-  return sender_.drained() && !receiver_.awaits_protocol_bytes();
 }
 
 void Stream::pump() {
@@ -245,6 +193,9 @@ void Stream::pump() {
   if (finish_.due || close_.due || farewell_.due || leaving()) [[unlikely]] {
     pump_records();
   }
+  if (!quiet_due_ && reset_guard_.armed()) [[unlikely]] {
+    review_reset_guard();
+  }
 }
 
 bool Stream::send_credit(bool quiet) {
@@ -253,9 +204,10 @@ bool Stream::send_credit(bool quiet) {
   return sent;
 }
 
-void Stream::rest() {
-  if (std::exchange(traffic_at_rest_, traffic()) != traffic() || !offloaded()) {
-    return;
+bool Stream::rest() {
+  was_busy_ = std::exchange(traffic_at_rest_, traffic()) != traffic();
+  if (was_busy_ || !offloaded()) {
+    return was_busy_;
   }
   const bool settled = !moving() && !leaving() && !link_closing_ && !closed_;
   // The peer shrinks only a ring that it knows to be empty.
@@ -269,6 +221,13 @@ void Stream::rest() {
       growth_refused_ = false;
       sender_.rest();
     }
+  }
+  return false;
+}
+
+void Stream::probe_peer() {
+  if (takes_loans() && !link_->backed_up()) {
+    link_->send({.type = Control::Type::kProbe});
   }
 }
 
@@ -295,15 +254,19 @@ bool Stream::needs_tick() const {
     if (quiet_due_ && !(congested_ && written_at_tick_ == sender_.written())) [[likely]] {
       return true;
     }
+    // The acknowledgement that disarms it raises no event.
+    if (reset_guard_.armed() && !congested_) {
+      return true;
+    }
     if (!sender_.writable() && sender_.capacity() < kLargestRing &&
         stalled_ticks_ < kTicksBeforeUrgent) {
       return true;
     }
   }
   // No event tells when the anchor's last bytes are acknowledged.
-  const bool awaits_anchor = closed_ && sender_.drained();
+  const bool awaits_anchor = closed_ && (sender_.drained() || sender_.on_link());
   return link_ticks_left_ > 0 || waking_ticks_ > 0 || in_doubt() || awaits_anchor || holds_loan() ||
-         (proof_ && proof_->needs_tick());
+         replay_hold_ticks_ > 0 || (proof_ && proof_->needs_tick());
 }
 
 }  // namespace ibwsd

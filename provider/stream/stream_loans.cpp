@@ -6,7 +6,10 @@ namespace ibwsd {
 bool Stream::lend(std::span<const std::byte> bytes, Transfer& transfer) {
   pump();
   const bool lent = takes_loans() && sender_.lend(bytes, transfer);
-  congested_ = congested_ || lent;
+  if (lent) {
+    congested_ = true;
+    on_written();
+  }
   return lent;
 }
 

@@ -18,6 +18,14 @@ bool is_ending(Type type) {
   return type == Type::kFinish || type == Type::kClose || type == Type::kFarewell;
 }
 
+constexpr int ticks_in(std::chrono::milliseconds span) {
+  return static_cast<int>(span / Stream::kTick);
+}
+
+// A dying process closes its link and its anchor in no certain order, and the one explains the
+// other.
+constexpr int kTicksToDie = ticks_in(std::chrono::milliseconds(200));
+
 }  // namespace
 
 void Stream::attach(Link& link, Role role, const Secrets& secrets) {
@@ -25,6 +33,10 @@ void Stream::attach(Link& link, Role role, const Secrets& secrets) {
   was_attached_ = true;
   move_secret_ = secrets.move_secret;
   proof_.emplace(role, secrets, link, sender_, receiver_);
+  if (link.shares_rings()) {
+    receiver_.defer_reset();
+  }
+  tell_anchor_length();
 }
 
 void Stream::start_proof() {
@@ -63,7 +75,8 @@ const char* Stream::on_move(const Control& move) {
   if (move_ != Move::kAwaitingMove || !sender_.rewind(move)) {
     return "a move out of turn, or to an offset that was never sent";
   }
-  receiver_.on_move();
+  // The peer has yet to send what was lost.
+  receiver_.set_quiet(false);
   move_ = Move::kAwaitingRing;
   return nullptr;
 }
@@ -85,7 +98,7 @@ void Stream::finish_move(const Control& ring) {
 }
 
 void Stream::knock() {
-  if (moving() && !link_closing_ && !strict_) {
+  if ((moving() || closed_) && sender_.on_link() && !link_closing_ && !strict_) {
     sender_.knock();
     receiver_.excuse_reset();
     drain_anchor();
@@ -93,6 +106,10 @@ void Stream::knock() {
 }
 
 void Stream::leave(ibwsd_reason reason, bool refill) {
+  if (std::exchange(replay_hold_ticks_, 0) > 0) {
+    changes_ |= kWritable;
+    drain_anchor();
+  }
   if (refill) {
     refill_ = true;
     receiver_.prefer_anchor();
@@ -106,7 +123,7 @@ void Stream::leave(ibwsd_reason reason, bool refill) {
   reason_ = reason;
   proof_.reset();
   changes_ |= sender_.on_link() ? 0 : kWritable;
-  link_ticks_left_ = static_cast<int>(std::chrono::milliseconds(200) / kTick);
+  link_ticks_left_ = ticks_in(std::chrono::milliseconds(200));
   pump();
   if (move_ == Move::kLinkLost) {
     close_link();
@@ -125,6 +142,7 @@ void Stream::reset_with(int error) {
     error_ = error;
     changes_ = kAnyEvent;
   }
+  tell_anchor_length();
   proof_.reset();
   sender_.abandon();
   close_link();
@@ -168,8 +186,11 @@ void Stream::pump_records() {
 
 void Stream::send_ending(Type type, bool reset) {
   quiet_due_ = false;
-  link_->send(
-      {.type = type, .flag = reset, .offset = sender_.written(), .value = receiver_.consumed()});
+  link_->send({.type = type,
+               .flag = reset,
+               .key = type == Type::kFarewell ? static_cast<uint32_t>(farewell_kind_) : 0,
+               .offset = sender_.written(),
+               .value = receiver_.consumed()});
 }
 
 void Stream::on_data(size_t size, Stamp stamp) {
@@ -203,7 +224,16 @@ void Stream::on_tail(uint64_t offset) {
   if (offset > receiver_.received()) {
     on_data(offset - receiver_.received(), Stamp::of(sender_.consumed()));
   }
-  on_data(0, Stamp::of(sender_.consumed(), true));
+  // A peer that lives may add to its ring before it notices the link's end.
+  receiver_.set_quiet(false);
+}
+
+void Stream::on_peer_died(std::optional<uint64_t> anchor_length) {
+  receiver_.set_quiet(true);
+  if (anchor_length) {
+    last_holder_died_ = true;
+    receiver_.on_last_holder_died(*anchor_length);
+  }
 }
 
 // The link may end before the record has left, so the anchor says it too.
@@ -277,6 +307,12 @@ const char* Stream::handle(const Control& control) {
     case Type::kIdle:
       on_data(0, Stamp::of(control.offset));
       return nullptr;
+    case Type::kProbe:
+      if (receiver_.on_link() && !link_->backed_up()) {
+        credit_sent_ = receiver_.consumed();
+        link_->send({.type = Type::kIdle, .offset = credit_sent_});
+      }
+      return nullptr;
     case Type::kWantRoom:
       return on_want_room(control);
     case Type::kSwitch:
@@ -287,7 +323,7 @@ const char* Stream::handle(const Control& control) {
       return receiver_.on_end(control.offset) ? nullptr : "an end at the wrong offset";
     case Type::kClose:
     case Type::kFarewell:
-      if (control.type == Type::kFarewell && control.key != 0) {
+      if (control.type == Type::kFarewell && control.key == uint32_t(Farewell::kTakenBack)) {
         peer_farewell_.reset();
       } else if (!receiver_.on_link() || control.offset != receiver_.received()) {
         return "a close at the wrong offset";
@@ -399,6 +435,7 @@ void Stream::on_peer_closed(const Control& close) {
     error_ = close.flag && !had_end ? ECONNRESET : error_after_peers_end();
   }
   sender_.abandon();
+  reset_guard_.set(false);
 }
 
 void Stream::follow_receiver() {
@@ -426,6 +463,7 @@ void Stream::follow_receiver() {
     reset_with(failure);
   } else if (receiver_.peer_vanished() && !std::exchange(peer_closed_, true)) {
     sender_.abandon();
+    reset_guard_.set(false);
     changes_ = kAnyEvent;
   }
 }
@@ -435,7 +473,14 @@ void Stream::drain_anchor() {
   if (reset_ || peer_closed_ || (closed_ && closed_abortively_)) {
     return;
   }
+  review_reset_guard();
+  if (replay_hold_ticks_ > 0) {
+    return;
+  }
   const int error = sender_.drain();
+  if (error == 0) {
+    review_reset_guard();
+  }
   if (error != 0 && sender_.on_link()) {
     // Our knock drew a reset, and the link may hold the peer's last records.
     knock_error_ = error;
@@ -455,17 +500,33 @@ void Stream::on_link_closed(bool fault) {
   close_delivered_ = close_.sent && link_->acknowledged();
   // A peer that replays is alive, and the record that took its farewell back may have been lost.
   // One that has had our knock ends the link without exiting.
+  const bool peer_exits = peer_farewell_ && peer_farewell_->key == uint32_t(Farewell::kExit);
   if (peer_farewell_ && !fault && !sender_.knocked() && !leaving() && !peer_closed_ && !reset_ &&
-      !receiver_.replay_began()) {
+      !receiver_.replay_began() &&
+      (peer_exits || (anchor_.events() & (POLLRDHUP | POLLERR)) == POLLRDHUP)) {
     on_peer_closed(*peer_farewell_);
+  }
+  if (farewell_kind_ == Farewell::kTakenBack && !peer_left_ && !peer_closed_) {
+    abort(ECONNRESET, IBWSD_REASON_CLOSING);
+  }
+  if (!close_delivered_) {
+    reset_if_written_unseen();
   }
   Parting parting = leaving() ? Parting::kAgreed : Parting::kUnexplained;
   if (peer_closed_ || reset_) {
     parting = Parting::kFinal;
-  } else if (peer_farewell_) {
-    parting = peer_farewell_->flag ? Parting::kFault : Parting::kFarewell;
-  } else if (fault) {
+  } else if (peer_exits && !peer_farewell_->flag) {
+    parting = Parting::kFarewell;
+  } else if (fault || (peer_farewell_ && peer_farewell_->flag)) {
     parting = Parting::kFault;
+  } else if (peer_farewell_) {
+    receiver_.set_quiet(true);
+  }
+  // A peer that lives sends its header now. If it has died, ours would draw a reset that could not
+  // be told from one that reports lost bytes, so the peer's FIN gets some time to come first.
+  if (parting == Parting::kUnexplained && !link_closing_ && !closed_ && sender_.on_link() &&
+      receiver_.expects_header() && !receiver_.anchor_spoke()) {
+    replay_hold_ticks_ = kTicksToDie;
   }
   if (reason_ == IBWSD_REASON_NONE) {
     reason_ = fault ? IBWSD_REASON_LINK_FAILED : IBWSD_REASON_PEER_LEFT;
@@ -481,8 +542,10 @@ void Stream::on_link_closed(bool fault) {
     abort(ETIMEDOUT, reason_);
   }
   follow_receiver();
-  if (close_delivered_) {
+  if (close_delivered_ || last_holder_died_) {
+    peer_closed_ = peer_closed_ || (last_holder_died_ && sender_.on_link());
     sender_.abandon();
+    reset_guard_.set(false);
   } else if (strict_ && sender_.on_link() && sender_.needs_replay()) {
     abort(ECONNRESET, reason_);
   }
@@ -496,8 +559,15 @@ void Stream::on_link_closed(bool fault) {
 }
 
 void Stream::on_anchor_ready() {
-  if (link_ != nullptr && receiver_.anchor_spoke()) {
-    close_link();
+  if (link_ != nullptr && !link_closing_ && receiver_.anchor_spoke()) {
+    if (receiver_.replay_began() || moving() || peer_closed_ || closed_) {
+      close_link();
+    } else if (link_ticks_left_ == 0) {
+      link_ticks_left_ = kTicksToDie;
+    }
+  }
+  if (replay_hold_ticks_ > 0 && receiver_.anchor_spoke()) {
+    replay_hold_ticks_ = 0;
   }
   changes_ |= (receiver_.on_ring() ? 0 : kReadable | POLLRDHUP | POLLPRI) |
               (sender_.on_link() ? 0 : kWritable);
@@ -527,10 +597,15 @@ void Stream::tick() {
   if (link_ticks_left_ > 0 && --link_ticks_left_ == 0) {
     close_link();
   }
-  // Long enough for TCP to resend the rest of a real token or header several times.
-  if (in_doubt() && ++doubtful_ticks_ == std::chrono::seconds(5) / kTick) {
-    receiver_.end_doubt();
-    changes_ |= kReadable;
+  if (closed_ && sender_.on_link() && !leaving() && !link_closing_) {
+    tick_close();
+  }
+  if (replay_hold_ticks_ > 0 && --replay_hold_ticks_ == 0) {
+    changes_ |= kWritable;
+    drain_anchor();
+  }
+  if (in_doubt() && ++doubtful_ticks_ == ticks_in(kLongestDoubt)) {
+    abort(ETIMEDOUT, IBWSD_REASON_PROOF_FAILED);
   }
 }
 

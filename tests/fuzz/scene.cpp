@@ -72,10 +72,6 @@ void Scene::honest_step() {
       break;
     case 1:
       for (size_t ticks = input_.below(64); ticks > 0 && end.tick(); --ticks) {
-        // Doubt about a token's first bytes lasts 5 s, in which TCP is taken to bring the rest.
-        if (end.stream != nullptr && end.stream->receiver().in_doubt()) {
-          world_.settle();
-        }
       }
       break;
     case 2:

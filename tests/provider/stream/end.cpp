@@ -32,8 +32,7 @@ struct QueueSizes {
   void operator()(const std::vector<std::byte>& bytes, uint64_t& head) const {
     digest.add(bytes.size() - head);
   }
-  template <typename First, typename Second, typename Third, typename... More>
-  void operator()(First&, Second&, Third&, More&...) const {}
+  void operator()(auto&... /*others*/) const {}
 };
 
 }  // namespace
@@ -58,8 +57,8 @@ Token End::token(uint8_t first) {
 }
 
 Secrets End::secrets_of(Role role) {
-  return role == Role::kClient ? Secrets{token(0x10), token(0x20), token(0x30)}
-                               : Secrets{token(0x20), {}, token(0x40)};
+  return role == Role::kClient ? Secrets{token(0x10), token(0x20), token(0x30), token(0x50)}
+                               : Secrets{token(0x20), {}, token(0x40), token(0x60)};
 }
 
 void End::make_stream() {
@@ -203,9 +202,9 @@ void End::leave(bool refill) {
   }
 }
 
-void End::say_farewell() {
+void End::say_farewell(Farewell kind) {
   if (stream != nullptr) {
-    stream->say_farewell(false);
+    stream->say_farewell(kind, false);
     follow();
   }
 }
@@ -221,7 +220,15 @@ void End::die() {
   closed = true;
   std::ranges::for_each(links, &FakeLink::hang_up);
   drop_stream();
-  anchor.close();
+  if (!anchor.closed) {
+    anchor.close();
+  }
+}
+
+void End::kill() {
+  killed_early = killed_early || !closed ||
+                 (stream != nullptr && !anchor.closed && !stream->outlives_process());
+  die();
 }
 
 void End::spill() {
@@ -388,7 +395,8 @@ void End::follow() {
 // The stream goes in as raw memory, so that no field can be forgotten. Addresses differ from run to
 // run, and count only as set or not.
 void End::describe(Digest& digest) {
-  digest.add(written, received, closed, saw_end, end_offset, error, stream != nullptr);
+  digest.add(written, received, closed, killed_early, saw_end, end_offset, error,
+             stream != nullptr);
   for (const Call* call : {&lending_, &borrowing_}) {
     const Transfer transfer = call->transfer.value_or(Transfer{});
     digest.add(call->transfer.has_value(), transfer.count, transfer.over);

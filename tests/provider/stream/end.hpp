@@ -62,9 +62,10 @@ class End {
   void leave(bool refill = false);
   // Goes to the next link of its own accord, as for a failback.
   void move_on();
-  void say_farewell();
+  void say_farewell(Farewell kind = Farewell::kExit);
   void take_back_farewell();
   void die();
+  void kill();
   // Passes the state to a new stream, as to another process.
   void spill();
 
@@ -84,6 +85,8 @@ class End {
   uint64_t received = 0;
   uint64_t lent = 0;  // The peer may have read these, whether or not `written` counts them.
   bool closed = false;
+  // It was killed, and before a close had returned.
+  bool killed_early = false;
   bool saw_end = false;
   // Where the program first saw the end, and the first error that any of its calls gave.
   uint64_t end_offset = 0;

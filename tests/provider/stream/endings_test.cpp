@@ -52,6 +52,7 @@ TEST_F(Endings, CloseThatIsNeverAcknowledgedSendsTheTailByTheAnchor) {
   client.write(100);
   client.close();
   while (!client.link.can_end() && client.tick()) {
+    run_all(client, Event::kTransmit);
   }
   EXPECT_EQ(read_all(server), 0);
   EXPECT_EQ(server.received, 100);
@@ -128,12 +129,40 @@ TEST_F(Endings, FarewellGivesTheEndWithoutTheAnchor) {
 }
 
 TEST_F(Endings, FarewellThatIsTakenBackCountsForNothing) {
-  client.say_farewell();
+  client.say_farewell(Farewell::kExec);
   settle();
   client.take_back_farewell();
   settle();
   client.end_link(false);
+  pass_ticks(100);
   expect_plain();
+}
+
+TEST_F(Endings, FailedExecGoesOnThoughTheLinkEndsBeforeItSaysSo) {
+  client.say_farewell(Farewell::kExec);
+  settle();
+  client.take_back_farewell();
+  client.stream->close_link();
+  client.end_link(false);
+  server.end_link(false);
+  EXPECT_EQ(server.read(), -EAGAIN);
+  expect_plain();
+}
+
+TEST_F(Endings, WriteAfterTheFarewellOfAnExitTakesTheAnchor) {
+  client.say_farewell();
+  settle();
+  client.take_back_farewell();
+  settle();
+  expect_plain();
+}
+
+TEST_F(Endings, WriteAfterTheFarewellOfAnExitFailsIfThePeerMayHaveSeenTheEnd) {
+  client.say_farewell();
+  settle();
+  client.take_back_farewell();
+  client.end_link(false);
+  EXPECT_EQ(client.write(5), -ECONNRESET);
 }
 
 TEST_F(Endings, FarewellStandsWhenTheExitLooksLikeAFault) {
@@ -146,7 +175,7 @@ TEST_F(Endings, FarewellStandsWhenTheExitLooksLikeAFault) {
 }
 
 TEST_F(Endings, ReplayTakesAFarewellBack) {
-  client.say_farewell();
+  client.say_farewell(Farewell::kExec);
   settle();
   client.link.cut();
   client.take_back_farewell();
@@ -162,13 +191,75 @@ TEST_F(Endings, AnchorsResetIsNotTakenForAQuietDeath) {
   EXPECT_EQ(read_all(server), -ECONNRESET);
 }
 
-TEST_F(Endings, ResetThatOurOwnHeaderDrewFromADyingPeerIsTheEnd) {
+TEST_F(Endings, HeaderDoesNotDrawAResetFromADyingPeer) {
   transfer(server, client, 2000);
   client.link.stop();
   server.end_link(false);
-  server.run(Event::kTransmit);
+  EXPECT_FALSE(server.can(Event::kTransmit));
   client.die();
   EXPECT_EQ(read_all(server), 0);
+}
+
+TEST_F(Endings, ResetByTheHolderThatOutlivesTheWriterIsNoEnd) {
+  transfer(client, server, 5);
+  pass_ticks(2);
+  client.link.hang_up();
+  server.end_link(false);
+  while (server.tick()) {
+  }
+  EXPECT_EQ(server.read(), -EAGAIN);
+  client.anchor.reset();
+  EXPECT_EQ(read_all(server), -ECONNRESET);
+}
+
+TEST_F(Endings, QuietWriterKilledBeforeItsBytesLeaveGivesAReset) {
+  transfer(client, server, 5);
+  pass_ticks(2);
+  client.link.cut();
+  client.write(5);
+  client.die();
+  pass_ticks(100);
+  EXPECT_EQ(read_all(server), -ECONNRESET);
+}
+
+TEST_F(Endings, GuardCostsTwoCallsForEachBusySpellAndNoneForAMessage) {
+  const int before = client.anchor.linger_calls;
+  for (int round = 0; round < 20; ++round) {
+    transfer(client, server, 5);
+    pass_ticks(1);
+  }
+  pass_ticks(3);
+  EXPECT_EQ(client.anchor.linger_calls - before, 2);
+  EXPECT_FALSE(client.anchor.resets_on_close || client.stream->needs_tick());
+}
+
+TEST_F(Endings, BytesWrittenPastTheStreamTurnEveryEndingIntoAReset) {
+  for (const auto ending : {+[](End& end) { end.shut_down(); }, +[](End& end) { end.close(); },
+                            +[](End& end) { end.say_farewell(), end.die(); }}) {
+    World world;
+    world.offload();
+    world.client.write(1);
+    const std::array<std::byte, 1> stray{};
+    IoCursor from(stray);
+    world.client.anchor.send(from, 0);
+    ending(world.client);
+    world.pass_ticks(100);
+    while (world.server.read() > 0) {
+    }
+    EXPECT_EQ(world.server.error, ECONNRESET);
+  }
+}
+
+TEST_F(Endings, CloseKeepsItsLinksWhileTheAnchorIsSilentToo) {
+  client.anchor.blocked = true;
+  client.write(100);
+  client.close();
+  for (int tick = 0; tick < 1000; ++tick) {
+    client.tick();
+  }
+  EXPECT_FALSE(client.stream->outlives_process());
+  EXPECT_EQ(read_all(server), 0);
+  EXPECT_EQ(server.received, 100);
 }
 
 TEST_F(Endings, CloseAfterThePeersEndStillWaitsForItsHeader) {

@@ -63,6 +63,17 @@ void FakeAnchor::reset() {
   edge_ = true;
 }
 
+void FakeAnchor::reset_on_close(bool on) {
+  const Hold hold(wire_);
+  resets_on_close = on;
+  ++linger_calls;
+}
+
+bool FakeAnchor::longer_than(uint64_t length) {
+  const Hold hold(wire_);
+  return sent > length;
+}
+
 void FakeAnchor::on_reset() {
   if (!std::exchange(dead_, true)) {
     error_ = got_fin_ ? EPIPE : ECONNRESET;
@@ -75,7 +86,7 @@ void FakeAnchor::on_reset() {
 void FakeAnchor::close() {
   const Hold hold(wire_);
   closed = true;
-  if (incoming_.empty()) {
+  if (incoming_.empty() && !resets_on_close) {
     shut_down(SHUT_RDWR);
   } else {
     break_off();
@@ -154,7 +165,7 @@ void FakeAnchor::clear_edge() {
 
 void FakeAnchor::describe(Digest& digest) const {
   digest.add(closed, sent, outgoing_.size(), incoming_.size(), write_shut_, read_shut_, fin_due_,
-             got_fin_, reset_due_, dead_, wants_room_, has_edge(), error_);
+             got_fin_, reset_due_, dead_, wants_room_, has_edge(), error_, resets_on_close);
   for (const ByteQueue* queue : {&outgoing_, &incoming_}) {
     for (const std::byte byte : queue->front()) {
       digest.add(byte);

@@ -33,9 +33,12 @@ class FakeAnchor final : public Anchor {
   void acknowledge() override;
   void shut_down(int how) override;
   void reset() override;
+  void reset_on_close(bool on) override;
   uint32_t events() override;
   size_t unread() override;
+  size_t unsent() override { return unacknowledged(); }
   size_t unacknowledged() override;
+  bool longer_than(uint64_t length) override;
 
   void close();
   bool can_transmit() const;
@@ -53,6 +56,8 @@ class FakeAnchor final : public Anchor {
   uint64_t sent = 0;
   // Bytes were read whose ACK Linux would delay.
   bool owes_ack = false;
+  bool resets_on_close = false;
+  int linger_calls = 0;
 
  private:
   void break_off();

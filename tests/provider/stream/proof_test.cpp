@@ -1,4 +1,5 @@
 // From the first record to the move onto the link.
+#include "provider/stream/token.hpp"
 #include "tests/provider/stream/fixture.hpp"
 
 namespace ibwsd::test {
@@ -26,7 +27,7 @@ class Proving : public StreamTest {
     return bytes;
   }
 
-  const Token challenge_ = End::secrets_of(Role::kServer).own_challenge;
+  const Token token_ = token::make(End::secrets_of(Role::kServer).own_challenge, End::token(0x33));
 };
 
 TEST_F(Proving, CostsTheAnchorOneTokenEachWay) {
@@ -119,7 +120,7 @@ TEST_F(Proving, NoRecordFromAnUnprovenPeerHarmsTheConnection) {
 
 TEST_F(Proving, BytesThatOnlyStartLikeTheTokenReachTheProgram) {
   propose_to_server();
-  std::vector<std::byte> bytes(challenge_.begin(), challenge_.end());
+  std::vector<std::byte> bytes(token_.begin(), token_.end());
   bytes.back() = ~bytes.back();
   send_raw(std::span(bytes).first(kTokenSize - 1));
   EXPECT_TRUE(read_raw().empty());
@@ -130,25 +131,42 @@ TEST_F(Proving, BytesThatOnlyStartLikeTheTokenReachTheProgram) {
 
 TEST_F(Proving, LookAlikeBeforeTheEndReachesTheProgram) {
   propose_to_server();
-  send_raw(std::span(challenge_).first(2));
+  send_raw(std::span(token_).first(2));
   client.anchor.close();
   settle();
   EXPECT_EQ(read_raw().size(), 2);
 }
 
-TEST_F(Proving, TokenThatIsCutShortNeverReachesTheProgram) {
-  propose_to_server();
-  send_raw(std::span(challenge_).first(kTokenSize / 2));
-  client.anchor.close();
-  EXPECT_EQ(read_all(server), 0);
-  EXPECT_EQ(server.received, 0);
+TEST_F(Proving, TokenThatAKillCutsShortNeverReachesTheProgram) {
+  World world({.anchor_buffer = 2});
+  world.client.stream->start_proof();
+  world.settle({Event::kTransmit});
+  world.client.run(Event::kTransmit);
+  world.client.die();
+  world.settle();
+  EXPECT_EQ(world.server.read(), -ECONNRESET);
+  EXPECT_EQ(world.server.received, 0);
+}
+
+TEST(Token, NoChallengeDecidesAByteAfterThePrefixOrMakesOneAscii) {
+  for (int first = 0; first < 256; ++first) {
+    const Token challenge = End::token(static_cast<uint8_t>(first));
+    const Token one = token::make(challenge, End::token(0x00));
+    const Token other = token::make(challenge, End::token(0x10));
+    EXPECT_TRUE(token::begins(one, one.size(), challenge));
+    EXPECT_FALSE(token::begins(one, one.size(), End::token(static_cast<uint8_t>(first + 1))));
+    for (size_t i = 0; i < one.size(); ++i) {
+      EXPECT_GE(one[i], std::byte{0x80});
+      EXPECT_EQ(one[i] == other[i], i < token::kPrefix.size());
+    }
+  }
 }
 
 TEST_F(Proving, TokenThatAResetCutsShortIsDroppedThoughAWriteTookTheError) {
   ASSERT_EQ(client.write(3), 3);
   client.link.stop();
   forge(server, {.type = Type::kPropose, .offset = 3, .token = End::token(0x70)});
-  send_raw(std::span(challenge_).first(1));
+  send_raw(std::span(token_).first(1));
   client.anchor.reset();
   client.anchor.transmit(1);
   EXPECT_EQ(server.write(1), -ECONNRESET);
@@ -156,14 +174,27 @@ TEST_F(Proving, TokenThatAResetCutsShortIsDroppedThoughAWriteTookTheError) {
   EXPECT_TRUE(read_raw().empty());
 }
 
-TEST_F(Proving, LookAlikeIsNotHeldForEverOnceTheLinkIsGone) {
+TEST_F(Proving, TokenThatStallsOnceTheLinkIsGoneIsStillStripped) {
   propose_to_server();
   server.end_link(false);
   EXPECT_FALSE(server.stream->needs_tick());
-  send_raw(std::span(challenge_).first(1));
+  send_raw(std::span(token_).first(1));
+  for (auto waited = Stream::kTick; waited < Stream::kLongestDoubt; waited += Stream::kTick) {
+    server.tick();
+  }
+  send_raw(std::span(token_).subspan(1));
+  EXPECT_EQ(server.read(), -EAGAIN);
+  EXPECT_TRUE(server.stream->plain());
+}
+
+TEST_F(Proving, DoubtThatNeverEndsFailsTheConnection) {
+  propose_to_server();
+  server.end_link(false);
+  send_raw(std::span(token_).first(1));
   while (server.tick()) {
   }
-  EXPECT_EQ(read_raw(), std::vector{challenge_[0]});
+  EXPECT_EQ(server.read(), -ETIMEDOUT);
+  EXPECT_EQ(server.received, 0);
 }
 
 TEST_F(Proving, TokenIsStrippedEvenAfterTheLinkHasDied) {

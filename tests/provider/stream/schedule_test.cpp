@@ -25,9 +25,9 @@ constexpr Step kReadAll{kRead, SIZE_MAX};
 constexpr Step kTimeOut{kPause, 300};
 
 enum class Ending {
-  kClean,   // No error, and whoever reads to the end has had every byte.
-  kHonest,  // A reset may come, but no end with bytes missing.
-  kAny,     // The writer is killed, and its last bytes may leave no trace.
+  kClean,            // No error, and whoever reads to the end has had every byte.
+  kHonest,           // A reset may come, but no end with bytes missing.
+  kWholeOnceClosed,  // The same, and it is clean if the writer was killed after its close returned.
 };
 
 struct Scenario {
@@ -35,8 +35,6 @@ struct Scenario {
   std::vector<Thread> threads;
   Ending ending = Ending::kClean;
   bool starts_offloaded = true;
-  // Off where a disconnect that overtakes records is one of docs/protocol.md's undecidable cases.
-  bool hangs_up_early = true;
   Options options{.hands_over = true};
   bool takes_long = false;
 };
@@ -72,9 +70,18 @@ std::string judge(const End& end, const End& peer, Ending ending) {
   if (ending == Ending::kClean && end.error != 0) {
     return "error " + std::to_string(end.error);
   }
-  if (ending != Ending::kAny && end.saw_end && end.error == 0 && end.end_offset != peer.written) {
+  // Bytes that were lent to a call that never returned may have been read too.
+  const bool whole =
+      peer.killed_early ? end.end_offset >= peer.written : end.end_offset == peer.written;
+  if (end.saw_end && end.error == 0 && !whole) {
     return "the end came at " + std::to_string(end.end_offset) + " of " +
            std::to_string(peer.written);
+  }
+  const bool only_reads = end.written == 0 && peer.anchor.closed && !end.killed_early;
+  if (ending == Ending::kWholeOnceClosed && only_reads && !peer.killed_early &&
+      (end.received != peer.written || end.error != 0)) {
+    return "close had returned, but it read " + std::to_string(end.received) + " and error " +
+           std::to_string(end.error);
   }
   return "";
 }
@@ -186,6 +193,7 @@ std::vector<Scenario> small_scenarios() {
   const Thread leaver = client({{kLeave}});
   const Thread refiller = server({{kRefill}});
   const Thread mover = client({{kMove}});
+  const Thread killer = client({{kKill}});
   const auto on_rails = [](const char* name, std::vector<Thread> threads, Options options) {
     options.hands_over = true;
     const bool takes_long = options.rails == 1 && !options.anchor_blocked;
@@ -234,6 +242,14 @@ std::vector<Scenario> small_scenarios() {
           "ExitDuringARailMoveThatLacksMemory",
           {client({kWriteSome, {kFarewell}, {kExit}}), reader, server({{kStarve, 1}, {kMove}})},
           {.rails = 1, .impatient = false}),
+      {"KillAndAFault", {writer, reader, killer, kCutter}, Ending::kWholeOnceClosed},
+      {"KillOfAQuietWriterAndAFault",
+       {client({kWriteSome, {kPause, 3}, kWriteSome}), reader, killer, kCutter},
+       Ending::kHonest},
+      {"KillDuringAMove", {writer, reader, killer, refiller}, Ending::kWholeOnceClosed},
+      {"KillDuringSetUp", {client({kWriteSome}), reader, killer}, Ending::kHonest, false},
+      {"FailedExecAndATimeOut",
+       {client({{kExec}, {kTakeBack}, kWriteSome, {kLeave}, kTimeOut, {kClose}}), reader, kCutter}},
       {"FaultDuringSetUp",
        {client({kWriteSome}), server({kReadSome}), kCutter},
        Ending::kClean,
@@ -257,20 +273,27 @@ std::vector<Scenario> large_scenarios() {
        {client({kWriteSome, kReadSome, kWriteSome, {kFarewell}, {kExit}}),
         server({kReadSome, kWriteSome, kReadAll, {kClose}})}},
       {"FailedExec",
-       {client({kWriteSome, {kFarewell}, {kTakeBack}, kWriteSome, kReadSome, {kClose}}),
-        server({kReadSome, kReadSome, kWriteSome, kReadAll, {kClose}})},
-       Ending::kClean,
-       true,
-       false},
+       {client({kWriteSome, {kExec}, {kTakeBack}, kWriteSome, kReadSome, {kClose}}),
+        server({kReadSome, kReadSome, kWriteSome, kReadAll, {kClose}})}},
+      {"Exec",
+       {client({kWriteSome, kReadSome, kWriteSome, {kExec}, {kExit}}),
+        server({kReadSome, kWriteSome, kReadAll, {kClose}})},
+       Ending::kHonest},
       {"CloseWithUnreadData",
        {client({kWriteSome, kWriteSome, {kClose}}), server({kWriteSome, kReadAll, {kClose}})},
-       Ending::kHonest,
-       true,
-       false},
+       Ending::kHonest},
       {"Kill",
        {client({kWriteSome, kReadSome, kWriteSome, {kKill}}),
         server({kWriteSome, kReadAll, {kClose}})},
-       Ending::kAny},
+       Ending::kHonest},
+      {"ClientKilledAtAnyPoint",
+       {client({kWriteSome, kReadSome, {kPause, 3}, kWriteSome, kWriteSome, {kClose}}),
+        server({kWriteSome, kReadAll, {kClose}}), client({{kKill}})},
+       Ending::kHonest},
+      {"ServerKilledAtAnyPoint",
+       {server({kWriteSome, {kPause, 3}, kWriteSome, kWriteSome, {kClose}}),
+        client({kReadAll, {kClose}}), server({{kKill}})},
+       Ending::kWholeOnceClosed},
   };
 }
 
@@ -289,14 +312,11 @@ void add_troubles(Scenario& scenario, std::mt19937& random) {
                             server({{kStarve, random() % 2}, {kMove}}),
                             client({{kPause, 3}, kTimeOut}),
                             server({{kPause, 3}, kTimeOut})};
-  constexpr size_t kThatHangUp = 4;
-  const size_t choices = troubles.size() - (scenario.hangs_up_early ? 0 : kThatHangUp);
   for (size_t count = random() % 5; count > 0; --count) {
-    scenario.threads.push_back(troubles[random() % choices]);
+    scenario.threads.push_back(troubles[random() % troubles.size()]);
   }
   scenario.starts_offloaded = random() % 2 == 0;
-  // The first three bytes of a killed writer's token could not be told from its program's.
-  const bool splits_sends = random() % 2 == 0 && scenario.ending != Ending::kAny;
+  const bool splits_sends = random() % 2 == 0;
   scenario.options = {.anchor_buffer = splits_sends ? 5U : 100U,
                       .link_depth = 1 + random() % 4,
                       .hands_over = random() % 4 != 0,

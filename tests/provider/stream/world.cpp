@@ -7,7 +7,8 @@ namespace {
 using Kind = Step::Kind;
 
 bool awaits_delivery(const Thread& thread) {
-  return thread.next > 0 && thread.steps[thread.next - 1].kind == Kind::kFarewell;
+  const Kind last = thread.next > 0 ? thread.steps[thread.next - 1].kind : Kind::kPause;
+  return last == Kind::kFarewell || last == Kind::kExec;
 }
 
 }  // namespace
@@ -97,7 +98,7 @@ void World::make(Move move, size_t amount) {
 void World::step(Thread& thread, size_t amount) {
   End& end = end_of(thread.role);
   Step& now = thread.steps[thread.next++];
-  if (end.closed && now.kind != Kind::kCut && now.kind != Kind::kPause) {
+  if (end.closed && now.kind != Kind::kCut && now.kind != Kind::kPause && now.kind != Kind::kKill) {
     return;
   }
   switch (now.kind) {
@@ -127,13 +128,16 @@ void World::step(Thread& thread, size_t amount) {
       return end.spill();
     case Kind::kFarewell:
       return end.say_farewell();
+    case Kind::kExec:
+      return end.say_farewell(Farewell::kExec);
     case Kind::kTakeBack:
       return end.take_back_farewell();
     case Kind::kExit:
       // What is not delivered in time is left to a relay, which closes the stream.
       return end.stream == nullptr || end.stream->delivered() ? end.die() : end.close();
     case Kind::kKill:
-      return end.die();
+      end.wakes = kAnyEvent;
+      return end.kill();
     case Kind::kCut:
       return end.current->cut();
     case Kind::kRecall:
@@ -155,9 +159,9 @@ void World::step(Thread& thread, size_t amount) {
 std::string World::name(Move move) const {
   constexpr std::array kEventNames{"land", "poll", "ack",    "transmit", "ready",
                                    "end",  "fail", "switch", "knock"};
-  constexpr std::array kStepNames{"WRITE", "READ",   "SHUTDOWN", "CLOSE", "LEAVE",     "REFILL",
-                                  "MOVE",  "SPILL",  "FAREWELL", "EXIT",  "TAKE_BACK", "KILL",
-                                  "CUT",   "RECALL", "STARVE",   "PAUSE"};
+  constexpr std::array kStepNames{"WRITE", "READ",  "SHUTDOWN", "CLOSE",  "LEAVE", "REFILL",
+                                  "MOVE",  "SPILL", "FAREWELL", "EXEC",   "EXIT",  "TAKE_BACK",
+                                  "KILL",  "CUT",   "RECALL",   "STARVE", "PAUSE"};
   if (move < kEventMoves) {
     return std::string(move % 2 == 0 ? "c." : "s.") + kEventNames[move / 2];
   }

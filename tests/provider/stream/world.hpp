@@ -15,7 +15,8 @@ struct Step {
     kRefill,
     kMove,
     kSpill,     // Waits until there is no link.
-    kFarewell,  // Followed by one of the next two, which wait a while for its delivery.
+    kFarewell,  // This and the next are followed by one of the two after, which await delivery.
+    kExec,
     kExit,
     kTakeBack,
     kKill,

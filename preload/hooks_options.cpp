@@ -1,0 +1,104 @@
+// setsockopt and getsockopt.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include "preload/descriptors.hpp"
+#include "preload/entry.hpp"
+
+IBWSD_NEXT(getsockopt)
+IBWSD_NEXT(setsockopt)
+
+namespace ibwsd {
+namespace {
+
+// Options under which the kernel's socket does something to the bytes that a link would not.
+bool needs_the_kernel(int level, int name) {
+  if (level == SOL_SOCKET) {
+    return name == SO_ZEROCOPY || name == SO_TIMESTAMPING || name == SO_PEEK_OFF;
+  }
+  return level == IPPROTO_TCP &&
+         (name == TCP_ULP || name == TCP_REPAIR || name == TCP_INQ || name == TCP_FASTOPEN_CONNECT);
+}
+
+// Gives `otherwise` if the kernel has the socket for good.
+template <typename Result, typename Action>
+Result ask_connection(int fd, Result otherwise, Action action) {
+  return enter(otherwise, [&]() -> Result {
+    const Pin file = Descriptors::pin(fd);
+    return file.unsettled() != nullptr ? action(*file->connection) : otherwise;
+  });
+}
+
+// A listener's are noted too, since the sockets that it accepts inherit them.
+void note_timeout(const Pin& file, int name, const void* value) {
+  const bool receives = name == SO_RCVTIMEO_OLD || name == SO_RCVTIMEO_NEW;
+  if (!receives && name != SO_SNDTIMEO_OLD && name != SO_SNDTIMEO_NEW) {
+    return;
+  }
+  timeval span{};
+  std::memcpy(&span, value, sizeof span);
+  Connection::NegativeTimeouts negative = file->connection->negative_timeouts();
+  const bool is_negative = span.tv_sec < 0;
+  if (std::exchange(receives ? negative.receive : negative.send, is_negative) != is_negative) {
+    file->connection->set_negative_timeouts(negative);
+    // The other holders could not find out.
+    if (file->connection->shared()) {
+      return_to_kernel(file);
+    }
+  }
+}
+
+}  // namespace
+
+IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, socklen_t size) noexcept {
+  if (!Descriptors::concerns_us(fd)) {
+    return real::setsockopt(fd, level, name, value, size);
+  }
+  if (needs_the_kernel(level, name)) {
+    lose_sight_of(fd);
+  }
+  const bool is_linger = level == SOL_SOCKET && name == SO_LINGER && !is_null(value) &&
+                         int(size) >= int(sizeof(linger));
+  const bool done = ask_connection(fd, false, [&](Connection& connection) {
+    connection.before_setting_option(level, name);
+    linger wanted{};
+    return is_linger &&
+           connection.set_lingering((std::memcpy(&wanted, value, sizeof wanted), wanted));
+  });
+  if (done || real::setsockopt(fd, level, name, value, size) != 0) {
+    return done ? 0 : -1;
+  }
+  enter([&] {
+    const Pin file = Descriptors::pin(fd);
+    if (file && file->connection && level == SOL_SOCKET) {
+      note_timeout(file, name, value);
+    }
+    if (file.unsettled() != nullptr) {
+      file->connection->on_option_set(level, name);
+    }
+  });
+  return 0;
+}
+
+IBWSD_HOOK int getsockopt(int fd, int level, int name, void* value, socklen_t* size) noexcept {
+  const auto kernel = [&] { return real::getsockopt(fd, level, name, value, size); };
+  if (!Descriptors::concerns_us(fd) || is_null(value) || is_null(size) || int(*size) < 0) {
+    return kernel();
+  }
+  const auto answer = [&](auto ask) {
+    using Answer = std::optional<std::remove_cvref_t<decltype(*ask(std::declval<Connection&>()))>>;
+    const Answer ours = ask_connection(fd, Answer(), ask);
+    if (!ours) {
+      return kernel();
+    }
+    *size = std::min<socklen_t>(*size, sizeof *ours);
+    std::memcpy(value, &*ours, *size);
+    return 0;
+  };
+  if (level == SOL_SOCKET && name == SO_LINGER) {
+    return answer([](Connection& connection) { return std::optional(connection.lingering()); });
+  }
+  return answer([&](Connection& connection) { return connection.get_option(level, name); });
+}
+
+}  // namespace ibwsd

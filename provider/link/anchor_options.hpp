@@ -1,0 +1,56 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <array>
+#include <optional>
+
+#include "provider/support/clock.hpp"
+
+namespace ibwsd {
+
+int socket_option(int fd, int level, int name);
+void set_socket_option(int fd, int level, int name, int value);
+
+// The options of an anchor that the library sets for its own ends, and the program's values of
+// them, which it goes on seeing and which come back when the library is done.
+class AnchorOptions {
+ public:
+  enum class Name : uint8_t { kLowWater, kUserTimeout, kKeepalive, kKeepInterval, kKeepIdle };
+
+  // Empty for an option that the library leaves alone.
+  static std::optional<Name> name_of(int level, int name);
+
+  void impose(int fd, Name name, int value);
+  // Gives back all but SO_LINGER.
+  void restore(int fd);
+  int programs(int fd, Name name) const;
+  // The program's value while the kernel has another; else null.
+  int* hidden(Name name);
+  // The program has just set the option in the kernel.
+  void on_set(int fd, Name name);
+
+  // Imposes a linger time of 0, or gives the program's back.
+  void reset_on_close(int fd, bool on);
+  linger programs_linger(int fd);
+  void set_programs_linger(int fd, const linger& value);
+
+  // What another process needs to take the socket over.
+  template <typename Codec>
+  void fields(int fd, Codec& codec) {
+    linger_ = programs_linger(fd);
+    codec(resets_, linger_->l_onoff, linger_->l_linger);
+  }
+
+ private:
+  struct Imposed {
+    int programs;
+    int value;
+  };
+
+  std::array<std::optional<Imposed>, 5> imposed_;
+  std::optional<linger> linger_;  // The program's, once it has been read.
+  bool resets_ = false;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "provider/stream/carriers.hpp"
+
+namespace ibwsd {
+
+// Makes the death of this process reset the anchor, for as long as it has bytes that the peer may
+// lack. The kernel is the one party that outlives a killed writer, and so a FIN on the anchor means
+// that nothing is missing.
+class ResetGuard {
+ public:
+  explicit ResetGuard(Anchor& anchor) : anchor_(anchor) {}
+
+  bool armed() const { return armed_; }
+  void set(bool armed) {
+    if (armed != armed_) [[unlikely]] {
+      armed_ = armed;
+      anchor_.reset_on_close(armed);
+    }
+  }
+
+  template <typename Codec>
+  void fields(Codec& codec) {
+    codec(armed_);
+  }
+
+ private:
+  Anchor& anchor_;
+  bool armed_ = false;
+};
+
+}  // namespace ibwsd
