@@ -37,6 +37,19 @@ int wait_with_mask(const sigset_t* mask, Body body, Kernel kernel) {
   return kernel();
 }
 
+// The kernel refuses an array that is longer than RLIMIT_NOFILE. A length is checked only once,
+// since that takes a system call.
+bool is_within_limit(nfds_t count) {
+  static constinit std::atomic<nfds_t> longest_allowed = 0;
+  if (count > longest_allowed.load(std::memory_order_relaxed)) [[unlikely]] {
+    if (count > static_cast<nfds_t>(getdtablesize())) {
+      return false;
+    }
+    longest_allowed.store(count, std::memory_order_relaxed);
+  }
+  return true;
+}
+
 template <typename Kernel>
 int poll_entries(pollfd* entries, nfds_t count, const timespec* timeout, const sigset_t* mask,
                  Kernel kernel) {
@@ -48,7 +61,9 @@ int poll_entries(pollfd* entries, nfds_t count, const timespec* timeout, const s
   }
   const auto body = [&] {
     Poller poller(all);
-    return poller.needed() ? std::optional(poller.wait(deadline_after(timeout))) : std::nullopt;
+    return poller.needed() && is_within_limit(count)
+               ? std::optional(poller.wait(deadline_after(timeout)))
+               : std::nullopt;
   };
   return wait_with_mask(mask, body, kernel);
 }

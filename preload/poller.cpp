@@ -2,8 +2,8 @@
 
 #include "preload/epoll_set.hpp"
 #include "preload/kernel_pace.hpp"
-#include "preload/real.hpp"
 #include "provider/cm/listener.hpp"
+#include "provider/support/poll_now.hpp"
 
 namespace ibwsd {
 namespace {
@@ -88,7 +88,7 @@ int Poller::wait(Deadline deadline) {
       if (!any_for_kernel_ || (ready > 0 && !(first && KernelPace::due()))) {
         return ready;
       }
-      real::poll(for_kernel_.data(), for_kernel_.size(), 0);
+      poll_now(for_kernel_);
     } else if (!std::exchange(watching_, true)) {
       for (const Socket& socket : sockets_) {
         socket.file->connection->watch(waiter, reported_events(entries_[socket.index]));

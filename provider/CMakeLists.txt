@@ -7,7 +7,7 @@ add_library(ibwsd-support STATIC
   support/endpoint.cpp support/event_loop.cpp support/log.cpp support/mutex.cpp
   support/private_fd.cpp support/result.cpp support/settings.cpp support/words.cpp
   support/local_socket.cpp support/shared_memory.cpp support/socket_owner.cpp
-  support/rules.cpp support/rules_text.cpp support/spelling.cpp)
+  support/rules.cpp support/rules_text.cpp support/spelling.cpp support/poll_now.cpp)
 target_include_directories(ibwsd-support PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(ibwsd-support PUBLIC Threads::Threads)
 

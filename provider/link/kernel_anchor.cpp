@@ -12,6 +12,8 @@
 #include <cerrno>
 #include <climits>
 
+#include "provider/support/poll_now.hpp"
+
 namespace ibwsd {
 namespace {
 
@@ -115,8 +117,7 @@ void KernelAnchor::reset() {
 
 uint32_t KernelAnchor::events() {
   pollfd entry{fd_, POLLIN | POLLRDNORM | POLLPRI | POLLOUT | POLLWRNORM | POLLRDHUP, 0};
-  while (poll(&entry, 1, 0) < 0 && errno == EINTR) {
-  }
+  poll_now(std::span(&entry, 1));
   return static_cast<uint16_t>(entry.revents);
 }
 

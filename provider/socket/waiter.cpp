@@ -4,6 +4,7 @@
 
 #include "provider/link/progress.hpp"
 #include "provider/support/bell.hpp"
+#include "provider/support/poll_now.hpp"
 #include "provider/support/settings.hpp"
 #include "provider/support/thread_state.hpp"
 
@@ -16,6 +17,27 @@ void destroy_waiter(void* /*unused*/) {
   const bool was_inside = std::exchange(this_thread.inside, true);
   delete std::exchange(this_thread.waiter, nullptr);
   this_thread.inside = was_inside;
+}
+
+// For a wait that the kernel cannot do, where looking again soon is all that can be done.
+Deadline next_look(Deadline deadline) {
+  return std::min(deadline, Clock::now() + std::chrono::milliseconds(1));
+}
+
+// As ppoll, but it fails only for a signal. The kernel refuses more entries than RLIMIT_NOFILE, may
+// lack the memory, or may have a seccomp filter. Then this returns early.
+int poll_until(std::span<pollfd> entries, Deadline until) {
+  timespec timeout = until != kNever ? to_timespec(time_left(until)) : timespec{};
+  const int ready =
+      ppoll(entries.data(), entries.size(), until != kNever ? &timeout : nullptr, nullptr);
+  if (ready >= 0 || errno == EINTR) [[likely]] {
+    return ready;
+  }
+  if (const int ready_now = poll_now(entries); ready_now > 0) {
+    return ready_now;
+  }
+  timeout = to_timespec(time_left(next_look(until)));
+  return clock_nanosleep(CLOCK_MONOTONIC, 0, &timeout, nullptr) == EINTR ? -1 : 0;
 }
 
 }  // namespace
@@ -68,7 +90,7 @@ bool Waiter::spin(std::span<pollfd> descriptors, Deadline deadline, Outcome& out
     if (woken() || polls % kPollsPerLook != 0 || polls == kPollsPerLook) {
       return woken();
     }
-    if (!descriptors.empty() && poll(descriptors.data(), descriptors.size(), 0) > 0) {
+    if (!descriptors.empty() && poll_now(descriptors) > 0) {
       outcome = Outcome::kKernelReady;
     } else if (deadline != kNever && Clock::now() >= deadline) {
       outcome = Outcome::kTimedOut;
@@ -139,7 +161,10 @@ Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> q
   if (!bell_) {
     bell_ = make_bell();
   }
-  all_.assign(descriptors.begin(), descriptors.end());
+  // Unused entries count against RLIMIT_NOFILE too.
+  const auto is_used = [](const pollfd& entry) { return entry.fd >= 0; };
+  all_.clear();
+  std::ranges::copy_if(descriptors, std::back_inserter(all_), is_used);
   all_.insert(all_.end(), queues.begin(), queues.end());
   all_.push_back({bell_.get(), POLLIN, 0});
   State running = State::kRunning;
@@ -147,11 +172,8 @@ Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> q
     return Outcome::kWoken;
   }
 
-  // With no descriptor left for a bell, looking again soon is all that can be done.
-  const Deadline until =
-      bell_ ? deadline : std::min(deadline, Clock::now() + std::chrono::milliseconds(1));
-  const timespec timeout = until != kNever ? to_timespec(time_left(until)) : timespec{};
-  const int ready = ppoll(all_.data(), all_.size(), until != kNever ? &timeout : nullptr, nullptr);
+  // There is no bell if no descriptor was left for one.
+  const int ready = poll_until(all_, bell_ ? deadline : next_look(deadline));
   State sleeping = State::kSleeping;
   state_.compare_exchange_strong(sleeping, State::kRunning);
   if (ready < 0) {
@@ -161,13 +183,16 @@ Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> q
   if (all_.back().revents != 0) {
     silence_bell(bell_.get());
   }
-  std::copy_n(all_.begin(), descriptors.size(), descriptors.begin());
-  std::copy_n(all_.begin() + std::ssize(descriptors), queues.size(), queues.begin());
+  auto polled = all_.begin();
+  for (pollfd& entry : descriptors) {
+    entry.revents = is_used(entry) ? (polled++)->revents : short{0};
+  }
+  std::copy_n(polled, queues.size(), queues.begin());
   if (std::any_of(descriptors.begin(), descriptors.end(),
                   [](const pollfd& entry) { return entry.revents != 0; })) {
     return Outcome::kKernelReady;
   }
-  return ready == 0 && until == deadline ? Outcome::kTimedOut : Outcome::kWoken;
+  return ready == 0 && Clock::now() >= deadline ? Outcome::kTimedOut : Outcome::kWoken;
 }
 
 }  // namespace ibwsd

@@ -166,4 +166,52 @@ def invalid_descriptors():
     return a, b
 
 
+def poll_array(entries, seconds):
+    """Gives the result and the events of the first entry."""
+    array = ctypes.create_string_buffer(b"".join(struct.pack("ihh", fd, select.POLLIN, 0) for fd in entries))
+    return libc.poll(array, len(entries), int(seconds * 1000)), struct.unpack_from("ihh", array)[2]
+
+
+@case()
+def poll_array_as_long_as_the_limit():
+    set_soft_limit(1024)
+    a, b = pair()
+    r, w = os.pipe()
+    for filler in (-1, r):
+        entries = [b.fileno(), *[filler] * 1023]
+        assert poll_array(entries, 0.02) == (0, 0)
+        later(0.02, lambda: a.send(b"x"))
+        assert poll_array(entries, 10) == (1, select.POLLIN) and b.recv(1) == b"x"
+    later(0.02, lambda: os.write(w, b"p"))
+    assert poll_array(entries, 10) == (1023, 0)
+    return a, b
+
+
+@case()
+def poll_array_longer_than_the_limit():
+    set_soft_limit(1024)
+    a, b = pair()
+    a.send(b"x")
+    assert failed_with(errno.EINVAL, poll_array([b.fileno(), *[-1] * 1024], 10)[0]) and b.recv(1) == b"x"
+    return a, b
+
+
+@case()
+def waits_with_a_limit_of_zero():
+    """Sandboxes set it. The kernel then refuses every poll, but not these calls."""
+    a, b = pair()
+    ep = select.epoll()
+    ep.register(b, select.EPOLLIN)
+    room = ctypes.create_string_buffer(1)
+    # UBSan needs a pipe for its checks.
+    if "libasan" not in os.environ.get("LD_PRELOAD", ""):
+        set_soft_limit(0)
+    for wait in (lambda: True, lambda: ep.poll(10), lambda: select.select([b], [], [], 10)[0]):
+        later(0.05, lambda: a.send(b"x"))
+        assert wait() and libc.read(b.fileno(), room, 1) == 1
+    # Only with a time-out does a read report a signal, true or false.
+    b.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 50000))
+    assert failed_with(errno.EAGAIN, libc.read(b.fileno(), room, 1))
+
+
 main()
