@@ -4,6 +4,7 @@
 #include "preload/kernel_pace.hpp"
 #include "preload/staging_pipe.hpp"
 #include "preload/transfer.hpp"
+#include "provider/support/poll_now.hpp"
 
 IBWSD_NEXT(sendfile)
 IBWSD_NEXT(splice)
@@ -37,7 +38,7 @@ IoResult copy_file(Connection& connection, int file, off_t* offset, size_t count
   }
   if (offset != nullptr) {
     *offset = start + total;
-  } else {
+  } else if (total > 0) {
     lseek(file, start + total, SEEK_SET);
   }
   return total > 0 ? total : last;
@@ -70,32 +71,55 @@ class Splice {
     }
   }
 
+  // Others may be reading the pipe too, so bytes are sent only once they have been taken from it.
   IoResult drain_pipe(size_t count, int flags) {
-    for (;;) {
+    IoResult total = kPipeEmpty;
+    while (total == kPipeEmpty) {
+      const IoResult events = await_pipe(POLLIN);
+      if (events < 0 || (events & POLLIN) == 0) {
+        return std::min<IoResult>(events, 0);
+      }
+      total = send_piece(count, flags);
+    }
+    while (total > 0 && static_cast<size_t>(total) < count && may_go_on()) {
+      const IoResult sent = send_piece(count - total, flags);
+      if (sent <= 0) {
+        break;
+      }
+      total += sent;
+    }
+    return total;
+  }
+
+  // The same by the kernel's own splice, if the connection is plain and does not block.
+  template <typename Kernel>
+  std::optional<IoResult> drain_pipe_by_kernel(Kernel kernel) {
+    while (!connection_.engaged()) {
       if (const IoResult events = await_pipe(POLLIN); events < 0) {
         return events;
       }
-      bool found_bytes = false;
-      const IoResult moved = in_pieces(count, [&](size_t most) -> IoResult {
-        // An error that follows some bytes is left for the next call.
-        if (found_bytes && (connection_.events().value_or(0) & POLLERR) != 0) {
-          return 0;
-        }
-        const IoResult size = staging_.peek(pipe_, most);
-        found_bytes = found_bytes || size > 0;
-        return size > 0 ? send_piece(size, flags) : size;
-      });
-      if (moved != -EAGAIN || found_bytes) {
-        return moved;
+      const std::optional<IoResult> sent = connection_.send_by_kernel(kernel);
+      // EAGAIN is the socket's, unless another reader has emptied the pipe.
+      if (sent != -EAGAIN || pipe_events(POLLIN) != 0) {
+        return sent;
       }
     }
+    return std::nullopt;
   }
 
  private:
+  // Another reader came first. It must differ from the socket's EAGAIN.
+  static constexpr IoResult kPipeEmpty = -ENODATA;
+
+  short pipe_events(short wanted) const {
+    pollfd entry{pipe_, wanted, 0};
+    poll_now(std::span(&entry, 1));
+    return entry.revents;
+  }
+
   // Gives its poll events, or a negated errno value.
   IoResult await_pipe(short wanted) {
-    pollfd entry{pipe_, wanted, 0};
-    real::poll(&entry, 1, 0);
+    pollfd entry{pipe_, wanted, pipe_events(wanted)};
     while (entry.revents == 0 && pipe_blocks_) {
       Waiter& waiter = Waiter::current();
       Services::take_turn();
@@ -120,14 +144,18 @@ class Splice {
     }
   }
 
-  // What was sent leaves the pipe even if the thread is cancelled while it waits for room.
-  IoResult send_piece(size_t size, int flags) {
-    IoCursor from(staging_.buffer(size));
-    const auto drop_sent = [&](Splice* /*unused*/) {
-      staging_.drop(pipe_, size - from.remaining());
+  IoResult send_piece(size_t most, int flags) {
+    const auto take = [&](size_t room) {
+      const IoResult taken = staging_.take(pipe_, room);
+      return taken == -EAGAIN || taken == -EINTR ? kPipeEmpty : taken;
     };
-    const std::unique_ptr<Splice, decltype(drop_sent)> finally(this, drop_sent);
-    return connection_.send(from, flags);
+    return connection_.send_filled(staging_.buffer(std::min(most, StagingPipe::kPiece)), take,
+                                   flags);
+  }
+
+  // An error that follows some bytes is left for the next call.
+  bool may_go_on() {
+    return (pipe_events(POLLIN) & POLLIN) != 0 && (connection_.events().value_or(0) & POLLERR) == 0;
   }
 
   Connection& connection_;
@@ -182,6 +210,7 @@ IBWSD_HOOK ssize_t splice(int from, loff_t* from_offset, int to, loff_t* to_offs
   const int pipe = sends ? from : to;
   count = std::min(count, kLargestTransfer);
   KernelPace::touch();
+  bool by_kernel = false;
   const IoResult result = on_connection(fd, [&](Connection& connection) {
     const auto pipe_flags = flags_of_pipe(pipe, sends ? O_WRONLY : O_RDONLY);
     if (!pipe_flags) {
@@ -194,10 +223,16 @@ IBWSD_HOOK ssize_t splice(int from, loff_t* from_offset, int to, loff_t* to_offs
     }
     const bool blocks = (flags & SPLICE_F_NONBLOCK) == 0 && (*pipe_flags & O_NONBLOCK) == 0;
     Splice call(connection, pipe, blocks, *staging);
-    return sends ? call.drain_pipe(count, (flags & SPLICE_F_MORE) != 0 ? MSG_MORE : 0)
-                 : call.fill_pipe(count);
+    if (!sends) {
+      return call.fill_pipe(count);
+    }
+    const auto sent = call.drain_pipe_by_kernel(
+        [&] { return real::splice(pipe, nullptr, fd, nullptr, count, flags | SPLICE_F_NONBLOCK); });
+    by_kernel = sent.has_value();
+    return sent ? *sent : call.drain_pipe(count, (flags & SPLICE_F_MORE) != 0 ? MSG_MORE : 0);
   });
-  return result == kAskKernel ? kernel() : finish_send(result, 0);
+  // The kernel's splice has raised SIGPIPE itself.
+  return result == kAskKernel ? kernel() : finish_send(result, by_kernel ? MSG_NOSIGNAL : 0);
 }
 
 }  // namespace ibwsd

@@ -6,8 +6,6 @@
 #include <atomic>
 #include <cerrno>
 
-#include "provider/support/cancellation.hpp"
-
 namespace ibwsd {
 namespace {
 
@@ -54,29 +52,29 @@ IoResult StagingPipe::put(int pipe, size_t size) {
   const ssize_t moved = splice(reading_.get(), nullptr, pipe, nullptr, staged, SPLICE_F_NONBLOCK);
   const IoResult result = moved >= 0 ? moved : -errno;
   if (moved < staged) {
-    empty();
+    empty(staged - std::max<ssize_t>(moved, 0));
   }
   return result;
 }
 
-IoResult StagingPipe::peek(int pipe, size_t most) {
-  const NoCancellation no_cancellation;
-  const ssize_t staged = tee(pipe, writing_.get(), most, SPLICE_F_NONBLOCK);
+IoResult StagingPipe::take(int pipe, size_t most) {
+  const ssize_t staged = splice(pipe, nullptr, writing_.get(), nullptr, most, SPLICE_F_NONBLOCK);
   if (staged < 0) {
     return -errno;
   }
-  return staged > 0 ? empty() : 0;
+  empty(staged);
+  return staged;
 }
 
-void StagingPipe::drop(int pipe, size_t size) {
-  if (size > 0 && splice(pipe, nullptr, writing_.get(), nullptr, size, SPLICE_F_NONBLOCK) > 0) {
-    empty();
+// A read ends with each packet, if the bytes come from a pipe with O_DIRECT.
+void StagingPipe::empty(size_t size) {
+  for (std::span<std::byte> room = buffer(size); !room.empty();) {
+    const ssize_t got = read(reading_.get(), room.data(), room.size());
+    if (got <= 0) {
+      return;
+    }
+    room = room.subspan(got);
   }
-}
-
-IoResult StagingPipe::empty() {
-  const ssize_t got = read(reading_.get(), buffer_.data(), buffer_.size());
-  return got >= 0 ? got : -errno;
 }
 
 }  // namespace ibwsd

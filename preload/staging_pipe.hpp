@@ -9,8 +9,8 @@
 
 namespace ibwsd {
 
-// A buffer, and a pipe that is empty between calls. Through another pipe alone can one look into
-// a pipe of the program's, or write to it without blocking. Only inside the library.
+// A buffer, and a pipe that is empty between calls. Only through another pipe can one read or
+// write a blocking pipe of the program's without waiting. Only inside the library.
 class StagingPipe {
  public:
   static constexpr size_t kPiece = 64 << 10;
@@ -26,12 +26,11 @@ class StagingPipe {
   std::span<std::byte> buffer(size_t size) { return std::span(buffer_).first(size); }
   // None of these waits. From the buffer to `pipe`, as much as fits:
   IoResult put(int pipe, size_t size);
-  // From `pipe` to the buffer, but the bytes stay there until they are dropped:
-  IoResult peek(int pipe, size_t most);
-  void drop(int pipe, size_t size);
+  // From `pipe` to the buffer:
+  IoResult take(int pipe, size_t most);
 
  private:
-  IoResult empty();
+  void empty(size_t size);
 
   PrivateFd reading_;
   PrivateFd writing_;

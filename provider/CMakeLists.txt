@@ -28,7 +28,7 @@ add_library(ibwsd-provider STATIC
   socket/connection_loans.cpp socket/connection_meeting.cpp socket/connection_parting.cpp
   socket/connection_options.cpp
   socket/connection_report.cpp socket/connection_sharing.cpp socket/relay.cpp socket/services.cpp
-  socket/share.cpp socket/waiter.cpp
+  socket/share.cpp socket/waiter.cpp socket/connection_splice.cpp
   stats/entry.cpp stats/table.cpp)
 target_link_libraries(ibwsd-provider PUBLIC ibwsd-stream ibwsd-support ${CMAKE_DL_LIBS})
 

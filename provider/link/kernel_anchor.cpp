@@ -121,6 +121,14 @@ uint32_t KernelAnchor::events() {
   return static_cast<uint16_t>(entry.revents);
 }
 
+// A writable socket has a third of its buffer free, and half of that may go on overhead. It also
+// has less than half of its limit on unsent bytes.
+size_t KernelAnchor::room_when_writable() const {
+  const int buffer = option(SOL_SOCKET, SO_SNDBUF) / 6;
+  const int unsent = option(IPPROTO_TCP, TCP_NOTSENT_LOWAT) / 2;
+  return std::max(unsent > 0 ? std::min(buffer, unsent) : buffer, 1);
+}
+
 size_t KernelAnchor::queued(unsigned long request) {
   int bytes = 0;
   return ioctl(fd_, request, &bytes) == 0 ? bytes : 0;

@@ -57,6 +57,8 @@ class KernelAnchor final : public Anchor {
   // Names its network namespace. Never 0.
   uint64_t network();
   size_t low_water() const;
+  // How much a socket that polls as writable will almost certainly take at once.
+  size_t room_when_writable() const;
   int option(int level, int name) const { return socket_option(fd_, level, name); }
   void set_option(int level, int name, int value) { set_socket_option(fd_, level, name, value); }
 

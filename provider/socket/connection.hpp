@@ -52,6 +52,10 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   // Runs a write that only the kernel can do, such as sendfile, if the connection is plain and the
   // call would not block.
   std::optional<IoResult> send_by_kernel(const std::function<ssize_t()>& call);
+  // For bytes that cannot be put back, such as those of a pipe. Waits for room as send() does, has
+  // `fill` put up to a given count into `buffer`, and sends them all. `fill` must not wait.
+  IoResult send_filled(std::span<std::byte> buffer, const std::function<IoResult(size_t)>& fill,
+                       int flags);
   // Shows `take` the next bytes in `buffer`, and reads as many as it says it took. Never waits.
   IoResult offer(std::span<std::byte> buffer, const std::function<IoResult(size_t)>& take);
   // These are empty where the kernel has the answer.
@@ -190,7 +194,14 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
     kAsking,    // From the start of set-up until the stream is plain again.
     kOver,      // No link will come.
   };
-  struct Blocking;
+  // The state of one blocking call, across its waits.
+  struct Blocking {
+    uint32_t events;
+    size_t low_water = 1;
+    std::optional<Deadline> deadline;
+    bool for_hold = false;
+    bool anchor_failed = false;
+  };
   // No poll has this event, so it wakes only a thread in await().
   static constexpr uint32_t kAnyStep = 1U << 20;
 
@@ -247,6 +258,10 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   bool lend(Lock& lock, IoCursor& from);
   void show_appetite(size_t size);
   IoResult borrow(Lock& lock, IoCursor& into);
+
+  // For send_filled(), in connection_splice.cpp.
+  IoResult room_to_fill();
+  IoResult send_all(Lock& lock, Share::Call& call, std::span<const std::byte> bytes, int flags);
 
   // `lent` bytes of the call have gone already.
   IoResult send_in_pieces(Lock& lock, IoCursor& from, int flags, size_t lent);

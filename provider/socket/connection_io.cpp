@@ -6,15 +6,6 @@
 
 namespace ibwsd {
 
-// The state of one blocking call, across its waits.
-struct Connection::Blocking {
-  uint32_t events;
-  size_t low_water = 1;
-  std::optional<Deadline> deadline;
-  bool for_hold = false;
-  bool anchor_failed = false;
-};
-
 // A read that its thread serves while it delivers the bytes, under the same hold of the lock.
 struct SpinningRead {
   SpinningRead(const Connection& on, std::span<std::byte> into) : connection(&on), bytes(into) {
@@ -234,6 +225,10 @@ IoResult Connection::offer(std::span<std::byte> buffer,
                            const std::function<IoResult(size_t)>& take) {
   Lock lock(mutex_);
   const Share::Call call = prepare_for_transfer(lock);
+  // Other readers no longer take the lock, so the bytes could go between the two steps.
+  if (settled()) {
+    return kAskKernel;
+  }
   IoCursor into(buffer);
   const IoResult shown = try_receive(into, true);
   const IoResult taken = shown > 0 ? take(shown) : shown;

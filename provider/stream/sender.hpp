@@ -13,6 +13,8 @@ class Sender {
 
   // On the anchor.
   IoResult write_to_anchor(IoCursor& from, int flags);
+  // Queues bytes for drain() to send.
+  void inject(std::span<const std::byte> bytes);
   // Queues the token, which drain() sends ahead of any more of the program's bytes.
   void inject_token(const Token& token);
   // Returns the anchor's errno if it is broken, else 0.
@@ -171,7 +173,6 @@ class Sender {
  private:
   static constexpr size_t kClaim = 2048;
 
-  void inject(std::span<const std::byte> bytes);
   void claim_lines_ahead();
   size_t room_in_ring() const { return kept_.capacity() - kOddMargin - (written_ - consumed_); }
   ReplayHeader header_from(uint64_t start) const;

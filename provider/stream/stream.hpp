@@ -39,6 +39,8 @@ class Stream {
 
   // The program's calls. With `gather`, bytes for the link wait for flush() or a later write.
   IoResult write(IoCursor& from, int flags, bool gather);
+  // For a stream on its anchor, and bytes that cannot be put back. Queues what the anchor refuses.
+  IoResult write_or_queue(IoCursor& from, int flags);
   // For a stream on its link: posts a small write from the program's buffer, if it can.
   bool write_inline(std::span<const std::byte> bytes) {
     if (sender_.room() < sender_.capacity() / 2 ||

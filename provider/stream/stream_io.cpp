@@ -21,6 +21,19 @@ IoResult Stream::write(IoCursor& from, int flags, bool gather) {
   return write_elsewhere(from, flags);
 }
 
+IoResult Stream::write_or_queue(IoCursor& from, int flags) {
+  const size_t size = from.remaining();
+  if (const IoResult sent = write_elsewhere(from, flags); sent < 0 && sent != -EAGAIN) {
+    return sent;
+  }
+  if (from.remaining() > 0) {
+    sender_.inject(from.contiguous());
+    from.skip(from.remaining());
+    review_reset_guard();
+  }
+  return static_cast<IoResult>(size);
+}
+
 IoResult Stream::write_to_link(IoCursor& from, bool gather) {
   IoResult total = 0;
   if (!gather && write_inline(from.contiguous())) {

@@ -445,7 +445,8 @@ void Stream::follow_receiver() {
     leave(IBWSD_REASON_NO_RESOURCES, false);
   }
   // No byte goes to a peer that has not proved itself, even if its ring is known.
-  if (proof_ && proof_->peer_proven() && first_ring_) {
+  // A close on the link would not wait for what write_or_queue() has left for the anchor.
+  if (proof_ && proof_->peer_proven() && first_ring_ && sender_.drained()) {
     if (sender_.open(*link_, *first_ring_)) {
       proof_.reset();
       changes_ |= kWritable;
@@ -573,6 +574,9 @@ void Stream::on_anchor_ready() {
               (sender_.on_link() ? 0 : kWritable);
   follow_receiver();
   drain_anchor();
+  if (proof_ && first_ring_) {
+    follow_receiver();
+  }
 }
 
 void Stream::tick() {

@@ -1,5 +1,5 @@
 """splice between a socket and a pipe. Every case passes on plain Linux."""
-import errno, fcntl, os, signal, socket, struct, tempfile, threading
+import errno, fcntl, os, select, signal, socket, struct, tempfile, threading
 from harness import *
 
 NONBLOCK = os.SPLICE_F_NONBLOCK
@@ -165,6 +165,121 @@ def wrong_arguments():
     with tempfile.TemporaryFile() as file:
         fails_with([errno.EINVAL], lambda: splice(b, file, 10))
     assert read_exactly(b, 4) == b"kept"
+    return a, b
+
+
+def shares_a_pipe(a, b, *rivals):
+    """Each word that is written to a pipe must reach b through a, or one of the rivals, once."""
+    r, w = os.pipe()
+    count, per_write, taken = 200000, 100, []
+
+    def feed():
+        for first in range(0, count, per_write):
+            os.write(w, struct.pack(f"{per_write}Q", *range(first, first + per_write)))
+        os.close(w)
+    threads = [threading.Thread(target=feed), threading.Thread(target=send_until_the_end, args=(r, a)),
+               *(threading.Thread(target=lambda rival=rival: taken.append(rival(r))) for rival in rivals)]
+    for thread in threads:
+        thread.start()
+    taken.append(read_to_eof(b))
+    for thread in threads:
+        thread.join()
+    everything = b"".join(taken)
+    assert sorted(struct.unpack(f"{len(everything) // 8}Q", everything)) == list(range(count))
+
+
+def send_until_the_end(pipe, sock):
+    # A piece is far smaller than the room that POLLOUT stands for, so no word is split.
+    while select.select([], [sock], []) and splice(pipe, sock, 800):
+        pass
+    sock.shutdown(socket.SHUT_WR)
+
+
+def read_until_the_end(pipe):
+    return b"".join(iter(lambda: os.read(pipe, 80), b""))
+
+
+@case()
+def pipe_that_another_thread_reads():
+    a, b = pair()
+    before = kernel_bytes()
+    shares_a_pipe(a, b, read_until_the_end)
+    assert not PATIENCE or kernel_bytes() - before < 4096
+
+
+@case()
+def pipe_that_another_thread_splices():
+    (a, b), (c, d) = pair(), pair()
+
+    def through_the_other_pair(pipe):
+        later(0, lambda: send_until_the_end(pipe, c))
+        return read_to_eof(d)
+    shares_a_pipe(a, b, through_the_other_pair)
+
+
+@case()
+def shared_pipe_from_the_first_byte():
+    for blocks in (True, False):
+        with listener() as server:
+            a = socket.create_connection(server.getsockname())
+            a.setblocking(blocks)
+            shares_a_pipe(a, server.accept()[0], read_until_the_end)
+
+
+@case()
+def bytes_stay_in_the_pipe_while_the_socket_is_full():
+    a, b = pair()
+    r, w = os.pipe()
+    a.setblocking(False)
+    a.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 50000))
+    written = sent = 0
+
+    def send_on():
+        nonlocal written, sent
+        while True:
+            written += os.write(w, bytes(60000)) if written == sent else 0
+            sent += splice(r, a, 1 << 20)
+    fails_with([errno.EAGAIN], send_on)
+    a.setblocking(True)
+    fails_with([errno.EAGAIN], send_on)
+    a.close()
+    assert len(read_to_eof(b)) == sent and len(os.read(r, 1 << 20)) == written - sent
+
+
+def splices_into_a_small_window():
+    data = os.urandom(1 << 20)
+    r, w = os.pipe()
+    with listener() as server:
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+        a = socket.create_connection(server.getsockname())
+        b, _ = server.accept()
+
+    def forward():
+        while splice(r, a, 1 << 20):
+            pass
+        a.close()
+    later(0, lambda: (os.write(w, data), os.close(w)))
+    later(0, forward)
+    assert read_to_eof(b) == data
+
+
+@case()
+def socket_takes_less_than_it_seems_to_have_room_for():
+    """No socket option shows the limit that this namespace sets. In some rounds the move to a link
+    comes while bytes wait for the kernel."""
+    with open("/proc/sys/net/ipv4/tcp_notsent_lowat", "w") as setting:
+        setting.write("1024")
+    for _ in range(20):
+        splices_into_a_small_window()
+
+
+@case()
+def pipe_of_packets():
+    a, b = pair()
+    r, w = os.pipe2(os.O_DIRECT)
+    for packet in (b"one ", b"two ", b"three"):
+        os.write(w, packet)
+    assert splice(r, a, 100) == 13 and read_exactly(b, 13) == b"one two three"
     return a, b
 
 
