@@ -76,12 +76,23 @@ void Descriptors::enter_slot(int fd, OpenFile& file) {
   end_ = std::max(end_.load(), fd + 1);
 }
 
-// The number is in use anew, so what it named was closed by a call that no hook saw.
 void Descriptors::drop_stale(int fd) {
   if (const Pin stale = pin(fd); stale && stale->connection && descriptors_of(*stale).size() == 1) {
     stale->connection->use_descriptor(-1);
   }
-  remove(fd);
+  remove(fd, Number::kClosed);
+}
+
+void Descriptors::join_epoll_set(OpenFile& file, const std::shared_ptr<EpollSet>& set) {
+  const Guard guard(table_mutex);
+  file.epoll_sets.add(set);
+}
+
+void Descriptors::follow_substitute(OpenFile& file) {
+  const Guard guard(table_mutex);
+  if (!file.descriptors.empty()) {
+    file.epoll_sets.follow_substitute(file.descriptors.front(), *file.connection);
+  }
 }
 
 void Descriptors::own() {
@@ -126,7 +137,7 @@ bool Descriptors::add_copy(int fd, OpenFile& file) {
   return true;
 }
 
-void Descriptors::remove(int fd) {
+void Descriptors::remove(int fd, Number number) {
   if (peek(fd) == nullptr) {
     return;
   }
@@ -137,23 +148,31 @@ void Descriptors::remove(int fd) {
   }
   const bool was_in_use = file->descriptors.front() == fd;
   std::erase(file->descriptors, fd);
-  if (!file->descriptors.empty()) {
-    if (was_in_use && file->connection) {
-      file->connection->use_descriptor(file->descriptors.front());
-    } else if (was_in_use && file->epoll) {
-      file->epoll->use_descriptor(file->descriptors.front());
-    }
-    return;
-  }
-  lock.unlock();
-  if (uint32_t only_ours = 1; file->pins.compare_exchange_strong(only_ours, 0)) {
+  const bool is_last = file->descriptors.empty();
+  if (uint32_t only_ours = 1; is_last && file->pins.compare_exchange_strong(only_ours, 0)) {
+    lock.unlock();
     finish(*file);
     return;
   }
+  // The last descriptor's pin passes to this call.
+  file->pins += is_last ? 0 : 1;
   const Pin ours(file);
-  if (file->connection) {
+  const int other = is_last ? -1 : file->descriptors.front();
+  const bool may_move = !file->connection ||
+                        file->epoll_sets.outlive(
+                            fd, number, number == Number::kClosing ? fd : other, *file->connection);
+  if (!is_last && was_in_use && file->connection) {
+    file->connection->use_descriptor(other);
+  } else if (!is_last && was_in_use && file->epoll) {
+    file->epoll->use_descriptor(other);
+  }
+  lock.unlock();
+  if (!may_move && (!is_last || number == Number::kClosing)) [[unlikely]] {
+    return_to_kernel(ours);
+  }
+  if (is_last && file->connection) {
     file->connection->outlive_descriptor();
-  } else if (file->epoll) {
+  } else if (is_last && file->epoll) {
     file->epoll->outlive_descriptor();
   }
 }
@@ -174,6 +193,7 @@ void Descriptors::finish(OpenFile& file) {
   } catch (const std::bad_alloc&) {
     // The kernel's close still ends the connection, and the peer takes that for a killed process.
   }
+  file.epoll_sets.clear();
   file.identity = nullptr;
   file.connection.reset();
   file.listener.reset();
@@ -213,12 +233,39 @@ void return_to_kernel(const Pin& file, Connection::Use use) {
     return;
   }
   const std::vector<int> descriptors = Descriptors::descriptors_of(*file);
+  bool replaced = false;
   connection->return_to_kernel(use, [&](int substitute) {
+    replaced = true;
     for (const int fd : descriptors) {
       fcntl(substitute, F_SETFL, fcntl(fd, F_GETFL));
       dup3(substitute, fd, (fcntl(fd, F_GETFD) & FD_CLOEXEC) != 0 ? O_CLOEXEC : 0);
     }
   });
+  if (replaced) {
+    Descriptors::follow_substitute(*file);
+  }
+}
+
+void return_to_kernel(const Connection& connection) {
+  for (const Pin& file : Descriptors::pin_all()) {
+    if (file->connection.get() == &connection) {
+      return_to_kernel(file);
+    }
+  }
+}
+
+int forget_stale(int fd) {
+  if (Descriptors::concerns_us(fd) && Descriptors::belong_to_this_process()) [[unlikely]] {
+    enter([&] { Descriptors::drop_stale(fd); });
+  }
+  return fd;
+}
+
+FILE* forget_stale(FILE* stream) {
+  if (stream != nullptr) {
+    forget_stale(fileno(stream));
+  }
+  return stream;
 }
 
 void lose_sight_of(int fd) {

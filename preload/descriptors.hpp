@@ -2,9 +2,11 @@
 
 #include <array>
 #include <atomic>
+#include <cstdio>
 #include <memory>
 #include <vector>
 
+#include "preload/epoll_membership.hpp"
 #include "provider/socket/connection.hpp"
 
 namespace ibwsd {
@@ -22,6 +24,7 @@ struct OpenFile {
   std::shared_ptr<Listener> listener;
   std::shared_ptr<EpollSet> epoll;
   std::vector<int> descriptors;  // Under the table's lock.
+  EpollMembership epoll_sets;    // Under the table's lock.
   OpenFile* next_free = nullptr;
 };
 
@@ -93,8 +96,15 @@ class Descriptors {
   // False if the number is too high to track.
   static bool add_copy(int fd, OpenFile& file);
   // Call before the kernel closes the descriptors.
-  static void remove(int fd);
+  static void remove(int fd) { remove(fd, Number::kClosing); }
   static void remove_range(unsigned first, unsigned last);
+  // The number is in use anew, so what it named was closed by a call that no hook saw.
+  static void drop_stale(int fd);
+
+  // Call before the socket gets its first entry in the set.
+  static void join_epoll_set(OpenFile& file, const std::shared_ptr<EpollSet>& set);
+  // The file's descriptors now name another of the kernel's sockets.
+  static void follow_substitute(OpenFile& file);
 
   // From before fork until after it, the table is locked and `files_at_fork` lists its files.
   static void before_fork();
@@ -111,7 +121,7 @@ class Descriptors {
   }
   static std::vector<OpenFile*> list_files();
   static void enter_slot(int fd, OpenFile& file);
-  static void drop_stale(int fd);
+  static void remove(int fd, Number number);
   static void finish(OpenFile& file);
 
   static inline constinit std::array<OpenFile*, kMaxDescriptors> slots_{};
@@ -126,7 +136,14 @@ inline Pin::~Pin() {
 
 // Settles a socket that the library is about to lose sight of. Only inside the library.
 void return_to_kernel(const Pin& file, Connection::Use use = Connection::Use::kMeant);
+// The same by a search of the table.
+void return_to_kernel(const Connection& connection);
 // The same for a hook, and for any descriptor.
 void lose_sight_of(int fd);
+
+// For a hook whose call has made a descriptor that the library does not track, or has failed.
+// They give their argument back.
+int forget_stale(int fd);
+FILE* forget_stale(FILE* stream);
 
 }  // namespace ibwsd

@@ -10,13 +10,14 @@ namespace {
 // The high half of the data of the library's own entries in the kernel's set. It is no pointer.
 constexpr uint64_t kTagMark = uint64_t{0xa5c31b5d} << 32;
 constexpr uint32_t kBellTag = 0;
+constexpr int kNoNumber = -1;
 constexpr uint32_t kAlwaysReported = EPOLLERR | EPOLLHUP;
 
 }  // namespace
 
 struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
   Entry(std::shared_ptr<EpollSet> owner, int number, std::shared_ptr<Connection> watched)
-      : set(std::move(owner)), connection(std::move(watched)), fd(number) {}
+      : set(std::move(owner)), connection(std::move(watched)), fd(number), kernel_fd(number) {}
 
   void on_events(uint32_t changed) override {
     const Guard guard(set->mutex_);
@@ -41,6 +42,7 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
   const std::shared_ptr<EpollSet> set;
   const std::shared_ptr<Connection> connection;
   const int fd;
+  int kernel_fd;  // The number in the kernel's set: `fd`, a private duplicate, or kNoNumber.
   epoll_event event{};
   uint32_t tag = kBellTag;
   bool listed = false;  // The program has it in the set.
@@ -69,16 +71,17 @@ int EpollSet::tell_kernel(int operation, Entry& entry) {
     event.events = entry.armed ? event.events : EPOLLONESHOT;
     event.data.u64 = kTagMark | entry.tag;
   }
-  return real::epoll_ctl.get()(fd_, operation, entry.fd, &event) == 0 ? 0 : -errno;
+  return real::epoll_ctl.get()(fd_, operation, entry.kernel_fd, &event) == 0 ? 0 : -errno;
 }
 
-int EpollSet::control(int operation, int fd, const std::shared_ptr<Connection>& connection,
-                      const epoll_event& event) {
+int EpollSet::control(int operation, int fd, OpenFile& file, const epoll_event& event) {
+  const std::shared_ptr<Connection>& connection = file.connection;
   const Key key{fd, connection.get()};
   Lock lock(mutex_);
   auto found = entries_.find(key);
   if (found == entries_.end() && operation == EPOLL_CTL_ADD && !connection->settled()) {
     lock.unlock();
+    Descriptors::join_epoll_set(file, shared_from_this());
     add_entry(fd, connection);
     lock.lock();
     found = entries_.find(key);
@@ -120,6 +123,10 @@ int EpollSet::change(int operation, Entry& entry, const epoll_event& event) {
   const bool adds = operation == EPOLL_CTL_ADD;
   if (adds && entry.listed) {
     return -EEXIST;
+  }
+  // The call came by the entry's number, so that names the socket again.
+  if (entry.kernel_fd == kNoNumber) {
+    entry.kernel_fd = entry.fd;
   }
   if (operation == EPOLL_CTL_DEL) {
     const int result = entry.engaged ? 0 : tell_kernel(operation, entry);
@@ -167,6 +174,7 @@ void EpollSet::list(Entry& entry, bool listed) {
   }
   if (!listed) {
     entry.event = {};
+    entry.kernel_fd = entry.fd;
     drop_tag(entry);
   }
 }
@@ -195,6 +203,39 @@ void EpollSet::place(Entry& entry, bool engaged) {
     count_engaged(engaged);
     enqueue(entry);
   }
+}
+
+bool EpollSet::release_number(const Key& key, Number number) {
+  const Guard guard(mutex_);
+  const auto found = entries_.find(key);
+  if (found == entries_.end() || !found->second->listed || found->second->kernel_fd != key.first) {
+    return false;
+  }
+  // An entry that this process has left alone is the parent's, which still has the number.
+  Entry& entry = *found->second;
+  if (number == Number::kClosed || !entry.in_use) {
+    entry.kernel_fd = kNoNumber;
+  }
+  return entry.in_use;
+}
+
+bool EpollSet::renumber(const Key& key, int duplicate) {
+  const Guard guard(mutex_);
+  const auto found = entries_.find(key);
+  if (found == entries_.end() || !found->second->in_use) {
+    return true;
+  }
+  Entry& entry = *found->second;
+  if (entry.engaged) {
+    entry.kernel_fd = duplicate;
+    return true;
+  }
+  if (tell_kernel(EPOLL_CTL_DEL, entry) != 0) {
+    return false;
+  }
+  entry.kernel_fd = duplicate;
+  ++moves_;
+  return tell_kernel(EPOLL_CTL_ADD, entry) == 0;
 }
 
 void EpollSet::erase(Entry& entry) {
@@ -468,9 +509,13 @@ void EpollSet::adopt_after_fork() {
 }
 
 void EpollSet::adopt(Entry& entry) {
-  {
-    const Guard guard(mutex_);
-    entry.in_use = entry.listed;
+  Lock lock(mutex_);
+  entry.in_use = entry.listed;
+  const bool out_of_reach = entry.kernel_fd == kNoNumber;
+  lock.unlock();
+  // The parent puts the entry back into the kernel's set, and nothing here could take it out again.
+  if (out_of_reach) {
+    return_to_kernel(*entry.connection);
   }
   entry.connection->review_watchers();
   entry.connection->claim();

@@ -4,7 +4,7 @@
 
 #include <unordered_map>
 
-#include "provider/socket/connection.hpp"
+#include "preload/descriptors.hpp"
 
 namespace ibwsd {
 
@@ -15,11 +15,13 @@ namespace ibwsd {
 // comes before the set's.
 class EpollSet : public std::enable_shared_from_this<EpollSet> {
  public:
+  // The program knows an entry by the socket and by the number that it was added by.
+  using Key = std::pair<int, const Connection*>;
+
   explicit EpollSet(int fd) : fd_(fd) {}
 
   // These give a count or a negated errno value.
-  int control(int operation, int fd, const std::shared_ptr<Connection>& connection,
-              const epoll_event& event);
+  int control(int operation, int fd, OpenFile& file, const epoll_event& event);
   int wait(std::span<epoll_event> events, Deadline deadline);
 
   // While the set has nothing engaged, a thread may wait in the kernel, outside the library. It
@@ -31,6 +33,11 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   // block. That takes the service thread's help from now on.
   void expose();
 
+  // For EpollMembership. The first is told that the key's number goes, and says whether an entry
+  // needs another. The second gives it one, unless the kernel's entry is out of reach.
+  bool release_number(const Key& key, Number number);
+  bool renumber(const Key& key, int duplicate);
+
   void use_descriptor(int fd) { fd_ = fd; }
   void outlive_descriptor();
   void close();
@@ -40,7 +47,6 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
  private:
   struct Entry;
   struct Batch;
-  using Key = std::pair<int, const Connection*>;
   struct HashKey {
     size_t operator()(const Key& key) const noexcept { return key.first; }
   };

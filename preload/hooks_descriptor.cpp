@@ -47,6 +47,8 @@ int track_copy(int fd, int copy) {
         return_to_kernel(file);
       }
     });
+  } else if (copy != fd) {
+    forget_stale(copy);
   }
   return copy;
 }
@@ -73,7 +75,9 @@ int copy_onto(int fd, int target, Kernel kernel) {
   if (is_ours(target) && target < getdtablesize() && Descriptors::belong_to_this_process()) {
     return with_errno(real::fcntl(fd, F_GETFD) >= 0 ? -EBUSY : -EBADF);
   }
-  if (fd != target && Descriptors::concerns_us(target) && real::fcntl(fd, F_GETFD) >= 0) {
+  // A target that an inline call has closed is left to track_copy().
+  if (fd != target && Descriptors::concerns_us(target) && real::fcntl(fd, F_GETFD) >= 0 &&
+      real::fcntl(target, F_GETFD) >= 0) {
     before_closing(target);
   }
   return track_copy(fd, while_no_descriptor_opens(kernel));

@@ -151,7 +151,8 @@ ssize_t write_by_kernel(int fd, const void* data, size_t size) {
   return send_bytes(fd, data, size, 0, [=] { return write_by_kernel(fd, data, size); });
 }
 
-void lose_sight_of_passed(const msghdr& message) {
+template <typename Visit>
+void each_passed_descriptor(const msghdr& message, Visit visit) {
   auto* walked = const_cast<msghdr*>(&message);
   for (cmsghdr* header = CMSG_FIRSTHDR(walked); header != nullptr;
        header = CMSG_NXTHDR(walked, header)) {
@@ -164,14 +165,20 @@ void lose_sight_of_passed(const msghdr& message) {
     for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= header->cmsg_len; at += sizeof(int)) {
       int passed = -1;
       std::memcpy(&passed, CMSG_DATA(header) + at, sizeof passed);
-      lose_sight_of(passed);
+      visit(passed);
     }
   }
 }
 
 void before_sending(const msghdr* message) {
   if (Descriptors::any() && !is_null(message) && message->msg_control != nullptr) [[unlikely]] {
-    lose_sight_of_passed(*message);
+    each_passed_descriptor(*message, lose_sight_of);
+  }
+}
+
+void after_receiving(const msghdr& message) {
+  if (message.msg_control != nullptr && Descriptors::any()) [[unlikely]] {
+    each_passed_descriptor(message, [](int fd) { forget_stale(fd); });
   }
 }
 
@@ -242,7 +249,13 @@ IBWSD_HOOK ssize_t recv(int fd, void* data, size_t size, int flags) {
 }
 
 IBWSD_HOOK ssize_t recvmsg(int fd, msghdr* message, int flags) {
-  const auto kernel = [&] { return real::recvmsg(fd, message, flags); };
+  const auto kernel = [&] {
+    const ssize_t got = real::recvmsg(fd, message, flags);
+    if (got >= 0) {
+      after_receiving(*message);
+    }
+    return got;
+  };
   if (!Descriptors::concerns_us(fd) || is_null(message)) {
     return kernel();
   }
@@ -255,10 +268,16 @@ IBWSD_HOOK ssize_t recvmsg(int fd, msghdr* message, int flags) {
 }
 
 IBWSD_HOOK int recvmmsg(int fd, mmsghdr* messages, unsigned count, int flags, timespec* timeout) {
+  const auto kernel = [&] {
+    const int received = real::recvmmsg(fd, messages, count, flags, timeout);
+    for (int i = 0; i < received; ++i) {
+      after_receiving(messages[i].msg_hdr);
+    }
+    return received;
+  };
   const Deadline deadline = timeout != nullptr ? Clock::now() + to_duration(*timeout) : kNever;
   return each_message(
-      fd, messages, count, [&] { return real::recvmmsg(fd, messages, count, flags, timeout); },
-      [&](msghdr& message, int index, bool& more) -> ssize_t {
+      fd, messages, count, kernel, [&](msghdr& message, int index, bool& more) -> ssize_t {
         // Linux reports a pending error first, even with bytes unread.
         int error = 0;
         socklen_t size = sizeof error;

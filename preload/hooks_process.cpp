@@ -198,7 +198,7 @@ IBWSD_HOOK int system(const char* command) {
 
 IBWSD_HOOK FILE* popen(const char* command, const char* mode) {
   before_spawn();
-  return real::popen(command, mode);
+  return forget_stale(real::popen(command, mode));
 }
 
 // Reads three more words however many were passed, as libc's own does.

@@ -71,6 +71,8 @@ IBWSD_HOOK int socket(int domain, int type, int protocol) noexcept {
   if (fd >= 0 && !this_thread.inside && is_tcp(domain, type, protocol) &&
       Descriptors::belong_to_this_process()) {
     enter([&] { settle_if_unseen(fd, track_socket(fd, (type & SOCK_NONBLOCK) != 0)); });
+  } else {
+    forget_stale(fd);
   }
   return fd;
 }
@@ -128,6 +130,7 @@ IBWSD_HOOK int accept4(int listening, sockaddr* address, socklen_t* size, int fl
   if (fd < 0) {
     return fd;
   }
+  forget_stale(fd);
   if (address != nullptr) {
     std::memcpy(address, &from, std::min(*size, from_size));
     *size = from_size;

@@ -87,6 +87,30 @@ std::optional<long> through_hook(long number, const Words& words) {
 #undef IBWSD_SAME_AS_LIBC
 }
 
+bool gives_a_descriptor(long number) {
+  switch (number) {
+#ifdef SYS_open
+    case SYS_open:
+#endif
+    case SYS_accept4:
+    case SYS_dup:
+    case SYS_eventfd2:
+    case SYS_inotify_init1:
+    case SYS_memfd_create:
+    case SYS_openat:
+    case SYS_openat2:
+    case SYS_perf_event_open:
+    case SYS_pidfd_getfd:
+    case SYS_pidfd_open:
+    case SYS_socket:
+    case SYS_timerfd_create:
+    case SYS_userfaultfd:
+      return true;
+    default:
+      return false;
+  }
+}
+
 }  // namespace
 
 // Reads six words however many were passed, as libc's own does.
@@ -103,7 +127,9 @@ IBWSD_HOOK [[gnu::no_sanitize_address]] long syscall(long number, ...) noexcept 
       return *result;
     }
   }
-  return real::syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+  const long result =
+      real::syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+  return gives_a_descriptor(number) ? forget_stale(static_cast<int>(result)) : result;
 }
 
 }  // namespace ibwsd
