@@ -22,6 +22,9 @@
 
 namespace ibwsd {
 
+// As dlsym with RTLD_NEXT, but never one of our hooks, to which libc's own symbols point.
+void* next_definition(const char* name);
+
 // The definition of a libc function that comes after ours: the simulator's, or libc's own. It is
 // looked up at the first call, since other libraries' start-up code may call before ours could run.
 template <typename Function>
@@ -43,7 +46,7 @@ class Next {
 
  private:
   [[gnu::cold, gnu::noinline]] Function* look_up() {
-    auto* function = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name_));
+    auto* function = reinterpret_cast<Function*>(next_definition(name_));
     function_.store(function, std::memory_order_relaxed);
     return function;
   }

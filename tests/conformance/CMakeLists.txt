@@ -13,6 +13,13 @@ target_include_directories(conformance-native PRIVATE ${PROJECT_SOURCE_DIR}/incl
 target_compile_options(conformance-native PRIVATE -fno-sanitize=all)
 target_link_options(conformance-native PRIVATE -fno-sanitize=all)
 
+foreach(name plugin interposer)
+  add_library(conformance-${name} MODULE native_${name}.c)
+  target_compile_options(conformance-${name} PRIVATE -fno-sanitize=all -U_FORTIFY_SOURCE)
+  target_link_options(conformance-${name} PRIVATE -fno-sanitize=all)
+  add_dependencies(conformance-native conformance-${name})
+endforeach()
+
 set(offload --offload -- $<TARGET_FILE:ibwsd-sim> run)
 set(ibwsd_run $<TARGET_FILE:ibwsd-cli> run)
 

@@ -162,7 +162,7 @@ def write_that_no_hook_sees():
         a = socket.create_connection(server.getsockname())
         b, _ = server.accept()
     a.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    libcs_own_write = ctypes.CDLL("libc.so.6").write
+    libcs_own_write = unhooked_libc().write
     for _ in range(100):
         assert libcs_own_write(a.fileno(), b"unseen", 6) == 6 and a.send(b" seen") == 5
         assert read_exactly(b, 11) == b"unseen seen" and events_of(b, select.POLLIN, 0.001) == 0

@@ -15,7 +15,8 @@ namespace {
 
 template <typename Function>
 Function* in_libc(Function* /*hooked*/, const char* name) {
-  static void* const libc = dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD);
+  // The symbols of the process's own libc lead to the hooks, so this is a second copy.
+  static void* const libc = dlmopen(LM_ID_NEWLM, "libc.so.6", RTLD_NOW);
   void* const found = libc != nullptr ? dlsym(libc, name) : nullptr;
   if (found == nullptr) {
     fail("libc has no ", name);

@@ -34,7 +34,9 @@ Status time_writes_and_reads(const Options& options, const Descriptor& writer,
   if (!connection) return connection.error();
 
   // Two processes differ by more than a hook costs, so libc's own calls take turns in this one.
-  void* libc = dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD);
+  // They come from a second copy of libc, since the symbols of the first lead to the hooks.
+  void* libc = dlmopen(LM_ID_NEWLM, "libc.so.6", RTLD_NOW);
+  if (libc == nullptr) return os_error("dlmopen");
   const std::array writes{&write, reinterpret_cast<decltype(&write)>(dlsym(libc, "write"))};
   const std::array reads{&read, reinterpret_cast<decltype(&read)>(dlsym(libc, "read"))};
   std::array<std::vector<Clock::duration>, 2> times;

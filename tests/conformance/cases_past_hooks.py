@@ -1,0 +1,264 @@
+"""Calls that preloading alone does not catch. Every case passes on plain Linux."""
+import ctypes, os, select, socket, struct, subprocess, sys, tempfile
+from harness import *
+
+INTERPOSER = str(BUILD / "lib" / "libconformance-interposer.so")
+PLUGIN = str(BUILD / "lib" / "libconformance-plugin.so")
+
+
+def libc_by_handle():
+    return ctypes.CDLL("libc.so.6", use_errno=True)
+
+
+def deeply_bound_plugin(binding=os.RTLD_NOW):
+    # AddressSanitizer's own dlopen refuses this flag.
+    load = libc_by_handle().dlopen
+    load.restype = ctypes.c_void_p
+    return ctypes.CDLL(PLUGIN, handle=load(PLUGIN.encode(), binding | os.RTLD_DEEPBIND))
+
+
+def keeps_the_order(*writes):
+    a, b = pair()
+    before = kernel_bytes()
+    for write in writes * 200:
+        assert a.send(b"<") == write(a.fileno(), b"-", 1) == a.send(b">") == 1
+        assert read_exactly(b, 3) == b"<->"
+    assert not PATIENCE or kernel_bytes() - before < 2048
+    return a, b
+
+
+def waits_and_reads(read, *waits):
+    a, b = pair()
+    room = ctypes.create_string_buffer(8)
+    for wait in waits:
+        assert wait(b.fileno(), 0) == 0
+        later(0.02, lambda: a.send(b"late"))
+        assert wait(b.fileno(), 10) == 1
+        assert read(b.fileno(), room, 8) == 4 and room.value == b"late"
+    return a, b
+
+
+def open_until_given(number, make):
+    """`make` gives a list of new descriptors. Gives the list that has `number`."""
+    while number not in (made := make()):
+        assert min(made) >= 0
+        for fd in {fd for fd in made if fd > number}:
+            os.close(fd)
+    return made
+
+
+def file_gets_the_number(close, reopen=lambda path: os.open(path, os.O_WRONLY)):
+    with tempfile.NamedTemporaryFile() as file:
+        a, b = pair()
+        number = a.detach()
+        assert close(number) == 0
+        open_until_given(number, lambda: [reopen(file.name)])
+        assert os.write(number, b"for the file") == 12 and file.read() == b"for the file"
+    sees_no_bytes(b)
+
+
+def sees_no_bytes(peer):
+    """An inline close may cost the connection a reset."""
+    try:
+        assert peer.recv(100) == b""
+    except ConnectionResetError:
+        pass
+
+
+@case()
+def deepbind_plugin_writes():
+    plugin = deeply_bound_plugin()
+    return keeps_the_order(plugin.plugin_write, plugin.plugin_send, plugin.plugin_write_by_alias,
+                           plugin.plugin_write_by_next)
+
+
+@case()
+def deepbind_plugin_that_binds_lazily():
+    return keeps_the_order(deeply_bound_plugin(os.RTLD_LAZY).plugin_write)
+
+
+@case()
+def deepbind_plugin_waits_and_reads():
+    plugin = deeply_bound_plugin()
+    return waits_and_reads(plugin.plugin_read, plugin.plugin_poll, plugin.plugin_select, plugin.plugin_epoll)
+
+
+@case()
+def deepbind_plugin_closes():
+    plugin = deeply_bound_plugin()
+    a, b = pair()
+    a.send(b"last")
+    assert plugin.plugin_close(a.detach()) == 0 and read_to_eof(b) == b"last"
+    file_gets_the_number(plugin.plugin_close)
+
+
+@case()
+def handle_of_libc_writes():
+    own = libc_by_handle()
+    return keeps_the_order(own.write, own["__write"], lambda *call: own.send(*call, 0))
+
+
+@case()
+def handle_of_libc_waits_and_reads():
+    own = libc_by_handle()
+
+    def poll(fd, seconds):
+        return own.poll(ctypes.create_string_buffer(struct.pack("ihh", fd, select.POLLIN, 0)), 1, seconds * 1000)
+    return waits_and_reads(own.read, poll)
+
+
+@case()
+def handle_of_libc_closes():
+    file_gets_the_number(libc_by_handle().close)
+
+
+@case()
+def handle_of_libc_makes_the_socket():
+    with listener() as server:
+        a = socket.socket(fileno=libc_by_handle().socket(socket.AF_INET, socket.SOCK_STREAM, 0))
+        a.connect(server.getsockname())
+        b, _ = server.accept()
+        warm(a, b)
+    return a, b
+
+
+@case()
+def handle_of_libc_gives_every_hook():
+    preloads = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    for path in (path for path in preloads if path.endswith("libibwsd-preload.so")):
+        ours, own = ctypes.CDLL(path), libc_by_handle()
+        names = subprocess.check_output(["nm", "-D", "--defined-only", "-j", path], text=True).split()
+        address = lambda function: ctypes.cast(function, ctypes.c_void_p).value
+        missed = [name for name in names if hasattr(own, name) and address(own[name]) != address(ours[name])]
+        assert "write" in names and not missed, missed
+
+
+def with_interposer(arrange):
+    preloads = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    # A sanitizer's runtime must stay first.
+    first = [path for path in preloads if "libasan" in path]
+    preloads = first + arrange([path for path in preloads if path not in first])
+    subprocess.run([sys.executable, "-c", """if True:
+        from harness import *
+        own, calls = ctypes.CDLL("libc.so.6"), ctypes.c_int.in_dll(libc, "interposed_calls")
+        r, w = os.pipe()
+        before, room = calls.value, bytearray(2)
+        assert os.write(w, b"1") == os.writev(w, [b"2"]) == 1 and os.readv(r, [room]) == 2
+        assert room == b"12" and calls.value - before == 3
+        a, b = pair()
+        assert own.send(a.fileno(), b"x", 1, 0) == 1 and b.recv(1) == b"x"
+        assert all(warmed) or not PATIENCE"""], check=True, env={**os.environ, "LD_PRELOAD": ":".join(preloads)})
+
+
+@case()
+def later_interposer_still_reaches_libc():
+    with_interposer(lambda others: [*others, INTERPOSER])
+
+
+@case()
+def earlier_interposer_still_reaches_libc():
+    with_interposer(lambda others: [INTERPOSER, *others])
+
+
+@case()
+def dlopen_still_knows_its_caller():
+    assert deeply_bound_plugin().plugin_load(b"$ORIGIN/libconformance-native.so") == 1
+
+
+def asynchronously(plugin, form, sock, data):
+    return plugin.plugin_aio(form.encode(), sock.fileno(), data, len(data))
+
+
+@case()
+def aio_writes_in_order():
+    plugin = ctypes.CDLL(PLUGIN)
+    for form in ("write", "write64", "write by list"):
+        a, b = pair()
+        assert a.send(b"<") == asynchronously(plugin, form, a, b"-") == a.send(b">") == 1
+        a.close()
+        assert read_to_eof(b) == b"<->"
+
+
+@case()
+def aio_reads_the_unread_bytes():
+    plugin = deeply_bound_plugin()
+    for form in ("read", "read64", "read by list"):
+        a, b = pair()
+        a.send(b"unread")
+        await_event(b, select.POLLIN)
+        room = ctypes.create_string_buffer(6)
+        assert asynchronously(plugin, form, b, room) == 6 and room.raw == b"unread"
+
+
+@case()
+def inline_close_and_then_a_file():
+    libc.fopen.restype = ctypes.c_void_p
+    for reopen in (lambda path: os.open(path, os.O_WRONLY),
+                   lambda path: libc.openat(-100, path.encode(), os.O_WRONLY),
+                   lambda path: libc.creat(path.encode(), 0o600),
+                   lambda path: libc.fileno(ctypes.c_void_p(libc.fopen(path.encode(), b"w"))),
+                   lambda path: ctypes.CDLL(PLUGIN).plugin_open_by_number(path.encode())):
+        file_gets_the_number(unhooked_libc().close, reopen)
+
+
+@case()
+def inline_close_and_then_a_copy_of_a_pipe():
+    r, w = os.pipe()
+    left, right = socket.socketpair()
+
+    def passed():
+        socket.send_fds(left, [b"."], [w])
+        return socket.recv_fds(right, 1, 1)[1][0]
+    for copy in (lambda: os.dup(w), lambda: libc.dup(w), lambda: os.dup2(w, number), passed):
+        a, b = pair()
+        number = a.detach()
+        unhooked_libc().close(number)
+        open_until_given(number, lambda: [copy()])
+        assert os.write(number, b"p") == 1 and select.select([r], [], [], 0)[0] and os.read(r, 1) == b"p"
+        sees_no_bytes(b)
+
+
+@case()
+def inline_close_and_then_another_kind_of_descriptor():
+    def datagram_socket():
+        with socket.socket(type=socket.SOCK_DGRAM) as udp:
+            udp.bind(("127.0.0.1", 0))
+            udp.connect(udp.getsockname())
+            return [udp.detach()] * 2
+    for make in (os.pipe, lambda: [end.detach() for end in socket.socketpair()], datagram_socket,
+                 lambda: [os.eventfd(0)] * 2):
+        a, b = pair()
+        number = a.detach()
+        unhooked_libc().close(number)
+        ends = open_until_given(number, make)
+        assert os.write(ends[1], b"8 bytes.") == 8 and os.read(ends[0], 8) == b"8 bytes."
+        sees_no_bytes(b)
+
+
+@case()
+def inline_close_and_then_another_connection():
+    a, b = pair()
+    number = a.detach()
+    with listener() as server:
+        unhooked_libc().close(number)
+        open_until_given(number, lambda: [socket.socket().detach()])
+        c = socket.socket(fileno=number)
+        c.connect(server.getsockname())
+        d, _ = server.accept()
+        warm(c, d)
+    sees_no_bytes(b)
+    return c, d
+
+
+@case()
+def inline_close_of_one_of_two_descriptors():
+    a, b = pair()
+    copy, number = a.dup(), a.detach()
+    unhooked_libc().close(number)
+    open_until_given(number, lambda: [os.open("/dev/null", os.O_WRONLY)])
+    assert os.write(number, b"dropped") == 7 and copy.send(b"sent") == 4
+    copy.close()
+    assert read_to_eof(b) == b"sent"
+
+
+main()
