@@ -1,6 +1,7 @@
 add_library(ibwsd-preload MODULE
   epoll_membership.cpp hooks_open.cpp
   hooks_aio.cpp hooks_loader.cpp interposer_lookup.cpp libc_redirects.cpp loaded_object.cpp
+  hooks_pidfd.cpp sanitizers.cpp
   allocator.cpp descriptors.cpp epoll_set.cpp hooks_descriptor.cpp hooks_epoll.cpp
   hooks_identity.cpp hooks_io.cpp hooks_poll.cpp hooks_process.cpp hooks_socket.cpp hooks_splice.cpp
   hooks_options.cpp

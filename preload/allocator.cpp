@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "preload/entry.hpp"
+#include "preload/sanitizers.hpp"
 #include "provider/support/mutex.hpp"
 
 namespace ibwsd {
@@ -78,6 +79,7 @@ std::byte* map_blocks(size_t block_size) {
     munmap(start + size, above);
   }
   new (start) Header{block_size};
+  show_to_leak_checker(start, size);
   return start + sizeof(Header);
 }
 
@@ -141,6 +143,7 @@ void release(void* block) {
   void* const start = static_cast<std::byte*>(block) - offset_in_slab(block);
   const size_t size = static_cast<const Header*>(start)->block_size;
   if (size > kLargestKept) {
+    hide_from_leak_checker(start, mapping_for(size));
     munmap(start, mapping_for(size));
     return;
   }

@@ -275,6 +275,10 @@ IBWSD_HOOK int recvmmsg(int fd, mmsghdr* messages, unsigned count, int flags, ti
     }
     return received;
   };
+  // The kernel refuses a bad time-out before it looks at the socket.
+  if (!Descriptors::concerns_us(fd) || (timeout != nullptr && !is_valid(*timeout))) {
+    return kernel();
+  }
   const Deadline deadline = timeout != nullptr ? Clock::now() + to_duration(*timeout) : kNever;
   return each_message(
       fd, messages, count, kernel, [&](msghdr& message, int index, bool& more) -> ssize_t {

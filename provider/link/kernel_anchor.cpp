@@ -33,6 +33,16 @@ uint64_t acknowledged_in(const tcp_info& info, bool accepted) {
   return info.tcpi_bytes_acked - (!accepted && info.tcpi_bytes_acked > 0 ? 1 : 0);
 }
 
+// TCP writes nothing with MSG_TRUNC, but valgrind reports a buffer that does not exist. A peek
+// cannot be done in parts.
+iovec room_to_discard(size_t size, bool peek) {
+  static constinit std::array<std::byte, 64 << 10> never_written{};
+  if (peek && size > never_written.size()) {
+    return {nullptr, size};
+  }
+  return {never_written.data(), std::min(size, never_written.size())};
+}
+
 // Runs a system call over the cursor's buffers, a stackful of them at a time.
 template <typename Call>
 IoResult transfer(IoCursor& cursor, size_t limit, bool once, Call call) {
@@ -86,6 +96,9 @@ IoResult KernelAnchor::send(IoCursor& from, int flags) {
 IoResult KernelAnchor::receive(IoCursor& into, size_t limit, bool peek) {
   const int flags = MSG_DONTWAIT | (peek ? MSG_PEEK : 0) | (into.discards() ? MSG_TRUNC : 0);
   return transfer(into, limit, peek, [&](std::span<iovec> parts) {
+    if (into.discards() && !parts.empty()) {
+      parts[0] = room_to_discard(parts[0].iov_len, peek);
+    }
     if (parts.size() <= 1) {
       const iovec part = parts.empty() ? iovec{} : parts[0];
       return recv(fd_, part.iov_base, part.iov_len, flags);

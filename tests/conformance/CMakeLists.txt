@@ -20,10 +20,26 @@ foreach(name plugin interposer)
   add_dependencies(conformance-native conformance-${name})
 endforeach()
 
+if(NOT IBWSD_SANITIZE)
+  foreach(name echo echo-asan echo-asan-options)
+    add_executable(conformance-${name} native_echo.c)
+    add_dependencies(conformance-native conformance-${name})
+    if(name MATCHES asan)
+      target_compile_options(conformance-${name} PRIVATE -fsanitize=address)
+      target_link_options(conformance-${name} PRIVATE -fsanitize=address)
+    endif()
+  endforeach()
+  target_compile_definitions(conformance-echo-asan-options PRIVATE OWN_SANITIZER_OPTIONS)
+endif()
+
 set(offload --offload -- $<TARGET_FILE:ibwsd-sim> run)
 set(ibwsd_run $<TARGET_FILE:ibwsd-cli> run)
 
 file(GLOB case_files CONFIGURE_DEPENDS cases.py cases_*.py)
+# A process can have only one checker of its memory.
+if(IBWSD_SANITIZE)
+  list(FILTER case_files EXCLUDE REGEX "/cases_memory_checkers\\.py$")
+endif()
 foreach(case_file IN LISTS case_files)
   add_conformance_test(${case_file} offload ${offload} -- ${ibwsd_run} --)
   # The other ways add little to that, so the slowest runs are left out.

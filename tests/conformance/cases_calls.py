@@ -178,6 +178,20 @@ def several_messages_in_one_call():
 
 
 @case()
+def recvmmsg_with_a_bad_timeout_takes_nothing():
+    a, b = pair()
+    room = ctypes.create_string_buffer(8)
+    part = (ctypes.c_size_t * 2)(ctypes.addressof(room), len(room))
+    header = (ctypes.c_size_t * 8)(0, 0, ctypes.addressof(part), 1)
+    a.send(b"kept")
+    for timeout in ((0, 10**9), (0, -1), (-1, 0)):
+        assert libc.recvmmsg(b.fileno(), header, 1, 0, (ctypes.c_long * 2)(*timeout)) == -1
+        assert ctypes.get_errno() == errno.EINVAL
+    assert libc.recvmmsg(b.fileno(), header, 1, 0, (ctypes.c_long * 2)(10, 0)) == 1 and room.value == b"kept"
+    return a, b
+
+
+@case()
 def corked_bytes_arrive_in_order():
     a, b = pair()
     a.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)

@@ -1,5 +1,5 @@
 """Sockets that go where the preload cannot follow. Every case passes on plain Linux."""
-import ctypes, errno, multiprocessing, os, select, socket, subprocess
+import ctypes, errno, multiprocessing, os, select, socket, subprocess, sys
 from harness import *
 
 UNREAD = b"unread\n"
@@ -65,6 +65,22 @@ def spawn_system_and_popen():
     starts_a_program(lambda line: join(os.posix_spawnp("sh", ["sh", "-c", line], {})))
     starts_a_program(os.system)
     starts_a_program(lambda line: libc.pclose(ctypes.c_void_p(libc.popen(line, b"r"))))
+
+
+@case()
+def pidfd_spawn():
+    """native_interposer.c has the function, so that the case needs no particular glibc."""
+    interposer = str(BUILD / "lib" / "libconformance-interposer.so")
+    if interposer not in (preloads := os.environ.get("LD_PRELOAD", "")):
+        subprocess.run([sys.executable, *sys.argv], check=True,
+                       env={**os.environ, "LD_PRELOAD": f"{preloads}:{interposer}"})
+        return
+
+    def start(line):
+        child = ctypes.c_int()
+        assert libc.pidfd_spawn(ctypes.byref(child), b"/bin/sh", None, None, words(b"sh", b"-c", line), words()) == 0
+        join(child.value)
+    starts_a_program(start)
 
 
 @case()

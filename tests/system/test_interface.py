@@ -96,7 +96,8 @@ class Tests(FabricTest):
         header = set(re.findall(r"(ibwsd_\w+)\(", (SOURCE / "include/ibwsd/ibwsd.h").read_text()))
         libc = ctypes.CDLL("libc.so.6")
         self.assertLessEqual({"connect", "read", "epoll_wait"}, exports)
-        self.assertEqual({name for name in exports if not hasattr(libc, name)}, header)
+        others = {"__asan_default_options", "pidfd_spawn", "pidfd_spawnp"}
+        self.assertEqual({name for name in exports - others if not hasattr(libc, name)}, header)
 
 
 main(Tests)

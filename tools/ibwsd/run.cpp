@@ -33,6 +33,16 @@ std::string preload_list(const std::string& library) {
   return list;
 }
 
+// The library has the same default, but a program's own __asan_default_options would replace it.
+void let_address_sanitizer_come_second() {
+  constexpr std::string_view kOption = "verify_asan_link_order";
+  const char* given = std::getenv("ASAN_OPTIONS");
+  const std::string_view options = given != nullptr ? given : "";
+  if (options.find(kOption) == std::string_view::npos) {
+    setenv("ASAN_OPTIONS", concat(kOption, "=0", options.empty() ? "" : ":", options).c_str(), 1);
+  }
+}
+
 void check_rules(const Settings& given) {
   std::vector<BadSetting> bad;
   read_rules(given.rules, bad);
@@ -101,6 +111,7 @@ int run_command(Arguments arguments) {
   // Lets libibverbs free what belonged to a device that was removed. A library cannot safely set
   // it.
   setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 0);
+  let_address_sanitizer_come_second();
   setenv("LD_PRELOAD", preload_list(*library).c_str(), 1);
   if (given["summary"].as<bool>()) {
     if (const Status forked = stats::continue_under_summary(); !forked) {
