@@ -140,7 +140,7 @@ Owned<ibv_qp, ibv_destroy_qp> create_qp(ibv_pd* pd, ibv_cq* cq, const Shape& sha
 
 void connect_qp(ibv_qp* qp, const ibv_ah_attr& path, uint32_t remote_qpn, const Shape& shape,
                 ibv_qp_state last) {
-  ibv_qp_attr attributes{.path_mtu = IBV_MTU_1024,
+  ibv_qp_attr attributes{.path_mtu = shape.mtu,
                          .dest_qp_num = remote_qpn,
                          .qp_access_flags = kAllAccess,
                          .ah_attr = path,

@@ -72,6 +72,7 @@ struct Shape {
   // About a millisecond.
   uint8_t timeout = 8;
   uint8_t rnr_retry = 7;
+  ibv_mtu mtu = IBV_MTU_1024;
 };
 
 // Longer than any test, so that only a migration or a flush can end a wait.

@@ -73,7 +73,7 @@ void Device::describe(PortId port, ibv_port_attr& attributes) const {
   const bool up = fabric->ports[port].up;
   attributes.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
   attributes.max_mtu = IBV_MTU_4096;
-  attributes.active_mtu = roce ? IBV_MTU_1024 : IBV_MTU_4096;
+  attributes.active_mtu = fabric->ports[port].mtu;
   attributes.gid_tbl_len = kGidTableSize;
   attributes.port_cap_flags = IBV_PORT_CM_SUP | (roce ? IBV_PORT_IP_BASED_GIDS : 0);
   attributes.max_msg_sz = kMaxMessageBytes;

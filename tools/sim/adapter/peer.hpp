@@ -33,6 +33,16 @@ class Peer {
   InboxWriter& inbox() { return *inbox_; }
   uint64_t largest_receive() const { return receives_->largest_buffer; }
 
+  // False if a message of this length has a packet that either port drops as too large.
+  bool fits_ports(uint32_t length) const {
+    const QpWord word = own_.word.load(std::memory_order_relaxed);
+    return std::min(length, mtu_bytes(own_.mtu)) <=
+           mtu_bytes(process_.fabric().mtu_between(word.local, word.remote));
+  }
+  // Each packet but a message's last must be exactly as long as its receiver's path MTU.
+  bool agrees_on_packets(uint32_t length) const {
+    return own_.mtu == slot_.mtu || length <= mtu_bytes(std::min<uint8_t>(own_.mtu, slot_.mtu));
+  }
   // False if the peer has no receive posted.
   bool claim_receive();
   // Makes sure that the peer's next poll finds what has been published.

@@ -123,7 +123,9 @@ Requester::Outcome Requester::attempt(const ibv_send_wr& request) {
   if (!is_inline(request) && !qp_.keys().grants(sges_of(request), local_access)) {
     return {.status = IBV_WC_LOC_PROT_ERR};
   }
-  if (!qp_.peer().is_reachable(qp_.attributes().sq_psn)) return {Wait::kAcknowledgement};
+  if (!qp_.peer().is_reachable(qp_.attributes().sq_psn) || !qp_.peer().fits_ports(length)) {
+    return {Wait::kAcknowledgement};
+  }
   if (!progress_.admitted) {
     const Outcome refusal = admit(request, length);
     if (!progress_.admitted) return refusal;
@@ -136,6 +138,10 @@ Requester::Outcome Requester::attempt(const ibv_send_wr& request) {
 // The checks of the responding adapter.
 Requester::Outcome Requester::admit(const ibv_send_wr& request, uint32_t length) {
   Peer& peer = qp_.peer();
+  if (!peer.agrees_on_packets(length)) {
+    peer.alert(kAlertInvalidRequest);
+    return {.status = IBV_WC_REM_INV_REQ_ERR};
+  }
   if (!is_send(request)) {
     const unsigned access = is_read(request) ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
     if ((peer.slot().access.load(std::memory_order_relaxed) & access) == 0 ||
@@ -261,7 +267,7 @@ bool Requester::send_unacknowledged(const ibv_send_wr& request) {
     return false;
   }
   const auto length = static_cast<uint32_t>(full_length);
-  if (!progress_.admitted) admit(request, length);
+  if (!progress_.admitted && peer.fits_ports(length)) admit(request, length);
   if (!progress_.admitted) return false;
   progress_.published = progress_.unacknowledged = transmit(request, length);
   peer.announce();

@@ -21,6 +21,9 @@ cxxopts::Options describe_options() {
       "N");
   add("guids-a", "host a's port GUIDs", text(), "0xHEX,0xHEX");
   add("guids-b", "host b's port GUIDs", text(), "0xHEX,0xHEX");
+  add("mtu-a", "the active MTU of host a's ports, or of each: 256 to 4096", text(),
+      "BYTES[,BYTES]");
+  add("mtu-b", "the same for host b", text(), "BYTES[,BYTES]");
   add("cm-timeout", "milliseconds between a CM message's 15 resends", text()->default_value("4300"),
       "MS");
   add("deny", "refuse to open a device file: uverbs or rdma_cm", text(), "FILE");
@@ -67,6 +70,31 @@ Problem read_guids(const cxxopts::ParseResult& given, FabricSettings& settings) 
   return std::nullopt;
 }
 
+std::optional<ibv_mtu> parse_mtu(std::string_view text) {
+  for (const ibv_mtu mtu : {IBV_MTU_256, IBV_MTU_512, IBV_MTU_1024, IBV_MTU_2048, IBV_MTU_4096}) {
+    if (parse_number(text) == mtu_bytes(mtu)) return mtu;
+  }
+  return std::nullopt;
+}
+
+Problem read_mtus(const cxxopts::ParseResult& given, FabricSettings& settings) {
+  settings.port_mtus.fill(settings.profile == Profile::kRoce ? IBV_MTU_1024 : IBV_MTU_4096);
+  for (PortId port = 0; port < kPorts; ++port) {
+    const std::string name = host_of(port) == 0 ? "mtu-a" : "mtu-b";
+    if (given.count(name) == 0) continue;
+    if (settings.opensm_helper) return "--" + name + " cannot change the paths of --opensm";
+    const std::string_view both = given[name].as<std::string>();
+    const size_t comma = both.find(',');
+    const bool second = rail_of(port) == 1 && comma != std::string_view::npos;
+    const auto mtu = parse_mtu(second ? both.substr(comma + 1) : both.substr(0, comma));
+    if (!mtu) {
+      return "--" + name + " takes 256, 512, 1024, 2048 or 4096, not '" + std::string(both) + "'";
+    }
+    settings.port_mtus[port] = *mtu;
+  }
+  return std::nullopt;
+}
+
 Problem read_settings(const cxxopts::ParseResult& given, FabricSettings& settings) {
   const auto& profile = given["profile"].as<std::string>();
   const auto* const known = std::ranges::find(kProfileNames, profile);
@@ -95,6 +123,7 @@ Problem read_settings(const cxxopts::ParseResult& given, FabricSettings& setting
     if (settings.profile != Profile::kDualPort) return "--opensm needs the dual-port profile";
     settings.opensm_helper = library_directory() / "ibwsd-sim-opensm";
   }
+  if (auto problem = read_mtus(given, settings)) return problem;
   return read_guids(given, settings);
 }
 

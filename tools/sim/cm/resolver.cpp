@@ -115,7 +115,8 @@ ibv_path_record Resolver::ethernet_path(const CmId& id) const {
   path.sgid = id.sgid;
   path.dgid = id.dgid;
   path.flowlabel_hoplimit = htobe32(kHopLimit);
-  path.mtu = kSelectorExactly | IBV_MTU_1024;
+  // The kernel knows only its own interface, and the server's side copies this unchecked.
+  path.mtu = static_cast<uint8_t>(kSelectorExactly | fabric_.ports[id.port].mtu);
   if (id.ack_timeout.value_or(0) != 0) {
     path.packetlifetime = static_cast<uint8_t>(kSelectorExactly | (*id.ack_timeout - 1));
   }

@@ -2,6 +2,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -40,6 +41,10 @@ inline constexpr uint8_t kAdapterAckDelay = 15;
 inline constexpr uint8_t kMaxReadsInFlight = 16;
 inline constexpr uint8_t kMostRetries = 7;
 
+constexpr uint32_t mtu_bytes(unsigned code) {
+  return 128U << code;
+}
+
 // A device's index is its first port, plus kPorts for each time that it has come back.
 using DeviceIndex = uint32_t;
 inline constexpr DeviceIndex kNoDevice = UINT32_MAX;
@@ -63,6 +68,7 @@ struct Port {
   std::atomic<uint16_t> sm_lid;
   std::atomic<DeviceIndex> device;
   uint64_t guid;
+  ibv_mtu mtu;
 };
 
 struct PortEvent {
@@ -122,6 +128,7 @@ struct QpSlot {
   std::atomic<uint8_t> min_rnr_timer;
   // The peer reads these only after `word` has shown RTR.
   uint8_t max_dest_rd_atomic;
+  std::atomic<uint8_t> mtu;
   bool has_srq;
   uint32_t process;
   uint32_t recv_cq;
@@ -138,7 +145,6 @@ struct QpSlot {
   alignas(kCacheLine) QpCounters counters;
   std::atomic<uint8_t> timeout;
   std::atomic<uint8_t> retry_count;
-  std::atomic<uint8_t> mtu;
 };
 
 // Applies `change`, which returns false to leave the word as it is. True if it was changed.
@@ -236,11 +242,14 @@ struct Fabric {
   Table<ReceiveQueueSlot, 16> receive_queues;
   Table<MrSlot, 18> mrs;
 
-  // Every loss of a packet or a CM message on the wire is decided here.
+  // Every loss of a packet or a CM message on the wire is decided by these two.
   bool carries(PortId from, PortId to) const {
     if (from >= kPorts || to >= kPorts) return false;
     // What a port sends to itself never reaches the switch.
     return from == to ? ports[from].up.load() : ports[from].sends() && ports[to].receives();
+  }
+  ibv_mtu mtu_between(PortId from, PortId to) const {
+    return std::min(ports[from].mtu, ports[to].mtu);
   }
   bool has_device(DeviceIndex device) const {
     return ports[first_port_of(device)].device == device;

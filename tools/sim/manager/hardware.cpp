@@ -12,6 +12,7 @@ Hardware::Hardware(Fabric& fabric, const FabricSettings& settings, Ledger& ledge
   plugged_.fill(true);
   for (PortId port = 0; port < kPorts; ++port) {
     fabric_.ports[port].guid = settings.port_guids[port];
+    fabric_.ports[port].mtu = settings.port_mtus[port];
     if (device_of(fabric_, port).first_port == port) add_device(port);
   }
 }

@@ -17,6 +17,7 @@ struct FabricSettings {
   uint32_t vendor_part_id = 0;
   DeviceFile denied = DeviceFile::kNone;
   std::array<uint64_t, kPorts> port_guids{};
+  std::array<ibv_mtu, kPorts> port_mtus{};
   std::chrono::milliseconds cm_resend_interval{};
   std::optional<std::filesystem::path> opensm_helper;
 };

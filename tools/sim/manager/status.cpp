@@ -117,7 +117,7 @@ Json describe_qp(const QpSlot& qp, QpWord word, pid_t pid) {
       .add("migration_state", kMigration[word.migration])
       .add("ack_timeout", qp.timeout)
       .add("retry_count", qp.retry_count)
-      .add("mtu", qp.mtu == 0 ? 0 : 128U << qp.mtu);
+      .add("mtu", qp.mtu == 0 ? 0 : mtu_bytes(qp.mtu));
 }
 
 Json describe_totals(const Fabric& fabric, const Hardware& hardware, const Ledger& ledger,

@@ -21,13 +21,15 @@ PathExchange exchange_for(uint64_t serial, const ibv_gid& sgid, const ibv_gid& d
 
 ibv_path_record default_path(const Fabric& fabric, PortId from, PortId to) {
   constexpr uint8_t kLifetime = 18;
+  constexpr ibv_mtu kSwitchMtu = IBV_MTU_2048;
   return {.dgid = gid_of(fabric, to),
           .sgid = gid_of(fabric, from),
           .dlid = htobe16(fabric.ports[to].lid),
           .slid = htobe16(fabric.ports[from].lid),
           .reversible_numpath = IBV_PATH_RECORD_REVERSIBLE,
           .pkey = kDefaultPkey,
-          .mtu = kSelectorExactly | IBV_MTU_2048,
+          .mtu = static_cast<uint8_t>(kSelectorExactly |
+                                      std::min(kSwitchMtu, fabric.mtu_between(from, to))),
           .rate = kSelectorExactly | IBV_RATE_10_GBPS,
           .packetlifetime = kSelectorExactly | kLifetime};
 }
