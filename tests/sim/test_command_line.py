@@ -90,6 +90,16 @@ class Tests(unittest.TestCase):
         self.assertEqual([port["gid"] for host in "ab" for port in status["hosts"][host].values()],
                          ["fe80::2:c903:0:a01", "fe80::2:c903:0:a02", "fe80::10", "fe80::77"])
 
+    def test_ibacm_holds_up_a_route(self) -> None:
+        with tempfile.TemporaryDirectory() as directory:
+            script = """rping -c -a 127.0.0.2 &
+                        until "$0" status | grep -q '"connections": 1'; do :; done
+                        "$0" status; kill $!"""
+            command = in_fabric("sh", "-c", script, *simulator(), options=("--ibacm",))
+            status = json.loads(run(["env", f"TMPDIR={directory}", *command]))
+            self.assertEqual((status["cm"]["ids"], status["totals"]["sa_queries"]), (1, 0))
+            self.assertEqual(os.listdir(directory), [])
+
     def test_status_shows_faults(self) -> None:
         faults = ("port b 2 down", "sa down", "sa delay 7", "loss a 1 out", "limit b qps 3",
                   "device a 2 remove", "cm drop rtu", "status")

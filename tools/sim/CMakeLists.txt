@@ -35,8 +35,8 @@ add_executable(ibwsd-sim
   cli/control.cpp cli/main.cpp cli/run.cpp cli/run_options.cpp
   cm/address.cpp cm/device.cpp cm/events.cpp cm/handshake.cpp cm/port_space.cpp cm/queries.cpp
   cm/resolver.cpp cm/wire.cpp
-  manager/hardware.cpp manager/ledger.cpp manager/manager.cpp manager/quotas.cpp manager/server.cpp
-  manager/status.cpp sa/subnet_administrator.cpp opensm/client.cpp)
+  manager/hardware.cpp manager/ibacm.cpp manager/ledger.cpp manager/manager.cpp manager/quotas.cpp
+  manager/server.cpp manager/status.cpp sa/subnet_administrator.cpp opensm/client.cpp)
 # cxxopts would otherwise compile regular expressions at every start.
 target_compile_definitions(ibwsd-sim PRIVATE CXXOPTS_NO_REGEX
   IBWSD_SIM_VERSION="${PROJECT_VERSION}"

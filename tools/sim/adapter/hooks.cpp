@@ -1,6 +1,7 @@
 // The libc calls that the simulator takes over: those on the rdma_cm device, and connect.
 
 #include <netinet/in.h>
+#include <sys/un.h>
 
 #include <cstdarg>
 #include <cstring>
@@ -78,6 +79,23 @@ void route_from_host_b(int fd, std::span<const std::byte> destination) {
   libc::setsockopt(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &before, sizeof before);
 }
 
+bool is_ibacm_socket(std::span<const std::byte> destination) {
+  const auto target = read_value<sockaddr_un>(destination);
+  const std::string_view path(target.sun_path, strnlen(target.sun_path, sizeof target.sun_path));
+  // The directory depends on how librdmacm was built.
+  return target.sun_family == AF_UNIX && path.ends_with("/run/ibacm.sock");
+}
+
+// The machine's own ibacm knows nothing of this fabric, so it is never reached.
+int connect_to_ibacm(int fd) {
+  const std::string_view fabric = fabric_address();
+  const std::string_view path = fabric.substr(fabric.find(':') + 1);
+  sockaddr_un name{.sun_family = AF_UNIX};
+  if (path.size() + kIbacmSuffix.size() >= sizeof name.sun_path) return fail_with(ENOENT);
+  kIbacmSuffix.copy(name.sun_path + path.copy(name.sun_path, path.size()), kIbacmSuffix.size());
+  return libc::connect(fd, reinterpret_cast<sockaddr*>(&name), sizeof name);
+}
+
 }  // namespace
 
 IBWSD_SIM_EXPORT int open(const char* path, int flags, ...) {
@@ -118,9 +136,12 @@ IBWSD_SIM_EXPORT ssize_t write(int fd, const void* data, size_t size) {
 }
 
 IBWSD_SIM_EXPORT int connect(int fd, const sockaddr* address, socklen_t size) {
-  if (address != nullptr && current_host() == kHostB) {
+  const std::span destination(reinterpret_cast<const std::byte*>(address),
+                              address != nullptr ? size : 0);
+  if (is_ibacm_socket(destination) && !fabric_address().empty()) return connect_to_ibacm(fd);
+  if (current_host() == kHostB) {
     const int saved_errno = errno;
-    route_from_host_b(fd, {reinterpret_cast<const std::byte*>(address), size});
+    route_from_host_b(fd, destination);
     errno = saved_errno;
   }
   return libc::connect(fd, address, size);

@@ -128,6 +128,12 @@ int run_fabric(const RunOptions& options, const std::string& library) {
   if (const int error = server.listen(); error != 0) {
     return fail("cannot listen at " + server.path(), error);
   }
+  if (options.fabric.ibacm) {
+    const std::string path = server.path() + std::string(kIbacmSuffix);
+    if (const int error = manager->ibacm().listen(path); error != 0) {
+      return fail("cannot listen at " + path, error);
+    }
+  }
 
   setenv(kFabricVariable, server.address().c_str(), 1);
   setenv("LD_PRELOAD", preload_list(library).c_str(), 1);

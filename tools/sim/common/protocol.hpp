@@ -18,6 +18,8 @@ namespace ibwsd::sim {
 // key is what keeps strangers out.
 inline constexpr const char* kFabricVariable = "IBWSD_SIM_FABRIC";
 inline constexpr const char* kHostVariable = "IBWSD_SIM_HOST";
+// Added to that PATH, it names the socket of the fabric's ibacm, if there is one.
+inline constexpr std::string_view kIbacmSuffix = ".acm";
 
 enum class Operation : uint32_t {
   kJoin,           // payload: the key. Replies with a process handle and the fabric's file.

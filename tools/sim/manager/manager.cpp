@@ -21,7 +21,8 @@ Manager::Manager(EventLoop& loop, const FabricSettings& settings, Descriptor fil
       ledger_(*fabric_, file_.get()),
       sa_(loop, *fabric_),
       cm_(loop, *fabric_, sa_, settings.cm_resend_interval),
-      hardware_(*fabric_, settings, ledger_, cm_) {}
+      hardware_(*fabric_, settings, ledger_, cm_),
+      ibacm_(loop) {}
 
 Manager::Response Manager::admit(pid_t pid) {
   const uint32_t process = ledger_.open_account(pid);
@@ -94,7 +95,7 @@ int Manager::inject_fault(const Request& request) {
 
 Manager::Response Manager::status() {
   cm_.release_closed_files();
-  const std::string text = status_json(*fabric_, hardware_, ledger_, sa_, cm_);
+  const std::string text = status_json(*fabric_, hardware_, ledger_, sa_, cm_, ibacm_);
   Descriptor file(memfd_create("ibwsd-sim-status", MFD_CLOEXEC));
   if (!file || pwrite(file.get(), text.data(), text.size(), 0) != std::ssize(text)) {
     return {{.error = ENOMEM}};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tools/sim/manager/hardware.hpp"
+#include "tools/sim/manager/ibacm.hpp"
 
 namespace ibwsd::sim {
 
@@ -22,6 +23,7 @@ class Manager {
   void dismiss(uint32_t process) { ledger_.close_account(process); }
 
   SubnetAdministrator& sa() { return sa_; }
+  Ibacm& ibacm() { return ibacm_; }
 
  private:
   Manager(EventLoop& loop, const FabricSettings& settings, Descriptor file, FabricMapping fabric);
@@ -35,6 +37,7 @@ class Manager {
   SubnetAdministrator sa_;
   CmDevice cm_;
   Hardware hardware_;
+  Ibacm ibacm_;
 };
 
 }  // namespace ibwsd::sim

@@ -31,7 +31,7 @@ int Server::listen() {
   const std::string file = "/ibwsd-sim-" + random_word();
   const char* directory = std::getenv("TMPDIR");
   path_ = (directory != nullptr && *directory == '/' ? directory : "/tmp") + file;
-  if (path_.size() >= sizeof name.sun_path) path_ = "/tmp" + file;
+  if (path_.size() + kIbacmSuffix.size() >= sizeof name.sun_path) path_ = "/tmp" + file;
   path_.copy(name.sun_path, path_.size());
 
   listener_.reset(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));

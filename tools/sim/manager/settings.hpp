@@ -19,6 +19,7 @@ struct FabricSettings {
   std::array<uint64_t, kPorts> port_guids{};
   std::array<ibv_mtu, kPorts> port_mtus{};
   std::chrono::milliseconds cm_resend_interval{};
+  bool ibacm = false;
   std::optional<std::filesystem::path> opensm_helper;
 };
 

@@ -186,7 +186,7 @@ Json describe_cm(CmDevice& cm) {
 }  // namespace
 
 std::string status_json(const Fabric& fabric, const Hardware& hardware, const Ledger& ledger,
-                        const SubnetAdministrator& sa, CmDevice& cm) {
+                        const SubnetAdministrator& sa, CmDevice& cm, const Ibacm& ibacm) {
   Traffic traffic = ledger.traffic_of_destroyed_qps();
   Json qps = Json::array(2);
   for (const auto& [process, account] : ledger.accounts()) {
@@ -204,6 +204,7 @@ std::string status_json(const Fabric& fabric, const Hardware& hardware, const Le
              .add("totals", describe_totals(fabric, hardware, ledger, traffic, sa, cm.wire()))
              .add("sa", describe_sa(sa))
              .add("cm", describe_cm(cm))
+             .add("ibacm", Json::object().add("connections", ibacm.connections()))
              .add("limits", describe_limits(ledger.quotas()))
              .add("qps", qps)
              .text() +
