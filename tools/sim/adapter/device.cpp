@@ -19,13 +19,14 @@ Device* Device::with_index(const Fabric& fabric, DeviceIndex index) {
     if (!device) return nullptr;
     const PortId port = first_port_of(index);
     device->fabric = &fabric;
-    device->layout = device_of(fabric, port);
+    device->layout = is_iwarp(index) ? iwarp_layout(host_of(port)) : device_of(fabric, port);
     device->index = index;
     device->older = head;
-    device->node_type = IBV_NODE_CA;
-    device->transport_type = IBV_TRANSPORT_IB;
-    std::snprintf(device->name, sizeof device->name, "sim%d", rail_of(port));
-    std::snprintf(device->dev_name, sizeof device->dev_name, "uverbs%d", rail_of(port));
+    device->node_type = is_iwarp(index) ? IBV_NODE_RNIC : IBV_NODE_CA;
+    device->transport_type = is_iwarp(index) ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
+    const int number = is_iwarp(index) ? kRails : rail_of(port);
+    std::snprintf(device->name, sizeof device->name, "sim%d", number);
+    std::snprintf(device->dev_name, sizeof device->dev_name, "uverbs%d", number);
     if (newest.compare_exchange_strong(head, device.get())) return device.release();
   }
 }
@@ -90,7 +91,8 @@ void Device::describe(PortId port, ibv_port_attr& attributes) const {
   attributes.active_width = kWidth4x;
   attributes.active_speed = kSpeedQdr;
   attributes.phys_state = up ? kPhysicalLinkUp : kPhysicalPolling;
-  attributes.link_layer = roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
+  attributes.link_layer =
+      roce || is_iwarp(index) ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
   attributes.flags = roce ? IBV_QPF_GRH_REQUIRED : 0;
 }
 

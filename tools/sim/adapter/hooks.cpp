@@ -32,6 +32,13 @@ union IpAddress {
   sockaddr_in6 v6;
 };
 
+bool is_tcp_socket(int fd) {
+  int protocol = 0;
+  socklen_t size = sizeof protocol;
+  return libc::getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
+         protocol == IPPROTO_TCP;
+}
+
 bool is_unbound_tcp_socket(int fd, sa_family_t family) {
   IpAddress local{};
   socklen_t size = sizeof local;
@@ -41,10 +48,7 @@ bool is_unbound_tcp_socket(int fd, sa_family_t family) {
   const bool unbound =
       family == AF_INET ? local.v4.sin_port == 0 && local.v4.sin_addr.s_addr == INADDR_ANY
                         : local.v6.sin6_port == 0 && IN6_IS_ADDR_UNSPECIFIED(&local.v6.sin6_addr);
-  int protocol = 0;
-  size = sizeof protocol;
-  return unbound && libc::getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
-         protocol == IPPROTO_TCP;
+  return unbound && is_tcp_socket(fd);
 }
 
 // Host b's address in the family of `destination`, if that is on the hosts' IPv4 network.
@@ -77,6 +81,24 @@ void route_from_host_b(int fd, std::span<const std::byte> destination) {
   libc::setsockopt(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &on, sizeof on);
   libc::bind(fd, &source->generic, sizeof *source);
   libc::setsockopt(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &before, sizeof before);
+}
+
+bool is_taken_by_iwarp(int fd, std::span<const std::byte> destination) {
+  const auto target = read_value<IpAddress>(destination);
+  in6_addr ip = target.v6.sin6_addr;
+  if (target.generic.sa_family == AF_INET) {
+    ip = ipv4_of(0);
+    ip.s6_addr32[3] = target.v4.sin_addr.s_addr;
+  } else if (target.generic.sa_family != AF_INET6) {
+    return false;
+  }
+  const std::optional<uint8_t> host = host_with_iwarp_ip(ip);
+  Process* process = host && is_tcp_socket(fd) ? current_process() : nullptr;
+  if (process == nullptr) return false;
+  const Request syn{.operation = Operation::kSendIwarpSyn,
+                    .subject = *host,
+                    .argument = ntohs(target.v4.sin_port)};
+  return process->session().call(syn).error == ECONNREFUSED;
 }
 
 bool is_ibacm_socket(std::span<const std::byte> destination) {
@@ -139,6 +161,7 @@ IBWSD_SIM_EXPORT int connect(int fd, const sockaddr* address, socklen_t size) {
   const std::span destination(reinterpret_cast<const std::byte*>(address),
                               address != nullptr ? size : 0);
   if (is_ibacm_socket(destination) && !fabric_address().empty()) return connect_to_ibacm(fd);
+  if (is_taken_by_iwarp(fd, destination)) return fail_with(ECONNREFUSED);
   if (current_host() == kHostB) {
     const int saved_errno = errno;
     route_from_host_b(fd, destination);

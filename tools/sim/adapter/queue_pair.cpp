@@ -52,7 +52,7 @@ bool QueuePair::has_legal_parts() {
 }
 
 int QueuePair::open() {
-  if (qp_type != IBV_QPT_RC) return EOPNOTSUPP;
+  if (qp_type != IBV_QPT_RC || is_iwarp(adapter().index)) return EOPNOTSUPP;
   if (!has_legal_parts()) return EINVAL;
   const ibv_qp_cap& cap = attributes_.cap;
   int error = 0;

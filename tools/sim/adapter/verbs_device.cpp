@@ -32,6 +32,18 @@ int check_port(ibv_context* context, unsigned number) {
   return adapter_of(context).layout.port(number) != kNoPort ? 0 : EINVAL;
 }
 
+// Some entries may be kNoDevice.
+std::array<DeviceIndex, kRails + 1> devices_of_host(const Fabric& fabric, uint8_t host) {
+  std::array<DeviceIndex, kRails + 1> indexes{};
+  for (unsigned rail = 0; rail < kRails; ++rail) {
+    const PortId port = port_id(host, rail);
+    const DeviceIndex index = fabric.ports[port].device;
+    indexes[rail] = first_port_of(index) == port ? index : kNoDevice;
+  }
+  indexes.back() = fabric.has_iwarp ? iwarp_device_of(host) : kNoDevice;
+  return indexes;
+}
+
 }  // namespace
 
 IBWSD_SIM_EXPORT ibv_device** ibv_get_device_list(int* count) {
@@ -45,13 +57,12 @@ IBWSD_SIM_EXPORT ibv_device** ibv_get_device_list(int* count) {
   }
   Process* process = current_process();
   if (process == nullptr) return nullptr;
-  auto** list = static_cast<ibv_device**>(std::calloc(kRails + 1, sizeof(void*)));
+  const auto indexes = devices_of_host(process->fabric(), *host);
+  auto** list = static_cast<ibv_device**>(std::calloc(indexes.size() + 1, sizeof(void*)));
   if (list == nullptr) return nullptr;
   int found = 0;
-  for (unsigned rail = 0; rail < kRails; ++rail) {
-    const PortId port = port_id(*host, rail);
-    const DeviceIndex index = process->fabric().ports[port].device;
-    if (index == kNoDevice || first_port_of(index) != port) continue;
+  for (const DeviceIndex index : indexes) {
+    if (index == kNoDevice) continue;
     list[found] = Device::with_index(process->fabric(), index);
     if (list[found++] == nullptr) {
       std::free(list);

@@ -5,6 +5,7 @@
 #include <rdma/ib_user_sa.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <string_view>
 
 #include "tools/sim/adapter/entry.hpp"
@@ -67,11 +68,14 @@ IBWSD_SIM_EXPORT const char* ibv_port_state_str(ibv_port_state state) {
 }
 
 IBWSD_SIM_EXPORT const char* ibv_node_type_str(ibv_node_type type) {
+  if (type == IBV_NODE_RNIC) return "iWARP NIC";
   return type == IBV_NODE_CA ? "InfiniBand channel adapter" : "unknown";
 }
 
+// The machine's own devices are not the simulated host's. The variable is libibverbs's.
 IBWSD_SIM_EXPORT const char* ibv_get_sysfs_path() {
-  return "/sys";
+  const char* chosen = std::getenv("SYSFS_PATH");
+  return chosen != nullptr ? chosen : "/dev/null";
 }
 
 IBWSD_SIM_EXPORT int ibv_read_sysfs_file(const char* /*directory*/, const char* file, char* buffer,

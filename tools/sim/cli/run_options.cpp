@@ -28,6 +28,7 @@ cxxopts::Options describe_options() {
       "MS");
   add("deny", "refuse to open a device file: uverbs or rdma_cm", text(), "FILE");
   add("ibacm", "offer librdmacm an ibacm that never answers");
+  add("iwarp", "add an iWARP device, whose listeners take TCP ports away");
   add("opensm", "put path queries to the OpenSM of tests/rigs/sa-fabric");
   add("h,help", "print this");
   return options;
@@ -121,6 +122,7 @@ Problem read_settings(const cxxopts::ParseResult& given, FabricSettings& setting
     settings.denied = file == "uverbs" ? DeviceFile::kVerbs : DeviceFile::kCm;
   }
   settings.ibacm = given["ibacm"].as<bool>();
+  settings.iwarp = given["iwarp"].as<bool>();
   if (given["opensm"].as<bool>()) {
     if (settings.profile != Profile::kDualPort) return "--opensm needs the dual-port profile";
     settings.opensm_helper = library_directory() / "ibwsd-sim-opensm";

@@ -111,6 +111,13 @@ void CmDevice::lose_device(const DeviceLayout& device) {
   }
 }
 
+bool CmDevice::takes_tcp_port(uint8_t host, uint16_t port) {
+  release_closed_files();
+  Address destination = Address::from_ip(AF_INET, iwarp_ipv4_of(host));
+  destination.set_port(port);
+  return fabric_.has_iwarp && ports_.find_listener(host, RDMA_PS_TCP, destination) != nullptr;
+}
+
 int CmDevice::execute(const Request& request, Payload& response) {
   const auto run = [&] {
     const auto channel = channels_.find(request.subject);

@@ -24,6 +24,9 @@ class CmDevice {
   // Ends the ids that are bound to the device. A wildcard listener is bound to none.
   void lose_device(const DeviceLayout& device);
 
+  // Whether a listener on the host's iWARP device takes the IPv4 SYNs for this TCP port.
+  bool takes_tcp_port(uint8_t host, uint16_t port);
+
   CmWire& wire() { return handshakes_.wire(); }
   const CmIdTable& ids() const { return ids_; }
 

@@ -64,6 +64,12 @@ struct CmId {
                     .param = {.conn = parameters}}});
   }
 
+  // A wildcard listener is on every device, but one for AF_IB only on those that know GIDs.
+  bool listens_on_iwarp(const Fabric& fabric) const {
+    return fabric.has_iwarp && state == State::kListening &&
+           (on_iwarp || (source.is_wildcard() && source.family() != AF_IB));
+  }
+
   uint32_t handle = 0;
   uint64_t user_id = 0;
   EventChannel* channel = nullptr;
@@ -75,6 +81,8 @@ struct CmId {
   Address source;
   Address destination;
   PortId port = kNoPort;
+  // It is bound to its host's iWARP device, which has none of the fabric's ports.
+  bool on_iwarp = false;
   ibv_gid sgid{};
   ibv_gid dgid{};
   std::optional<ibv_path_record> path;

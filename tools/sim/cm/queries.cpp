@@ -24,6 +24,10 @@ rdma_ucm_query_addr_resp describe_addresses(const Fabric& fabric, const CmId& id
     response.ibdev_index = fabric.ports[id.port].device;
     response.port_num = port_number(fabric, id);
     response.pkey = kDefaultPkey;
+  } else if (id.on_iwarp) {
+    response.node_guid = htobe64(iwarp_layout(id.host).node_guid);
+    response.ibdev_index = iwarp_device_of(id.host);
+    response.port_num = 1;
   }
   return response;
 }

@@ -11,7 +11,9 @@ using State = CmId::State;
 int Resolver::bind(CmId& id, const Address& source, bool privileged) {
   if (id.state != State::kIdle) return EINVAL;
   const PortId port = source.is_wildcard() ? kNoPort : source.owner(fabric_);
-  if (!source.is_wildcard() &&
+  const bool on_iwarp =
+      fabric_.has_iwarp && source.is_ipv4() && host_with_iwarp_ip(source.host()) == id.host;
+  if (!source.is_wildcard() && !on_iwarp &&
       (host_of(port) != id.host || fabric_.ports[port].device == kNoDevice)) {
     return source.family() == AF_IB ? ENODEV : EADDRNOTAVAIL;
   }
@@ -22,6 +24,7 @@ int Resolver::bind(CmId& id, const Address& source, bool privileged) {
   }
   id.state = State::kBound;
   id.port = port;
+  id.on_iwarp = on_iwarp;
   if (port != kNoPort) id.sgid = gid_for(source, port);
   return 0;
 }
@@ -53,6 +56,11 @@ int Resolver::resolve_address(CmId& id, const std::optional<Address>& source,
   if (id.state != State::kBound || id.source.family() != destination.family()) return EINVAL;
 
   id.destination = destination;
+  if (id.on_iwarp) {
+    id.state = State::kAddressResolved;
+    id.report(CmEventType::kAddressResolved);
+    return 0;
+  }
   const bool by_gid = destination.family() == AF_IB;
   const bool has_source = id.port != kNoPort || choose_source(id);
   if (by_gid && !has_source) return ENODEV;
@@ -91,6 +99,7 @@ bool Resolver::choose_source(CmId& id) {
 
 int Resolver::resolve_route(CmId& id, std::chrono::milliseconds timeout) {
   if (id.state != State::kAddressResolved || timeout.count() == 0) return EINVAL;
+  if (id.on_iwarp) return EOPNOTSUPP;
   if (fabric_.profile == Profile::kRoce) return set_path(id, ethernet_path(id));
   if (!fabric_.ports[id.port].up) return EAGAIN;
 
@@ -124,7 +133,7 @@ ibv_path_record Resolver::ethernet_path(const CmId& id) const {
 }
 
 int Resolver::set_path(CmId& id, const ibv_path_record& path) {
-  if (id.state != State::kAddressResolved) return EINVAL;
+  if (id.state != State::kAddressResolved || id.on_iwarp) return EINVAL;
   id.path = path;
   id.state = State::kRouteResolved;
   id.report(CmEventType::kRouteResolved);

@@ -48,7 +48,15 @@ constexpr uint32_t mtu_bytes(unsigned code) {
 // A device's index is its first port, plus kPorts for each time that it has come back.
 using DeviceIndex = uint32_t;
 inline constexpr DeviceIndex kNoDevice = UINT32_MAX;
+// The hosts' iWARP devices, which never go, have this plus their host's first port.
+inline constexpr DeviceIndex kFirstIwarpDevice = 1U << 30;
 
+constexpr DeviceIndex iwarp_device_of(uint8_t host) {
+  return kFirstIwarpDevice + port_id(host, 0);
+}
+constexpr bool is_iwarp(DeviceIndex device) {
+  return device >= kFirstIwarpDevice && device != kNoDevice;
+}
 constexpr PortId first_port_of(DeviceIndex device) {
   return device % kPorts;
 }
@@ -227,6 +235,7 @@ struct Fabric {
   Profile profile;
   uint32_t vendor_part_id;
   DeviceFile denied;
+  bool has_iwarp;
   std::array<Port, kPorts> ports;
   // Changes whenever an answer of carries() may have, since senders cache those.
   std::atomic<uint64_t> epoch;
@@ -252,7 +261,7 @@ struct Fabric {
     return std::min(ports[from].mtu, ports[to].mtu);
   }
   bool has_device(DeviceIndex device) const {
-    return ports[first_port_of(device)].device == device;
+    return ports[first_port_of(device)].device == device || is_iwarp(device);
   }
 };
 

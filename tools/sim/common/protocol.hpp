@@ -29,6 +29,7 @@ enum class Operation : uint32_t {
   kSignalChannel,  // subject: a channel. Replies with its eventfd, for the next time.
   kOpenCm,         // subject: the host; with the write end of the channel's pipe.
   kCmCommand,      // subject: the pipe's inode; argument: see CmDevice::execute.
+  kSendIwarpSyn,   // subject: the host; argument: a TCP port. Fails if the device takes the SYN.
   kSetPort,        // subject: a PortId; argument: 1 for up.
   kSetLoss,        // subject: a PortId; argument: a Loss.
   kChangeDevice,   // subject: one of its ports; argument: a DeviceChange.

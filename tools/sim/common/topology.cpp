@@ -25,6 +25,12 @@ DeviceLayout device_of(const Fabric& fabric, PortId port) {
   return {first, kRails, card_guid(port), card_guid(port) + 3};
 }
 
+DeviceLayout iwarp_layout(uint8_t host) {
+  const PortId port = port_id(host, 0);
+  const uint64_t guid = card_guid(port) + 0x80;
+  return {port, 1, guid, guid};
+}
+
 uint64_t default_port_guid(Profile profile, PortId port) {
   return card_guid(port) + rail_of(port) + (profile == Profile::kSplitPort ? 0 : 1);
 }
@@ -51,6 +57,20 @@ PortId port_with_ip(const in6_addr& address) {
     if (IN6_ARE_ADDR_EQUAL(&own, &address)) return port;
   }
   return kNoPort;
+}
+
+in6_addr iwarp_ipv4_of(uint8_t host) {
+  in6_addr address = ipv4_of(port_id(host, 0));
+  address.s6_addr[14] = kRails;
+  return address;
+}
+
+std::optional<uint8_t> host_with_iwarp_ip(const in6_addr& address) {
+  for (uint8_t host = 0; host < kHosts; ++host) {
+    const in6_addr own = iwarp_ipv4_of(host);
+    if (IN6_ARE_ADDR_EQUAL(&own, &address)) return host;
+  }
+  return std::nullopt;
 }
 
 ibv_gid gid_of(const Fabric& fabric, PortId port, int index) {

@@ -25,12 +25,15 @@ struct DeviceLayout {
 };
 
 DeviceLayout device_of(const Fabric& fabric, PortId port);
+DeviceLayout iwarp_layout(uint8_t host);
 uint64_t default_port_guid(Profile profile, PortId port);
 std::optional<uint8_t> parse_host(std::string_view name);
 
 // IPv4 addresses are given in their IPv4-mapped form.
 in6_addr ipv4_of(PortId port);
 PortId port_with_ip(const in6_addr& address);
+in6_addr iwarp_ipv4_of(uint8_t host);
+std::optional<uint8_t> host_with_iwarp_ip(const in6_addr& address);
 
 inline constexpr int kGidTableSize = 4;
 // All zeroes for an unused entry.

@@ -51,6 +51,11 @@ Manager::Response Manager::handle(uint32_t process, const Request& request, Desc
     case Operation::kCmCommand:
       reply.error = cm_.execute(request, reply.payload);
       break;
+    case Operation::kSendIwarpSyn:
+      if (cm_.takes_tcp_port(request.subject % kHosts, static_cast<uint16_t>(request.argument))) {
+        reply.error = ECONNREFUSED;
+      }
+      break;
     case Operation::kStatus:
       return status();
     default:

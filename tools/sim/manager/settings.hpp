@@ -20,6 +20,7 @@ struct FabricSettings {
   std::array<ibv_mtu, kPorts> port_mtus{};
   std::chrono::milliseconds cm_resend_interval{};
   bool ibacm = false;
+  bool iwarp = false;
   std::optional<std::filesystem::path> opensm_helper;
 };
 

@@ -162,7 +162,7 @@ Json describe_sa(const SubnetAdministrator& sa) {
       .add("log", log);
 }
 
-Json describe_cm(CmDevice& cm) {
+Json describe_cm(const Fabric& fabric, CmDevice& cm) {
   constexpr std::array<std::string_view, 3> kFaultNames{"none", "drop", "hold"};
   Json held = Json::object();
   Json faults = Json::object();
@@ -171,16 +171,19 @@ Json describe_cm(CmDevice& cm) {
     held.add(kCmMessageNames[index], cm.wire().held(kind));
     faults.add(kCmMessageNames[index], kFaultNames.at(static_cast<size_t>(cm.wire().fault(kind))));
   }
+  uint64_t on_iwarp = 0;
   Json listeners = Json::array(3);
   for (const auto& [handle, id] : cm.ids().all()) {
     if (id.state != CmId::State::kListening) continue;
     listeners.add(Json::object().add("host", host_name(id.host)).add("port", id.source.port()));
+    if (id.listens_on_iwarp(fabric)) ++on_iwarp;
   }
   return Json::object(2)
       .add("ids", cm.ids().all().size())
       .add("held", held)
       .add("faults", faults)
-      .add("listeners", listeners);
+      .add("listeners", listeners)
+      .add("iwarp_listeners", on_iwarp);
 }
 
 }  // namespace
@@ -203,7 +206,7 @@ std::string status_json(const Fabric& fabric, const Hardware& hardware, const Le
              .add("hosts", describe_hosts(fabric, traffic))
              .add("totals", describe_totals(fabric, hardware, ledger, traffic, sa, cm.wire()))
              .add("sa", describe_sa(sa))
-             .add("cm", describe_cm(cm))
+             .add("cm", describe_cm(fabric, cm))
              .add("ibacm", Json::object().add("connections", ibacm.connections()))
              .add("limits", describe_limits(ledger.quotas()))
              .add("qps", qps)
