@@ -1,6 +1,7 @@
 // The libc calls that the simulator takes over: those on the rdma_cm device, and connect.
 
 #include <netinet/in.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 
 #include <cstdarg>
@@ -31,6 +32,22 @@ union IpAddress {
   sockaddr_in v4;
   sockaddr_in6 v6;
 };
+
+// Empty for an address that the kernel is going to refuse. rt_sigprocmask reads its eight bytes
+// before it rejects the unknown operation, and so tells whether they can be read.
+std::span<const std::byte> readable_address(const sockaddr* address, socklen_t size) {
+  constexpr size_t kProbeSize = 8;
+  if (address == nullptr || size < kProbeSize || size > sizeof(sockaddr_storage)) return {};
+  const std::span bytes(reinterpret_cast<const std::byte*>(address), size);
+  const auto faults = [](std::span<const std::byte> part) {
+    return libc::syscall(SYS_rt_sigprocmask, -1, part.data(), nullptr, kProbeSize) != 0 &&
+           errno == EFAULT;
+  };
+  const int saved_errno = errno;
+  const bool readable = !faults(bytes) && !faults(bytes.last(kProbeSize));
+  errno = saved_errno;
+  return readable ? bytes : std::span<const std::byte>();
+}
 
 bool is_tcp_socket(int fd) {
   int protocol = 0;
@@ -158,8 +175,7 @@ IBWSD_SIM_EXPORT ssize_t write(int fd, const void* data, size_t size) {
 }
 
 IBWSD_SIM_EXPORT int connect(int fd, const sockaddr* address, socklen_t size) {
-  const std::span destination(reinterpret_cast<const std::byte*>(address),
-                              address != nullptr ? size : 0);
+  const std::span destination = readable_address(address, size);
   if (is_ibacm_socket(destination) && !fabric_address().empty()) return connect_to_ibacm(fd);
   if (is_taken_by_iwarp(fd, destination)) return fail_with(ECONNREFUSED);
   if (current_host() == kHostB) {
