@@ -48,7 +48,8 @@ _ibwsd_sim() {
         *:run:--mtu-?) _ibwsd_offer -W "256 512 1024 2048 4096" ;;
         *:run:--part-id | *:run:--guids-? | *:run:--cm-timeout) ;;
         *:run:*) _ibwsd_offer -W "--profile --part-id --guids-a --guids-b --mtu-a --mtu-b
-                                  --cm-timeout --deny --ibacm --iwarp --opensm --help --" ;;
+                                  --cm-timeout --deny --ibacm --iwarp --no-copy-on-fork
+                                  --opensm --help --" ;;
         2:port:* | 2:loss:* | 2:device:* | 2:limit:*) _ibwsd_offer -W "a b" ;;
         3:port:* | 3:loss:* | 3:device:*) _ibwsd_offer -W "1 2" ;;
         4:port:*) _ibwsd_offer -W "up down" ;;

@@ -51,4 +51,8 @@ bool destroys_on_dead_devices() {
   return allowed;
 }
 
+bool asks_for_fork_safety() {
+  return std::getenv("RDMAV_FORK_SAFE") != nullptr || std::getenv("IBV_FORK_SAFE") != nullptr;
+}
+
 }  // namespace ibwsd::sim

@@ -16,5 +16,7 @@ std::string_view fabric_address();
 std::optional<uint8_t> current_host();
 // RDMAV_ALLOW_DISASSOC_DESTROY as it was at the first call, which is when devices are first listed.
 bool destroys_on_dead_devices();
+// Whether the environment makes libibverbs call ibv_fork_init by itself.
+bool asks_for_fork_safety();
 
 }  // namespace ibwsd::sim

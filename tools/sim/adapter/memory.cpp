@@ -41,6 +41,7 @@ MemoryRegion::~MemoryRegion() {
   // Writes that were acknowledged are in memory by the time the region is gone.
   process_.receive_all();
   process_.fabric().mrs[lkey].key = 0;
+  process_.fork_guard().unpin(pages_);
   const auto pinned = process_.pinned_bytes.find(charge_.device);
   if (pinned != process_.pinned_bytes.end()) pinned->second -= charge_.bytes;
 }
@@ -59,6 +60,8 @@ int MemoryRegion::open(std::span<std::byte> memory, uint64_t iova, unsigned acce
   charge_ = {.bytes = bytes, .device = Context::of(context).adapter().index};
   if (const int error = lease_.acquire(process_, Resource::kMr, charge_); error != 0) return error;
 
+  pages_ = {reinterpret_cast<std::byte*>(first_page), bytes};
+  process_.fork_guard().pin(pages_);
   process_.pinned_bytes[charge_.device] += bytes;
   addr = memory.data();
   length = memory.size();

@@ -45,6 +45,7 @@ class MemoryRegion : public ibv_mr {
   DomainUse domain_;
   Lease lease_;
   Charge charge_;
+  std::span<std::byte> pages_;
 };
 
 // Checks keys as the adapter would for the QPs of one PD, in this process or another.

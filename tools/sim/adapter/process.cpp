@@ -88,11 +88,17 @@ Process* Process::current() {
   }
   process->fabric_ = map_fabric(process->session_.fabric_file());
   if (!process->fabric_) return nullptr;
+  process->fork_guard_.emplace(process->fabric_->copies_on_fork);
+  if (asks_for_fork_safety()) process->fork_guard_->initialise();
   // No handler takes a lock before the fork: it could deadlock with those of a library above.
-  if (newest_process == nullptr) pthread_atfork(nullptr, nullptr, forget_after_fork);
+  if (newest_process == nullptr) pthread_atfork(nullptr, after_fork_in_parent, forget_after_fork);
   process->parent_ = newest_process;
   newest_process = process.release();
   return newest_process;
+}
+
+void Process::after_fork_in_parent() {
+  if (newest_process != nullptr) newest_process->fork_guard().after_fork_in_parent();
 }
 
 void Process::forget_after_fork() {

@@ -8,6 +8,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "tools/sim/adapter/fork_guard.hpp"
 #include "tools/sim/common/fabric.hpp"
 #include "tools/sim/common/session.hpp"
 
@@ -73,6 +74,7 @@ class Process {
   uint32_t handle() const { return session_.process(); }
   ProcessSlot& slot() { return fabric_->processes[handle()]; }
   std::mutex& mutex() { return mutex_; }
+  ForkGuard& fork_guard() { return *fork_guard_; }
 
   // The rest needs the lock.
 
@@ -106,6 +108,7 @@ class Process {
     unsigned holders = 0;
   };
 
+  static void after_fork_in_parent();
   static void forget_after_fork();
   void raise_completion_event(uint32_t cq, int channel_fd);
   [[noreturn]] void run_adapter_thread();
@@ -114,6 +117,7 @@ class Process {
 
   bool inherited_ = false;
   FabricMapping fabric_;
+  std::optional<ForkGuard> fork_guard_;
   std::mutex mutex_;
   Session session_;
   std::atomic<bool> adapter_thread_started_ = false;

@@ -46,6 +46,8 @@ class QueuePair : public ibv_qp, public EventSource {
   // From RTR on.
   Peer& peer() { return *peer_; }
 
+  // The adapter no longer sees what the program posts.
+  bool is_broken_by_fork() const { return process_.fork_guard().has_broken(pinned_at_); }
   bool signals(const ibv_send_wr& request) const {
     return signals_all_ || (request.send_flags & IBV_SEND_SIGNALED) != 0;
   }
@@ -63,6 +65,7 @@ class QueuePair : public ibv_qp, public EventSource {
   void reset();
 
   Process& process_;
+  uint32_t pinned_at_ = process_.fork_guard().pin_queue();
   DomainUse domain_;
   Lease lease_;
   QpSlot* slot_ = nullptr;

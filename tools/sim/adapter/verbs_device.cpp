@@ -228,13 +228,14 @@ IBWSD_SIM_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
   return destroy(*static_cast<MemoryRegion*>(mr));
 }
 
-// Nothing is really pinned, so fork needs no preparation, as on Linux 5.12 and later.
 IBWSD_SIM_EXPORT int ibv_fork_init() {
-  return 0;
+  Process* process = current_process();
+  return process != nullptr ? process->fork_guard().initialise() : 0;
 }
 
 IBWSD_SIM_EXPORT ibv_fork_status ibv_is_fork_initialized() {
-  return IBV_FORK_UNNEEDED;
+  Process* process = current_process();
+  return process != nullptr ? process->fork_guard().status() : IBV_FORK_UNNEEDED;
 }
 
 }  // namespace ibwsd::sim

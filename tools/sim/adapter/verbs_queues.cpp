@@ -21,8 +21,9 @@ int post_each(Process& process, WorkRequest* request, WorkRequest** refused, Pos
 
 int post_send(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** refused) {
   QueuePair& pair = QueuePair::of(qp);
-  return post_each(pair.process(), first, refused,
-                   [&](const ibv_send_wr& request) { return pair.requester().post(request); });
+  return post_each(pair.process(), first, refused, [&](const ibv_send_wr& request) {
+    return pair.is_broken_by_fork() ? 0 : pair.requester().post(request);
+  });
 }
 
 int post_recv(ibv_qp* qp, ibv_recv_wr* first, ibv_recv_wr** refused) {

@@ -29,6 +29,7 @@ cxxopts::Options describe_options() {
   add("deny", "refuse to open a device file: uverbs or rdma_cm", text(), "FILE");
   add("ibacm", "offer librdmacm an ibacm that never answers");
   add("iwarp", "add an iWARP device, whose listeners take TCP ports away");
+  add("no-copy-on-fork", "as before Linux 5.12: fork breaks queues without ibv_fork_init");
   add("opensm", "put path queries to the OpenSM of tests/rigs/sa-fabric");
   add("h,help", "print this");
   return options;
@@ -123,6 +124,7 @@ Problem read_settings(const cxxopts::ParseResult& given, FabricSettings& setting
   }
   settings.ibacm = given["ibacm"].as<bool>();
   settings.iwarp = given["iwarp"].as<bool>();
+  settings.copy_on_fork = !given["no-copy-on-fork"].as<bool>();
   if (given["opensm"].as<bool>()) {
     if (settings.profile != Profile::kDualPort) return "--opensm needs the dual-port profile";
     settings.opensm_helper = library_directory() / "ibwsd-sim-opensm";

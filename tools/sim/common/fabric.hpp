@@ -236,6 +236,7 @@ struct Fabric {
   uint32_t vendor_part_id;
   DeviceFile denied;
   bool has_iwarp;
+  bool copies_on_fork;
   std::array<Port, kPorts> ports;
   // Changes whenever an answer of carries() may have, since senders cache those.
   std::atomic<uint64_t> epoch;

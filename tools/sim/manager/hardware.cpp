@@ -10,6 +10,7 @@ Hardware::Hardware(Fabric& fabric, const FabricSettings& settings, Ledger& ledge
   fabric_.vendor_part_id = settings.vendor_part_id;
   fabric_.denied = settings.denied;
   fabric_.has_iwarp = settings.iwarp;
+  fabric_.copies_on_fork = settings.copy_on_fork;
   plugged_.fill(true);
   for (PortId port = 0; port < kPorts; ++port) {
     fabric_.ports[port].guid = settings.port_guids[port];
