@@ -1,6 +1,6 @@
 add_executable(sim-tests
   harness.cpp connection_test.cpp data_path_test.cpp device_test.cpp failover_test.cpp
-  fork_test.cpp iwarp_test.cpp mtu_test.cpp rules_test.cpp scale_test.cpp)
+  fork_test.cpp iwarp_test.cpp mtu_test.cpp rules_test.cpp scale_test.cpp thread_test.cpp)
 target_include_directories(sim-tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(sim-tests PRIVATE GTest::gtest_main PkgConfig::rdmacm PkgConfig::verbs)
 target_compile_definitions(sim-tests PRIVATE IBWSD_SIM_PROGRAM="$<TARGET_FILE:ibwsd-sim>")
@@ -30,6 +30,7 @@ add_fabric_test(clean-up UndeadObjects.*:OwnDescriptors.*)
 add_fabric_test(scale ManyQps.*:ManyIds.* UNDER env RDMAV_ALLOW_DISASSOC_DESTROY=1)
 add_fabric_test(iwarp Iwarp.* OPTIONS --iwarp)
 add_fabric_test(old-kernel OldKernel.* OPTIONS --no-copy-on-fork)
+add_fabric_test(thread AdapterThread.*)
 add_fabric_test(migration Migration.*)
 add_fabric_test(resends Resends.* OPTIONS --cm-timeout 200)
 add_fabric_test(path-queries PathQueries.*:NativeRequests.*)

@@ -8,9 +8,9 @@ target_link_libraries(ibwsd-sim-common PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # or opens it later. Its file name keeps it from being found by accident.
 add_library(ibwsd-sim-adapter MODULE
   adapter/cm_file.cpp adapter/completion_queue.cpp adapter/context.cpp adapter/device.cpp
-  adapter/environment.cpp adapter/fork_guard.cpp adapter/hooks.cpp adapter/hooks_closing.cpp
-  adapter/inbox.cpp
-  adapter/memory.cpp adapter/migration.cpp adapter/peer.cpp adapter/process.cpp adapter/qp_rules.cpp
+  adapter/environment.cpp adapter/fork_guard.cpp adapter/hidden_thread.cpp adapter/hooks.cpp
+  adapter/hooks_closing.cpp adapter/hooks_process.cpp adapter/inbox.cpp adapter/memory.cpp
+  adapter/migration.cpp adapter/peer.cpp adapter/process.cpp adapter/qp_rules.cpp
   adapter/queue_pair.cpp adapter/receive_queue.cpp adapter/requester.cpp adapter/responder.cpp
   adapter/verbs_device.cpp adapter/verbs_queues.cpp adapter/verbs_support.cpp)
 ibwsd_compile_apart(ibwsd-sim-adapter)

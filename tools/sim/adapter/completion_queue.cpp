@@ -111,6 +111,10 @@ bool CompletionQueue::has_arrivals() const {
 }
 
 int CompletionQueue::poll(std::span<ibv_wc> completions) {
+  if (process_.lacks_thread()) [[unlikely]] {
+    const std::lock_guard lock(process_.mutex());
+    process_.do_adapter_work();
+  }
   // In this order: whoever takes the arrivals sets the flag first.
   if (!has_arrivals() && !needs_lock_.load(std::memory_order_acquire)) return 0;
   if (process_.inherited()) return -EACCES;

@@ -1,4 +1,4 @@
-// The libc calls that the simulator takes over: those on the rdma_cm device, and connect.
+// The libc calls that the simulator takes over: those on the rdma_cm device, connect and syscall.
 
 #include <netinet/in.h>
 #include <sys/syscall.h>
@@ -10,6 +10,7 @@
 #include "tools/sim/adapter/cm_file.hpp"
 #include "tools/sim/adapter/entry.hpp"
 #include "tools/sim/adapter/environment.hpp"
+#include "tools/sim/adapter/hooks.hpp"
 #include "tools/sim/common/topology.hpp"
 
 namespace ibwsd::sim {
@@ -184,6 +185,22 @@ IBWSD_SIM_EXPORT int connect(int fd, const sockaddr* address, socklen_t size) {
     errno = saved_errno;
   }
   return libc::connect(fd, address, size);
+}
+
+long pass_syscall(long number, const SyscallWords& words) {
+  return libc::syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+}
+
+// Reads six words however many were passed, as libc's own does.
+IBWSD_SIM_EXPORT __attribute__((no_sanitize_address)) long syscall(long number, ...) noexcept {
+  va_list rest;
+  va_start(rest, number);
+  SyscallWords words{};
+  for (long& word : words) word = va_arg(rest, long);
+  va_end(rest);
+  if (const auto result = closing_syscall(number, words)) return *result;
+  if (const auto result = process_syscall(number, words)) return *result;
+  return pass_syscall(number, words);
 }
 
 }  // namespace ibwsd::sim

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <climits>
-#include <cstdarg>
 
 #include "tools/sim/adapter/entry.hpp"
+#include "tools/sim/adapter/hooks.hpp"
 
 namespace ibwsd::sim {
 namespace {
@@ -61,13 +61,7 @@ IBWSD_SIM_EXPORT int dup3(int fd, int target, int flags) noexcept {
   return KeptDescriptor::is_kept(target) ? fail_with(EBUSY) : libc::dup3(fd, target, flags);
 }
 
-// Reads six words however many were passed, as libc's own does.
-IBWSD_SIM_EXPORT __attribute__((no_sanitize_address)) long syscall(long number, ...) noexcept {
-  va_list rest;
-  va_start(rest, number);
-  std::array<long, 6> words{};
-  for (long& word : words) word = va_arg(rest, long);
-  va_end(rest);
+std::optional<long> closing_syscall(long number, const SyscallWords& words) {
   if (number == SYS_close && KeptDescriptor::is_kept(static_cast<int>(words[0]))) {
     return fail_with(EBADF);
   }
@@ -75,7 +69,7 @@ IBWSD_SIM_EXPORT __attribute__((no_sanitize_address)) long syscall(long number, 
     return close_range_but_kept(static_cast<unsigned>(words[0]), static_cast<unsigned>(words[1]),
                                 static_cast<int>(words[2]));
   }
-  return libc::syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+  return std::nullopt;
 }
 
 }  // namespace ibwsd::sim

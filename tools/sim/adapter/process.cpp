@@ -4,8 +4,6 @@
 #include <pthread.h>
 #include <sys/syscall.h>
 
-#include <csignal>
-
 #include "tools/sim/adapter/completion_queue.hpp"
 #include "tools/sim/adapter/context.hpp"
 #include "tools/sim/adapter/environment.hpp"
@@ -34,7 +32,7 @@ void sleep_on(std::atomic<uint32_t>& word, uint32_t expected, Clock::time_point 
   static constinit thread_local Process* held = nullptr;
   pthread_atfork(
       [] {
-        held = newest_process != nullptr && !newest_process->inherited() ? newest_process : nullptr;
+        held = Process::existing();
         if (held != nullptr) held->mutex().lock();
       },
       [] {
@@ -91,60 +89,60 @@ Process* Process::current() {
   process->fork_guard_.emplace(process->fabric_->copies_on_fork);
   if (asks_for_fork_safety()) process->fork_guard_->initialise();
   // No handler takes a lock before the fork: it could deadlock with those of a library above.
-  if (newest_process == nullptr) pthread_atfork(nullptr, after_fork_in_parent, forget_after_fork);
+  if (newest_process == nullptr) {
+    pthread_atfork(nullptr, after_fork_in_parent, [] { after_fork_in_child(true); });
+  }
   process->parent_ = newest_process;
   newest_process = process.release();
   return newest_process;
 }
 
-void Process::after_fork_in_parent() {
-  if (newest_process != nullptr) newest_process->fork_guard().after_fork_in_parent();
+Process* Process::existing() {
+  Process* process = newest_process;
+  return process != nullptr && !process->inherited_ ? process : nullptr;
 }
 
-void Process::forget_after_fork() {
+void Process::after_fork_in_parent() {
+  if (Process* process = existing()) process->fork_guard().after_fork_in_parent();
+}
+
+void Process::after_fork_in_child(bool has_own_descriptors) {
   new (&creation_mutex) std::mutex;
   if (newest_process == nullptr) return;
   newest_process->inherited_ = true;
   // The child's copy of the socket would hide its parent's death.
-  KeptDescriptor::close_all();
+  if (has_own_descriptors) KeptDescriptor::close_all();
 }
 
 int Process::start_adapter_thread() {
-  if (adapter_thread_started_) return 0;
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_t thread{};
-  const int error = pthread_create(
-      &thread, nullptr,
-      [](void* process) -> void* { static_cast<Process*>(process)->run_adapter_thread(); }, this);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (error != 0) return error;
-  pthread_setname_np(thread, "sim-adapter");
-  pthread_detach(thread);
-  // A thread allocates as it starts, and must not be at that when the caller forks.
-  adapter_thread_started_.wait(false);
+  if (wants_thread_) return 0;
+  // EINVAL comes where the children go to another PID namespace, and a real adapter works there.
+  if (const int error = thread_.start(); error != 0 && error != EINVAL) return error;
+  wants_thread_ = true;
   return 0;
 }
 
+bool Process::do_adapter_work() {
+  bool placed = false;
+  try {
+    for (Context* context : contexts) context->collect_port_events();
+    bury_lost_devices();
+    placed = receive_all();
+    run_due_timers();
+  } catch (const std::bad_alloc&) {
+    // An event is lost, which is better than ending the program.
+  }
+  return placed;
+}
+
 void Process::run_adapter_thread() {
-  adapter_thread_started_ = true;
-  adapter_thread_started_.notify_one();
   std::atomic<uint32_t>& wake_reasons = slot().wake_reasons;
   for (;;) {
     std::unique_lock lock(mutex_);
     sleeps_until_ = Clock::time_point::min();
     const uint32_t reasons = wake_reasons.exchange(0);
-    bool placed = false;
-    try {
-      for (Context* context : contexts) context->collect_port_events();
-      bury_lost_devices();
-      placed = receive_all();
-      run_due_timers();
-    } catch (const std::bad_alloc&) {
-      // An event is lost, which is better than ending the program.
-    }
+    if (thread_.is_stopping()) return;
+    const bool placed = do_adapter_work();
     sleeps_until_ = timers_.empty() ? Clock::time_point::max() : timers_.begin()->first;
 
     // A program that polls has placed the writes itself, and is likely to place the next ones.

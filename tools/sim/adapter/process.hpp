@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tools/sim/adapter/fork_guard.hpp"
+#include "tools/sim/adapter/hidden_thread.hpp"
 #include "tools/sim/common/fabric.hpp"
 #include "tools/sim/common/session.hpp"
 
@@ -65,6 +66,11 @@ class Process {
  public:
   // Null, with errno set, outside a fabric.
   static Process* current();
+  // Null unless this process has used the fabric.
+  static Process* existing();
+  // The fork handlers, for the calls that copy a process without running those.
+  static void after_fork_in_parent();
+  static void after_fork_in_child(bool has_own_descriptors);
 
   // True in a forked child for its parent's Process, whose objects it must leave alone.
   bool inherited() const { return inherited_; }
@@ -75,11 +81,16 @@ class Process {
   ProcessSlot& slot() { return fabric_->processes[handle()]; }
   std::mutex& mutex() { return mutex_; }
   ForkGuard& fork_guard() { return *fork_guard_; }
+  HiddenThread& thread() { return thread_; }
+  // The kernel allows it no adapter thread, so its polls have to do that thread's work.
+  bool lacks_thread() const { return !thread_.is_running() && !inherited_; }
 
   // The rest needs the lock.
 
   // Starts the thread that does what an adapter does behind the program's back.
   int start_adapter_thread();
+  // Reports events, places packets and runs timers. True if there were packets.
+  bool do_adapter_work();
   // Places all that peers have sent so far. True if there was anything.
   bool receive_all();
 
@@ -108,10 +119,8 @@ class Process {
     unsigned holders = 0;
   };
 
-  static void after_fork_in_parent();
-  static void forget_after_fork();
   void raise_completion_event(uint32_t cq, int channel_fd);
-  [[noreturn]] void run_adapter_thread();
+  void run_adapter_thread();
   void run_due_timers();
   void bury_lost_devices();
 
@@ -120,7 +129,8 @@ class Process {
   std::optional<ForkGuard> fork_guard_;
   std::mutex mutex_;
   Session session_;
-  std::atomic<bool> adapter_thread_started_ = false;
+  HiddenThread thread_{[this] { run_adapter_thread(); }, [this] { slot().wake(); }};
+  bool wants_thread_ = false;
   uint64_t device_removals_seen_ = 0;
   TimerQueue timers_;
   Clock::time_point sleeps_until_ = Clock::time_point::max();
