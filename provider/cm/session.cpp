@@ -1,5 +1,6 @@
 #include "provider/cm/session.hpp"
 
+#include "provider/fabric/mtu.hpp"
 #include "provider/support/log.hpp"
 
 namespace ibwsd {
@@ -15,7 +16,7 @@ void describe_route(ibwsd_path& out, const Device& device, const Route& route, u
   route.path.remote.to_bytes(out.remote_gid);
   out.local_lid = route.path.local_lid;
   out.remote_lid = route.path.remote_lid;
-  out.mtu = static_cast<uint16_t>(128 << route.path.mtu);
+  out.mtu = static_cast<uint16_t>(mtu_bytes(route.path.mtu));
   out.port = route.port;
   out.ack_timeout = timeout;
 }
@@ -28,9 +29,10 @@ Session::~Session() {
 
 void Session::take_route() {
   route_ = {id_->get()->port_num, id_->path()};
-  route_.path.mtu = std::min(route_.path.mtu, device().best_mtu());
+  const Port port = device().port(route_.port);
+  route_.path.mtu = local_mtu(*id_, device(), port);
   // On RoCE, Linux leaves a part of the peer's MAC address in their place.
-  if (!device().port(route_.port).infiniband) {
+  if (!port.infiniband) {
     route_.path.local_lid = route_.path.remote_lid = 0;
   }
 }

@@ -90,6 +90,7 @@ Port Device::port(uint8_t number) const {
           .infiniband = attributes.link_layer != IBV_LINK_LAYER_ETHERNET,
           .lid = attributes.lid,
           .lid_mask_bits = attributes.lmc,
+          .mtu = static_cast<uint8_t>(attributes.active_mtu),
           .gid = Gid::from_bytes(gid.raw),
           .gid_count = attributes.gid_tbl_len};
 }

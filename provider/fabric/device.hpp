@@ -16,6 +16,7 @@ struct Port {
   bool infiniband = false;
   uint16_t lid = 0;
   uint8_t lid_mask_bits = 0;
+  uint8_t mtu = 0;  // The active one, as InfiniBand's code.
   Gid gid;
   int gid_count = 0;
 

@@ -1,4 +1,5 @@
 #include "provider/fabric/apm.hpp"
+#include "provider/fabric/mtu.hpp"
 #include "provider/support/log.hpp"
 #include "tools/ibwsd/doctor/checks.hpp"
 #include "tools/ibwsd/doctor/probe.hpp"
@@ -14,7 +15,7 @@ std::string host_of(const Endpoint& address) {
 std::string record_of(const PortPath& found) {
   const Path& path = found.path;
   const std::string gids = concat("GID ", path.local.text(), " -> ", path.remote.text());
-  const std::string mtu = concat("MTU ", 128 << path.mtu);
+  const std::string mtu = concat("MTU ", mtu_bytes(path.mtu));
   if (!found.port.state().infiniband) {
     return concat(found.port.name(), ", ", gids, ", ", mtu);
   }

@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "provider/fabric/mtu.hpp"
 #include "provider/support/log.hpp"
 
 namespace ibwsd::doctor {
@@ -105,8 +106,13 @@ std::optional<Result<PortPath>> Probe::on_route_event(const CmEvent& event) {
   if (!port->usable()) {
     return Error{ENETDOWN, concat("its route leaves by ", port->name(), ", which is down")};
   }
-  if (port->state().infiniband || event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
-    return PortPath{*port, served_->id->path()};
+  Path path = served_->id->path();
+  if (port->state().infiniband) {
+    return PortPath{*port, path};
+  }
+  if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
+    path.mtu = local_mtu(*served_->id, *port->device, port->state());
+    return PortPath{*port, path};
   }
   if (rdma.rdma_resolve_route(id, kRouteTimeoutMs) != 0) {
     return system_error("rdma_resolve_route", errno);
