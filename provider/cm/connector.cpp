@@ -105,8 +105,8 @@ void Connector::on_address_resolved() {
   route_.port = id_->get()->port_num;
   if (!adapter_->device->port(route_.port).infiniband) {
     // RoCE has no subnet administrator: the kernel makes the path up from the IP route.
-    if (rdma.rdma_resolve_route(id_->get(), kResolveTimeoutMs) != 0) {
-      fail(IBWSD_REASON_NO_ROUTE, system_error("rdma_resolve_route", errno).message);
+    if (const Status started = id_->resolve_route(kResolveTimeoutMs); !started) {
+      fail(IBWSD_REASON_NO_ROUTE, started.error().message);
     }
     return;
   }

@@ -26,6 +26,20 @@ Path CmId::path() const {
   return path;
 }
 
+// For an InfiniBand or RoCE device, librdmacm would ask ibacm first. It does so on one static
+// socket, which has no time-out, is shared with children and may have been closed by the program.
+// It has no switch for that, so for this call the identifier shows a device of no known kind.
+Status CmId::resolve_route(int timeout_ms) {
+  ibv_device device{};
+  device.transport_type = IBV_TRANSPORT_UNKNOWN;
+  ibv_context context{};
+  context.device = &device;
+  ibv_context* const real = std::exchange(id_->verbs, &context);
+  const int result = rdma.rdma_resolve_route(get(), timeout_ms);
+  id_->verbs = real;
+  return result == 0 ? Status(kOk) : system_error("rdma_resolve_route", errno);
+}
+
 Status CmId::set_path(const Path& path) {
   constexpr uint8_t kExactly = 0x80;
   ibv_path_data data{.flags =

@@ -36,6 +36,8 @@ class CmId {
   void set_handler(Handler handler) { handler_ = std::move(handler); }
   // Once the address is resolved: the GIDs and the partition. Once the route is: all of it.
   Path path() const;
+  // Has the kernel find the path, and never asks ibacm. An event follows unless this fails.
+  Status resolve_route(int timeout_ms);
   // Gives the identifier a path in place of a query. RDMA_CM_EVENT_ROUTE_RESOLVED follows.
   Status set_path(const Path& path);
   Status set_option(int name, int value);

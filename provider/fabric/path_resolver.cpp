@@ -56,8 +56,8 @@ void PathResolver::ask(const Key& key) {
 void PathResolver::on_event(const Key& key, const CmEvent& event) {
   Query& query = queries_.at(key);
   if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED) {
-    if (rdma.rdma_resolve_route(query.id->get(), timeout_ms()) != 0) {
-      on_query_refused(key, errno);
+    if (const Status sent = query.id->resolve_route(timeout_ms()); !sent) {
+      on_query_refused(key, sent.error().code);
     }
   } else if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
     finish(key, known_[key] = query.id->path());

@@ -114,8 +114,8 @@ std::optional<Result<PortPath>> Probe::on_route_event(const CmEvent& event) {
     path.mtu = local_mtu(*served_->id, *port->device, port->state());
     return PortPath{*port, path};
   }
-  if (rdma.rdma_resolve_route(id, kRouteTimeoutMs) != 0) {
-    return system_error("rdma_resolve_route", errno);
+  if (const Status started = served_->id->resolve_route(kRouteTimeoutMs); !started) {
+    return started.error();
   }
   return std::nullopt;
 }
