@@ -14,11 +14,12 @@ target_link_libraries(ibwsd-support PUBLIC Threads::Threads)
 # rdma-core's headers only: its libraries are loaded on first need.
 add_library(ibwsd-provider STATIC
   cm/acceptor.cpp cm/connector.cpp cm/desk.cpp cm/door.cpp cm/engine.cpp cm/gate.cpp
-  cm/listener.cpp cm/lobby.cpp
+  cm/listener.cpp cm/listening_id.cpp cm/lobby.cpp
   cm/navigator.cpp cm/navigator_failover.cpp cm/rail_book.cpp cm/request_listener.cpp
   cm/session.cpp cm/shared_key.cpp cm/switchboard.cpp cm/wire.cpp
   cm/neighbour.cpp cm/neighbourhood.cpp cm/noticeboard.cpp cm/reception.cpp
   fabric/apm.cpp fabric/cm_channel.cpp fabric/device.cpp fabric/path.cpp fabric/path_resolver.cpp
+  fabric/host_monitor.cpp fabric/iwarp.cpp
   fabric/mtu.cpp fabric/quarantine.cpp fabric/rail.cpp fabric/rdma_api.cpp
   link/adapters.cpp link/anchor_options.cpp
   link/completion_queue.cpp link/kernel_anchor.cpp link/memory_pool.cpp

@@ -16,7 +16,7 @@ uint16_t Desk::port(bool infiniband) {
       break;
     }
     auto opened = RequestListener::open(
-        channel_, anywhere, false,
+        channel_, host_, anywhere, false,
         [this, infiniband](CmEvent& event) { on_request(event, infiniband); });
     if (opened) {
       listener = std::move(*opened);

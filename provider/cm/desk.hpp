@@ -14,7 +14,7 @@ class Navigator;
 // Service thread only.
 class Desk {
  public:
-  explicit Desk(CmChannel& channel) : channel_(channel) {}
+  Desk(CmChannel& channel, HostMonitor& host) : channel_(channel), host_(host) {}
 
   // Starts to listen if need be. 0 if it cannot.
   uint16_t port(bool infiniband);
@@ -26,6 +26,7 @@ class Desk {
   void answer(CmEvent& event, bool infiniband);
 
   CmChannel& channel_;
+  HostMonitor& host_;
   std::map<bool, std::unique_ptr<RequestListener>> listeners_;
   std::map<Token, Navigator*> navigators_;
 };

@@ -66,7 +66,7 @@ Status Door::hold_or_follow() {
 }
 
 Status Door::hold(PrivateFd mailbox) {
-  auto listener = RequestListener::open(channel_, address_.endpoint.to_sockaddr(),
+  auto listener = RequestListener::open(channel_, host_, address_.endpoint.to_sockaddr(),
                                         address_.ipv6_only, handlers_.on_request);
   if (!listener) {
     return listener.error();

@@ -33,8 +33,12 @@ class Door {
     std::function<void()> on_stepping_down;
   };
 
-  Door(EventLoop& loop, CmChannel& channel, const DoorAddress& address, Handlers handlers)
-      : loop_(loop), channel_(channel), address_(address), handlers_(std::move(handlers)) {}
+  Door(CmChannel& channel, HostMonitor& host, const DoorAddress& address, Handlers handlers)
+      : loop_(channel.loop()),
+        channel_(channel),
+        host_(host),
+        address_(address),
+        handlers_(std::move(handlers)) {}
 
   // For any thread. The rest is for the service thread.
   State state() const { return state_; }
@@ -61,6 +65,7 @@ class Door {
 
   EventLoop& loop_;
   CmChannel& channel_;
+  HostMonitor& host_;
   DoorAddress address_;
   Handlers handlers_;
   std::atomic<State> state_ = State::kVacant;

@@ -24,7 +24,7 @@ Door& Lobby::open_door(const DoorAddress& address, int backlog) {
   UsedDoor& used = doors_[at];
   if (!used.door) {
     used.door =
-        std::make_unique<Door>(board_.loop(), board_.channel(), address,
+        std::make_unique<Door>(board_.channel(), board_.host(), address,
                                Door::Handlers{[this, at](CmEvent& event) { on_request(at, event); },
                                               [this](const Claim& claim) { on_claim(claim); },
                                               [this, at] { turn_away(at); }});
@@ -82,7 +82,7 @@ void Lobby::claim(const DoorAddress& address, const Ends& ends) {
   const Endpoint local = ends.local.with_port(0);
   auto side_door = side_doors_.find(local);
   if (side_door == side_doors_.end()) {
-    auto id = RequestListener::open(board_.channel(), local.to_sockaddr(), false,
+    auto id = RequestListener::open(board_.channel(), board_.host(), local.to_sockaddr(), false,
                                     [this, local](CmEvent& event) { on_request(local, event); });
     if (!id) {
       log(Level::kWarning, Part::kSetup, id.error().message);

@@ -10,7 +10,7 @@ Switchboard::Switchboard(EventLoop& loop, CmChannel& channel)
       resolver_(loop, channel),
       adapters_(loop, std::bind_front(&Switchboard::on_device_event, this)),
       quarantine_(loop, settings().hold_down),
-      desk_(channel) {}
+      desk_(channel, host_) {}
 
 Navigator* Switchboard::navigator_of(const Connection& connection) const {
   const auto found = navigators_.find(&connection);

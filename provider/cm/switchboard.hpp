@@ -22,6 +22,7 @@ class Switchboard {
 
   EventLoop& loop() { return loop_; }
   CmChannel& channel() { return channel_; }
+  HostMonitor& host() { return host_; }
   PathResolver& resolver() { return resolver_; }
   Adapters& adapters() { return adapters_; }
   Quarantine& quarantine() { return quarantine_; }
@@ -48,6 +49,7 @@ class Switchboard {
 
   EventLoop& loop_;
   CmChannel& channel_;
+  HostMonitor host_{loop_};
   PathResolver resolver_;
   Adapters adapters_;
   Quarantine quarantine_;

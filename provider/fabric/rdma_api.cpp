@@ -41,6 +41,7 @@ Status load_functions() {
 #undef IBWSD_IN_CM
   if (loaded) {
     find(verbs, "ibv_is_fork_initialized", rdma.ibv_is_fork_initialized);
+    find(verbs, "ibv_get_sysfs_path", rdma.ibv_get_sysfs_path);
   }
   return loaded ? Status(kOk) : load_error();
 }

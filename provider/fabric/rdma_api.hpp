@@ -73,6 +73,7 @@ struct RdmaApi {
   IBWSD_RDMACM_FUNCTIONS(IBWSD_DECLARE)
   IBWSD_DECLARE(ibv_is_fork_initialized)  // Null in an older rdma-core.
 #undef IBWSD_DECLARE
+  const char* (*ibv_get_sysfs_path)();  // Exported, but in no public header, so it may be null.
 };
 
 inline constinit RdmaApi rdma{};
