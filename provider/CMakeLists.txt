@@ -19,7 +19,7 @@ add_library(ibwsd-provider STATIC
   cm/session.cpp cm/shared_key.cpp cm/switchboard.cpp cm/wire.cpp
   cm/neighbour.cpp cm/neighbourhood.cpp cm/noticeboard.cpp cm/reception.cpp
   fabric/apm.cpp fabric/cm_channel.cpp fabric/device.cpp fabric/path.cpp fabric/path_resolver.cpp
-  fabric/host_monitor.cpp fabric/iwarp.cpp
+  fabric/fork_safety.cpp fabric/host_monitor.cpp fabric/iwarp.cpp
   fabric/mtu.cpp fabric/quarantine.cpp fabric/rail.cpp fabric/rdma_api.cpp
   link/adapters.cpp link/anchor_options.cpp
   link/completion_queue.cpp link/kernel_anchor.cpp link/memory_pool.cpp

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "provider/fabric/fork_safety.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/private_fd.hpp"
 
@@ -60,7 +61,7 @@ Status load_rdma() {
     return loaded;
   }
   count_devices();
-  return most_devices > 0 ? Status(kOk) : Error{ENODEV, "libibverbs lists none"};
+  return most_devices > 0 ? protect_queues_from_fork() : Error{ENODEV, "libibverbs lists none"};
 }
 
 bool a_device_is_missing() {

@@ -26,6 +26,7 @@
   X(ibv_destroy_cq)              \
   X(ibv_destroy_qp)              \
   X(ibv_destroy_srq)             \
+  X(ibv_fork_init)               \
   X(ibv_free_device_list)        \
   X(ibv_get_async_event)         \
   X(ibv_get_cq_event)            \
@@ -78,7 +79,8 @@ struct RdmaApi {
 
 inline constinit RdmaApi rdma{};
 
-// Fills `rdma`. Fails unless the host has, or had, a device. Not for two threads at once.
+// Fills `rdma`. Fails unless the host has, or had, a device, and fork is safe for its queues. Not
+// for two threads at once.
 Status load_rdma();
 // The host has fewer devices than this process, or one that it was forked from, has seen.
 bool a_device_is_missing();

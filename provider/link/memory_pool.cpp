@@ -6,6 +6,7 @@
 
 #include <bit>
 
+#include "provider/fabric/fork_safety.hpp"
 #include "provider/support/log.hpp"
 
 namespace ibwsd {
@@ -92,10 +93,9 @@ Result<std::unique_ptr<Block>> MemoryPool::allocate_for_peer(size_t size) {
 std::unique_ptr<Block> MemoryPool::pin_for_call(std::span<std::byte> bytes, bool for_peer) {
   rlimit limit{};
   getrlimit(RLIMIT_MEMLOCK, &limit);
-  // Before Linux 5.12, another thread's fork could leave the pinned pages to the child.
-  const bool survives_fork = rdma.ibv_is_fork_initialized != nullptr &&
-                             rdma.ibv_is_fork_initialized() == IBV_FORK_UNNEEDED;
-  if (!survives_fork || (pinned() + bytes.size() > limit.rlim_cur / 8 * 7 && geteuid() != 0)) {
+  // Without copy-on-fork, the child of another thread's fork would lack the registered pages.
+  if (!kernel_copies_on_fork() ||
+      (pinned() + bytes.size() > limit.rlim_cur / 8 * 7 && geteuid() != 0)) {
     return nullptr;
   }
   auto block = std::make_unique<Registration>(*this, bytes);

@@ -54,6 +54,11 @@ class Program(Process):
         self.order(None, "socket", socket.AF_INET6 if ":" in address else socket.AF_INET)
         return Socket(self, self.answer())
 
+    def make_completion_queue(self) -> None:
+        """The program uses verbs itself."""
+        self.order(None, "make_completion_queue")
+        self.answer()
+
     def listen(self, address: str = ADDRESSES["b"], port: int = PORT, backlog: int = 16,
                ipv6_only: bool | None = None) -> "Socket":
         listener = self.socket(address)

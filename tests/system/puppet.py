@@ -2,6 +2,7 @@
 
 usage: puppet.py ORDERS_FD ANSWERS_FD
 """
+import ctypes
 import mmap
 import os
 import pickle
@@ -224,7 +225,18 @@ def adopt(own: socket.socket) -> int:
     return len(sockets) - 1
 
 
+def make_completion_queue() -> None:
+    verbs = ctypes.CDLL("libibverbs.so.1")
+    verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p)
+    verbs.ibv_open_device.restype = verbs.ibv_create_cq.restype = ctypes.c_void_p
+    context = verbs.ibv_open_device(ctypes.c_void_p(verbs.ibv_get_device_list(None)[0]))
+    if not verbs.ibv_create_cq(ctypes.c_void_p(context), 1, None, None, 0):
+        raise OSError("ibv_create_cq failed")
+
+
 def obey(number: int | None, name: str, arguments: tuple[Any, ...]) -> Any:
+    if name == "make_completion_queue":
+        return make_completion_queue()
     if number is None:
         return adopt(socket.socket(*arguments))
     return getattr(sockets[number], name)(*arguments)
