@@ -118,7 +118,7 @@ int CompletionQueue::poll(std::span<ibv_wc> completions) {
   // In this order: whoever takes the arrivals sets the flag first.
   if (!has_arrivals() && !needs_lock_.load(std::memory_order_acquire)) return 0;
   if (process_.inherited()) return -EACCES;
-  if (process_.fork_guard().has_broken(pinned_at_)) return 0;
+  if (driver_memory_.is_broken()) return 0;
 
   const std::lock_guard lock(process_.mutex());
   receive();

@@ -104,7 +104,7 @@ class CompletionQueue : public ibv_cq, public EventSource {
   bool grow();
 
   Process& process_;
-  uint32_t pinned_at_ = process_.fork_guard().pin_queue();
+  ForkGuard::Queue driver_memory_{process_.fork_guard()};
   Lease lease_;
   CqSlot* slot_ = nullptr;
   std::array<Watch, 4> watches_;

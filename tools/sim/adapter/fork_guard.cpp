@@ -1,6 +1,7 @@
 #include "tools/sim/adapter/fork_guard.hpp"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -19,7 +20,31 @@ bool decide(Protection wanted) {
   return protection == Protection::kOn;
 }
 
+bool overlap(std::span<std::byte> one, std::span<std::byte> other) {
+  return one.data() < other.data() + other.size() && other.data() < one.data() + one.size();
+}
+
 }  // namespace
+
+ForkGuard::Queue::Queue(ForkGuard& guard) : guard_(guard), forks_before_(guard.forks_) {
+  const bool protection_is_on = decide(Protection::kTooLate);
+  if (guard.kernel_copies_) return;
+  const auto size = static_cast<size_t>(getpagesize());
+  void* page = protection_is_on
+                   ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                   : MAP_FAILED;
+  if (page != MAP_FAILED) {
+    page_ = {static_cast<std::byte*>(page), size};
+    guard.pin(page_);
+  }
+  exposed_ = page_.empty() || guard.counted_by_ancestor(page_);
+}
+
+ForkGuard::Queue::~Queue() {
+  if (page_.empty()) return;
+  guard_.unpin(page_);
+  munmap(page_.data(), page_.size());
+}
 
 int ForkGuard::initialise() const {
   return kernel_copies_ || decide(Protection::kOn) ? 0 : EINVAL;
@@ -30,13 +55,13 @@ ibv_fork_status ForkGuard::status() const {
   return protection == Protection::kOn ? IBV_FORK_ENABLED : IBV_FORK_DISABLED;
 }
 
-uint32_t ForkGuard::pin_queue() const {
-  decide(Protection::kTooLate);
-  return harmful_forks_;
-}
-
-void ForkGuard::after_fork_in_parent() {
-  if (status() == IBV_FORK_DISABLED) ++harmful_forks_;
+bool ForkGuard::counted_by_ancestor(std::span<std::byte> pages) const {
+  for (const ForkGuard* older = parent_; older != nullptr; older = older->parent_) {
+    for (const std::span<std::byte> kept : older->kept_from_children_) {
+      if (overlap(kept, pages)) return true;
+    }
+  }
+  return false;
 }
 
 void ForkGuard::pin(std::span<std::byte> pages) {
@@ -54,9 +79,7 @@ void ForkGuard::unpin(std::span<std::byte> pages) {
   madvise(pages.data(), pages.size(), MADV_DOFORK);
   // Regions may share pages.
   for (const std::span<std::byte> kept : kept_from_children_) {
-    if (kept.data() < pages.data() + pages.size() && pages.data() < kept.data() + kept.size()) {
-      madvise(kept.data(), kept.size(), MADV_DONTFORK);
-    }
+    if (overlap(kept, pages)) madvise(kept.data(), kept.size(), MADV_DONTFORK);
   }
 }
 

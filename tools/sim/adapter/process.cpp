@@ -86,7 +86,8 @@ Process* Process::current() {
   }
   process->fabric_ = map_fabric(process->session_.fabric_file());
   if (!process->fabric_) return nullptr;
-  process->fork_guard_.emplace(process->fabric_->copies_on_fork);
+  process->fork_guard_.emplace(process->fabric_->copies_on_fork,
+                               newest_process != nullptr ? &newest_process->fork_guard() : nullptr);
   if (asks_for_fork_safety()) process->fork_guard_->initialise();
   // No handler takes a lock before the fork: it could deadlock with those of a library above.
   if (newest_process == nullptr) {

@@ -47,7 +47,7 @@ class QueuePair : public ibv_qp, public EventSource {
   Peer& peer() { return *peer_; }
 
   // The adapter no longer sees what the program posts.
-  bool is_broken_by_fork() const { return process_.fork_guard().has_broken(pinned_at_); }
+  bool is_broken_by_fork() const { return driver_memory_.is_broken(); }
   bool signals(const ibv_send_wr& request) const {
     return signals_all_ || (request.send_flags & IBV_SEND_SIGNALED) != 0;
   }
@@ -65,7 +65,7 @@ class QueuePair : public ibv_qp, public EventSource {
   void reset();
 
   Process& process_;
-  uint32_t pinned_at_ = process_.fork_guard().pin_queue();
+  ForkGuard::Queue driver_memory_{process_.fork_guard()};
   DomainUse domain_;
   Lease lease_;
   QpSlot* slot_ = nullptr;
