@@ -7,6 +7,7 @@
 #include "preload/epoll_set.hpp"
 #include "preload/staging_pipe.hpp"
 #include "provider/cm/engine.hpp"
+#include "provider/fabric/fork_safety.hpp"
 
 namespace ibwsd {
 namespace {
@@ -41,6 +42,7 @@ void before_fork() {
     }
   }
   stats::before_fork();
+  note_mappings_before_fork();
 }
 
 void after_fork(bool in_child) {
@@ -48,6 +50,7 @@ void after_fork(bool in_child) {
     return;
   }
   const Inside inside;
+  reserve_mappings_after_fork(in_child);
   stats::after_fork(in_child);
   for (const OpenFile* file : Descriptors::files_at_fork()) {
     if (file->connection) {

@@ -102,6 +102,12 @@ class Socket:
         while True:
             signal.pause()
 
+    def go_on_in_child(self) -> None:
+        """A child takes the further orders, and the parent only waits for it."""
+        if os.fork():
+            os.wait()
+            os._exit(0)
+
     def exit(self) -> None:
         """Ends the process with the socket open."""
         os._exit(0)

@@ -16,6 +16,18 @@ class Tests(FabricTest):
         self.assertEqual(total("qps_created"), 2)
 
     @old_kernel
+    def test_a_child_that_forks_keeps_its_own_links(self):
+        """Its queues must not land where its parent's were."""
+        program, listener = self.start("a"), self.start("b").listen()
+        parents = [self.connect(program, listener) for _ in range(8)]
+        parents[0][0].go_on_in_child()
+        own = [self.connect(program, listener) for _ in range(8)]
+        own[0][0].fork(0)
+        for ends in own:
+            self.assert_on_rdma(*ends)
+        self.assertEqual(total("qps_created"), 2 * len(parents + own))
+
+    @old_kernel
     def test_a_child_reads_what_was_in_its_parents_ring(self):
         client, server = self.pair()
         self.assert_on_rdma(client, server)

@@ -1,0 +1,58 @@
+#include "provider/support/mappings.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <string>
+
+#include "provider/support/private_fd.hpp"
+
+namespace ibwsd {
+namespace {
+
+// Empty if any part of it cannot be read.
+std::string read_maps_file() {
+  constexpr size_t kPiece = 4096;
+  const PrivateFd file(open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC));
+  std::string text;
+  for (ssize_t count = 1; count > 0;) {
+    const size_t before = text.size();
+    text.resize(before + kPiece);
+    count = read(file.get(), text.data() + before, kPiece);
+    text.resize(count < 0 ? 0 : before + count);
+  }
+  return text;
+}
+
+}  // namespace
+
+// Each line starts with two hexadecimal addresses and a dash between them.
+std::vector<AddressRange> list_mappings() {
+  constexpr int kBase = 16;
+  const std::string text = read_maps_file();
+  std::vector<AddressRange> ranges;
+  for (size_t line = 0, next = 0; (next = text.find('\n', line)) != std::string::npos;
+       line = next + 1) {
+    const char* const end = text.data() + next;
+    AddressRange& range = ranges.emplace_back();
+    const char* dash = std::from_chars(text.data() + line, end, range.start, kBase).ptr;
+    std::from_chars(std::min(dash + 1, end), end, range.end, kBase);
+  }
+  return ranges;
+}
+
+void reserve_if_free(const AddressRange& range) {
+  void* const wanted = reinterpret_cast<void*>(range.start);
+  const size_t size = range.end - range.start;
+  void* const got = mmap(wanted, size, PROT_NONE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE, -1, 0);
+  // Before Linux 4.17 the address is only a hint.
+  if (got != MAP_FAILED && got != wanted) {
+    munmap(got, size);
+  }
+}
+
+}  // namespace ibwsd
