@@ -29,6 +29,14 @@ while True:
     peer.sendall(block)
     assert peer.recv(len(block), socket.MSG_WAITALL) == block
 """
+WITH_IWARP = """
+devices=$(realpath /sys/class/infiniband/*)
+mount -t tmpfs devices /sys/class/infiniband
+ln -s $devices /sys/class/infiniband
+mkdir /sys/class/infiniband/irdma0
+echo 4: RNIC >/sys/class/infiniband/irdma0/node_type
+exec "$@"
+"""
 
 
 def on(guest, *options):
@@ -89,23 +97,26 @@ def tcp_by_third_rail():
 
 
 class SoftRoce(unittest.TestCase):
-    def check_offloaded(self, server, address, launcher=preloaded(), rig_options=()):
+    def check_offloaded(self, server, address, launcher=preloaded(), rig_options=(), mtu=RDMA_MTU):
         """Counts from the offload on: the guests are too slow to outweigh the early bytes."""
         ends = Ends([*on("b", *rig_options), *launcher],
                     [*on("a", *rig_options), "env", "IBWSD_DBG_LEVEL=3", *launcher], address)
         with workloads.echo_server(ends, server) as command:
-            with Process([*command, "--duration", 0, "--interval", 0.2]) as client:
-                client.expect("offloaded: rxe")
-                before = Counters.read()
-                start = await_echo(client, 0)
-                payload = 2 * (await_echo(client, 4 * MIB) - start)
-                used = before.growth()
-                client.signal(signal.SIGINT)
-                workloads.echo_summary(client.finish())
+            self.check_client(command, mtu)
+
+    def check_client(self, command, mtu=RDMA_MTU):
+        with Process([*command, "--duration", 0, "--interval", 0.2]) as client:
+            client.expect("offloaded: rxe")
+            before = Counters.read()
+            start = await_echo(client, 0)
+            payload = 2 * (await_echo(client, 4 * MIB) - start)
+            used = before.growth()
+            client.signal(signal.SIGINT)
+            workloads.echo_summary(client.finish())
         print(f"{payload} bytes: {used.tcp_segments} TCP segments, {used.rdma_packets} RDMA packets",
               end=" ... ", file=sys.stderr)
         self.assertLess(used.most_tcp_bytes, payload * workloads.OFFLOADED_SHARE)
-        self.assertGreater(used.rdma_packets * RDMA_MTU, payload / 2)
+        self.assertGreater(used.rdma_packets * mtu, payload / 2)
 
     def check_carrier(self, client, device):
         """The echo goes by this device alone, or with None by the kernel."""
@@ -197,6 +208,22 @@ class SoftRoce(unittest.TestCase):
 
     def test_with_apm(self):
         self.check_offloaded("echo-server", RAIL1, preloaded("--apm"))
+
+    def test_the_servers_mtu_is_smaller(self):
+        self.addCleanup(run, [*on("b"), "ip", "link", "set", "rail1", "mtu", ETHERNET_MTU])
+        run([*on("b"), "ip", "link", "set", "rail1", "mtu", 1500])
+        self.check_offloaded("echo-server", RAIL1, mtu=1024)
+
+    def test_a_wildcard_beside_an_iwarp_device(self):
+        """Debian's kernel has no Soft-iWARP, so the device is only an entry in the server's sysfs."""
+        launcher = [*on("b"), "unshare", "--mount", "sh", "-ec", WITH_IWARP, "sh", *preloaded()]
+        port = workloads.PORT
+        with Process([*launcher, program("echo-server"), "-a", "0.0.0.0", "-p", port]) as server:
+            server.expect("listening")
+            ids = run([*on("b"), "rdma", "resource", "show", "cm_id"])
+            self.assertEqual(set(re.findall(rf"LISTEN .* src-addr (\S+):{port}", ids)), {RAIL1, RAIL2})
+            self.check_client([*on("a"), "env", "IBWSD_DBG_LEVEL=3", *preloaded(),
+                               program("echo-client"), "-a", RAIL1, "-p", port, "--json"])
 
     def test_rdma_read(self):
         def has_read(guest):
