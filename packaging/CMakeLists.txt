@@ -39,7 +39,8 @@ foreach(command ibwsd ibwsd-sim)
           DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 endforeach()
 
-install(FILES ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/env.md TYPE DOC)
+install(FILES ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/env.md
+              ${PROJECT_SOURCE_DIR}/CHANGELOG.md TYPE DOC)
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE TYPE DOC RENAME copyright)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs TYPE DOC)
 install(FILES systemd-drop-in.conf DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)

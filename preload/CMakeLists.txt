@@ -4,7 +4,8 @@ add_library(ibwsd-preload MODULE
   hooks_pidfd.cpp sanitizers.cpp
   allocator.cpp descriptors.cpp epoll_set.cpp hooks_descriptor.cpp hooks_epoll.cpp
   hooks_identity.cpp hooks_io.cpp hooks_poll.cpp hooks_process.cpp hooks_socket.cpp hooks_splice.cpp
-  hooks_options.cpp
+  hooks_options.cpp faults.cpp hooks_clone.cpp hooks_sandbox.cpp seccomp_filter.cpp
+  system_calls.cpp withdrawal.cpp
   hooks_syscall.cpp lifecycle.cpp listeners.cpp poller.cpp signals.cpp staging_pipe.cpp)
 # The fortified headers would define some of the hooks inline.
 target_compile_options(ibwsd-preload PRIVATE -U_FORTIFY_SOURCE -fno-semantic-interposition)
@@ -14,5 +15,5 @@ set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(ibwsd-preload PROPERTIES LINK_DEPENDS ${exports})
 target_link_options(ibwsd-preload PRIVATE -static-libstdc++ LINKER:--version-script=${exports}
   LINKER:--exclude-libs,libstdc++.a LINKER:--gc-sections LINKER:-z,defs LINKER:-z,nodelete
-  LINKER:-Bsymbolic-functions)
+  LINKER:-Bsymbolic-functions LINKER:-z,now)
 ibwsd_optimise_across_files(ibwsd-preload)

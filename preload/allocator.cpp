@@ -1,7 +1,15 @@
 // The library's own heap. A signal handler may call close, send or _exit while its thread is inside
 // malloc, and an allocator's start-up may call the hooks. The export list keeps these operators
 // from the program. A sanitizer must see every block, so there its allocator stays.
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#include "preload/allocator.hpp"
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+
+bool ibwsd::memory_is_scarce() {
+  return false;
+}
+
+#else
 
 #include <sys/mman.h>
 
@@ -59,18 +67,58 @@ size_t offset_in_slab(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kSlab;
 }
 
-void* map(size_t size) {
+std::byte* try_map(size_t size) {
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) {
-    throw std::bad_alloc();
-  }
-  return pages;
+  return pages != MAP_FAILED ? static_cast<std::byte*>(pages) : nullptr;
 }
 
-// Gives the first block.
-std::byte* map_blocks(size_t block_size) {
-  const size_t size = mapping_for(block_size);
-  auto* const roomy = static_cast<std::byte*>(map(size + kSlab));
+void* map(size_t size) {
+  void* pages = try_map(size);
+  return pages != nullptr ? pages : throw std::bad_alloc();
+}
+
+// Slabs for when mmap fails, so that no step of the library's has to stop half-way. It is address
+// space only until then.
+class Reserve {
+ public:
+  bool in_use() const { return used_.load(std::memory_order_relaxed) > 0; }
+
+  bool set_aside() {
+    if (start_.load(std::memory_order_relaxed) != nullptr) {
+      return true;
+    }
+    std::byte* const made = try_map(kSize + kSlab);
+    if (std::byte* none = nullptr; made != nullptr && !start_.compare_exchange_strong(none, made)) {
+      munmap(made, kSize + kSlab);
+    }
+    return made != nullptr;
+  }
+
+  std::byte* take(size_t size) {
+    std::byte* const start = start_;
+    const size_t offset = start != nullptr ? used_.fetch_add(size) : kSize;
+    if (offset + size > kSize) {
+      throw std::bad_alloc();
+    }
+    return start + kSlab - offset_in_slab(start) + offset;
+  }
+
+ private:
+  static constexpr size_t kSize = 64 * kSlab;
+
+  std::atomic<std::byte*> start_ = nullptr;
+  std::atomic<size_t> used_ = 0;
+};
+
+constinit Reserve reserve;
+
+// A block that is a mapping of its own is never from the reserve, so its user must allow for a
+// lack.
+std::byte* map_slabs(size_t size, bool may_use_reserve) {
+  std::byte* const roomy = try_map(size + kSlab);
+  if (roomy == nullptr) {
+    return may_use_reserve ? reserve.take(size) : throw std::bad_alloc();
+  }
   // The upper end is kept, which then merges with the last mapping.
   const size_t above = offset_in_slab(roomy);
   std::byte* const start = roomy + kSlab - above;
@@ -78,8 +126,14 @@ std::byte* map_blocks(size_t block_size) {
   if (above > 0) {
     munmap(start + size, above);
   }
+  return start;
+}
+
+// Gives the first block.
+std::byte* map_blocks(size_t block_size) {
+  std::byte* const start = map_slabs(mapping_for(block_size), block_size <= kLargestKept);
   new (start) Header{block_size};
-  show_to_leak_checker(start, size);
+  show_to_leak_checker(start, mapping_for(block_size));
   return start + sizeof(Header);
 }
 
@@ -152,6 +206,16 @@ void release(void* block) {
 }
 
 }  // namespace
+
+bool memory_is_scarce() {
+  if (!reserve.in_use()) {
+    return !reserve.set_aside();
+  }
+  constexpr size_t kTrial = 1 << 20;
+  std::byte* const trial = try_map(kTrial);
+  return trial == nullptr || munmap(trial, kTrial) != 0;
+}
+
 }  // namespace ibwsd
 
 // libstdc++ builds the array and nothrow forms on these.

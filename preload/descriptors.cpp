@@ -2,9 +2,11 @@
 
 #include <sys/mman.h>
 
+#include "preload/allocator.hpp"
 #include "preload/entry.hpp"
 #include "preload/epoll_set.hpp"
 #include "preload/lifecycle.hpp"
+#include "preload/withdrawal.hpp"
 
 namespace ibwsd {
 namespace {
@@ -16,7 +18,6 @@ constinit std::atomic<pid_t> owner = 0;
 // These two spare most calls a getpid. The first is on a page that any kind of fork wipes.
 constinit std::atomic<bool*> not_forked = nullptr;
 constinit std::atomic<bool> memory_is_shared = false;
-constinit std::vector<OpenFile*>* forking_files = nullptr;
 
 void note_not_forked() {
   if (not_forked == nullptr) {
@@ -31,14 +32,22 @@ void note_not_forked() {
 
 OpenFile& new_file() {
   const Guard guard(free_mutex);
-  return free_files != nullptr ? *std::exchange(free_files, free_files->next_free) : *new OpenFile;
+  return free_files != nullptr ? *std::exchange(free_files, free_files->next) : *new OpenFile;
 }
 
 }  // namespace
 
-bool Descriptors::belong_to_this_process() {
+bool Descriptors::owned_here() {
   const bool* mark = not_forked;
-  return (mark != nullptr && *mark && !memory_is_shared) || owner == 0 || owner == getpid();
+  return (mark != nullptr && *mark && !memory_is_shared) || (owner != 0 && owner == getpid());
+}
+
+bool Descriptors::belong_to_this_process() {
+  return !Withdrawal::complete() && (owner == 0 || owned_here());
+}
+
+bool Descriptors::take_new() {
+  return !Withdrawal::begun() && !memory_is_scarce();
 }
 
 void Descriptors::before_sharing_memory() {
@@ -46,22 +55,18 @@ void Descriptors::before_sharing_memory() {
   memory_is_shared = true;
 }
 
-std::vector<OpenFile*> Descriptors::list_files() {
-  std::vector<OpenFile*> files;
+void Descriptors::each_file(auto visit) {
   for (int fd = 0; fd < end_; ++fd) {
     if (OpenFile* file = peek(fd); file != nullptr && file->descriptors.front() == fd) {
-      files.push_back(file);
+      visit(*file);
     }
   }
-  return files;
 }
 
 std::vector<Pin> Descriptors::pin_all() {
   std::vector<Pin> pins;
   const Guard guard(table_mutex);
-  for (OpenFile* file : list_files()) {
-    pins.emplace_back(file)->pins++;
-  }
+  each_file([&](OpenFile& file) { pins.emplace_back(&file)->pins++; });
   return pins;
 }
 
@@ -99,16 +104,17 @@ void Descriptors::own() {
   if (owner == 0) {
     owner = getpid();
     note_not_forked();
+    madvise(slots_.data(), sizeof slots_, MADV_WIPEONFORK);
     follow_forks();
   }
 }
 
 Pin Descriptors::add(int fd, Roles roles) {
-  if (fd >= kMaxDescriptors) {
-    return {};
-  }
   own();
   drop_stale(fd);
+  if (fd >= kMaxDescriptors || !take_new()) {
+    return {};
+  }
   OpenFile& file = new_file();
   file.connection = std::move(roles.connection);
   file.identity = file.connection.get();
@@ -116,10 +122,10 @@ Pin Descriptors::add(int fd, Roles roles) {
   file.epoll = std::move(roles.epoll);
   file.pins = 2;
   const Guard guard(table_mutex);
-  if (peek(fd) == nullptr) {
+  if (peek(fd) == nullptr && !Withdrawal::begun()) {
     enter_slot(fd, file);
   } else {
-    file.pins = 1;  // Another thread has adopted the same listener.
+    file.pins = 1;  // Another thread has adopted the same listener, or has begun to withdraw.
   }
   return Pin(&file);
 }
@@ -183,6 +189,17 @@ void Descriptors::remove_range(unsigned first, unsigned last) {
   }
 }
 
+// The sets go first, so that none takes a socket's removal for its closing.
+void Descriptors::clear() {
+  for (const Pin& file : pin_all()) {
+    if (file->epoll) {
+      file->epoll->hand_to_kernel();
+    }
+  }
+  remove_range(0, kMaxDescriptors);
+  end_ = 0;
+}
+
 void Descriptors::finish(OpenFile& file) {
   try {
     if (file.connection) {
@@ -199,17 +216,13 @@ void Descriptors::finish(OpenFile& file) {
   file.listener.reset();
   file.epoll.reset();
   const Guard guard(free_mutex);
-  file.next_free = std::exchange(free_files, &file);
+  file.next = std::exchange(free_files, &file);
 }
 
 void Descriptors::before_fork() {
   table_mutex.lock();
   free_mutex.lock();
-  forking_files = new std::vector<OpenFile*>(list_files());
-}
-
-std::span<OpenFile* const> Descriptors::files_at_fork() {
-  return *forking_files;
+  each_file([](OpenFile& file) { file.next = std::exchange(forking_, &file); });
 }
 
 void Descriptors::after_fork(bool in_child) {
@@ -217,12 +230,15 @@ void Descriptors::after_fork(bool in_child) {
     owner = getpid();
     memory_is_shared = false;
     note_not_forked();
-    // The calls that other threads were in have no counterpart here.
-    for (OpenFile* file : files_at_fork()) {
-      file->pins = 1;
-    }
+    each_at_fork([](OpenFile& file) {
+      // The calls that other threads were in have no counterpart here.
+      file.pins = 1;
+      for (const int fd : file.descriptors) {
+        slot(fd) = &file;
+      }
+    });
   }
-  delete std::exchange(forking_files, nullptr);
+  forking_ = nullptr;
   free_mutex.unlock();
   table_mutex.unlock();
 }

@@ -25,7 +25,7 @@ struct OpenFile {
   std::shared_ptr<EpollSet> epoll;
   std::vector<int> descriptors;  // Under the table's lock.
   EpollMembership epoll_sets;    // Under the table's lock.
-  OpenFile* next_free = nullptr;
+  OpenFile* next = nullptr;      // In the list of free files, or of those that a fork copies.
 };
 
 // Keeps a file open for the length of a call, as the kernel does. Only inside the library.
@@ -57,8 +57,13 @@ class Descriptors {
     return peek(fd) != nullptr && !this_thread.inside;
   }
   static bool any() { return end_.load(std::memory_order_relaxed) > 0; }
-  // False in the child of vfork, which shares the table but has descriptors of its own.
+  // False in the child of vfork, which shares the table but has descriptors of its own, and in a
+  // process that the library has left.
   static bool belong_to_this_process();
+  // Whether the table is this process's own, and fork must therefore copy it.
+  static bool owned_here();
+  // Whether a new socket, listener or epoll set may be tracked. Only inside the library.
+  static bool take_new();
   // Makes the table this process's, if it is nobody's yet.
   static void own();
   // So that a child of vfork or clone knows that the table is not its own.
@@ -106,9 +111,16 @@ class Descriptors {
   // The file's descriptors now name another of the kernel's sockets.
   static void follow_substitute(OpenFile& file);
 
-  // From before fork until after it, the table is locked and `files_at_fork` lists its files.
+  // Forgets every descriptor, though the program keeps them. No connection may be engaged.
+  static void clear();
+
+  // From before fork until after it, the table is locked and `each_at_fork` visits its files.
   static void before_fork();
-  static std::span<OpenFile* const> files_at_fork();
+  static void each_at_fork(auto visit) {
+    for (OpenFile* file = forking_; file != nullptr; file = file->next) {
+      visit(*file);
+    }
+  }
   static void after_fork(bool in_child);
 
  private:
@@ -119,12 +131,15 @@ class Descriptors {
     return static_cast<unsigned>(fd) < kMaxDescriptors ? slot(fd).load(std::memory_order_acquire)
                                                        : nullptr;
   }
-  static std::vector<OpenFile*> list_files();
+  static void each_file(auto visit);
   static void enter_slot(int fd, OpenFile& file);
   static void remove(int fd, Number number);
   static void finish(OpenFile& file);
 
-  static inline constinit std::array<OpenFile*, kMaxDescriptors> slots_{};
+  // Any kind of fork wipes it, and after_fork() fills it again. So the child of a clone that no
+  // hook saw uses the kernel's sockets, and not the rings that it shares with its parent.
+  alignas(4096) static inline constinit std::array<OpenFile*, kMaxDescriptors> slots_{};
+  static inline constinit OpenFile* forking_ = nullptr;
   static inline constinit std::atomic<int> end_ = 0;
 };
 

@@ -5,7 +5,8 @@
 
 #include "preload/real.hpp"
 #include "preload/signals.hpp"
-#include "provider/support/thread_state.hpp"
+#include "provider/support/guarded_copy.hpp"
+#include "provider/support/own_stack.hpp"
 
 namespace ibwsd {
 
@@ -32,15 +33,30 @@ class Inside {
   int errno_;
 };
 
-// Runs library code for a hook, and gives `out_of_memory` if it throws for want of that.
+// As enter(), for code that goes to the library's own stack by itself when it needs to.
 template <typename Result, typename Body>
-[[gnu::always_inline]] inline Result enter(Result out_of_memory, Body body) {
+[[gnu::always_inline]] inline Result enter_on_this_stack(Result out_of_memory, Body body) {
   const Inside inside;
   try {
     return body();
   } catch (const std::bad_alloc&) {
     return out_of_memory;
   }
+}
+
+// Runs library code for a hook, and gives `out_of_memory` if it throws for want of that.
+template <typename Result, typename Body>
+[[gnu::always_inline]] inline Result enter(Result out_of_memory, Body body) {
+  const Inside inside;
+  Result result = out_of_memory;
+  on_own_stack([&] {
+    try {
+      result = body();
+    } catch (const std::bad_alloc&) {
+      return;
+    }
+  });
+  return result;
 }
 
 template <typename Body>

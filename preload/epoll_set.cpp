@@ -3,6 +3,7 @@
 #include "preload/kernel_pace.hpp"
 #include "preload/real.hpp"
 #include "provider/support/bell.hpp"
+#include "provider/support/guarded_copy.hpp"
 
 namespace ibwsd {
 namespace {
@@ -62,6 +63,7 @@ struct EpollSet::Batch {
   std::span<epoll_event> events;
   uint64_t moves_before;
   int count = 0;
+  bool faulted = false;  // The rest of the array is bad.
 };
 
 // A one-shot entry goes to the kernel under a tag, since the set must know when it has fired.
@@ -339,6 +341,7 @@ void EpollSet::ask_kernel(Batch& batch) {
   const int count =
       real::epoll_pwait(fd_.load(), room.data(), static_cast<int>(room.size()), 0, nullptr);
   KernelPace::asked(count > 0);
+  batch.faulted = batch.faulted || (count < 0 && errno == EFAULT);
   batch.count += count > 0 ? translate(room.first(count)) : 0;
 }
 
@@ -369,7 +372,12 @@ void EpollSet::collect(Batch& batch) {
     if (reported == 0) {
       continue;
     }
-    batch.events[batch.count++] = {reported, entry->event.data};
+    if (!guarded_store(batch.room().data(), {reported, entry->event.data})) [[unlikely]] {
+      batch.faulted = true;
+      enqueue(*entry);
+      break;
+    }
+    ++batch.count;
     entry->armed = !entry->one_shot();
     if ((entry->event.events & EPOLLET) == 0) {
       enqueue(*entry);
@@ -401,8 +409,8 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline) {
     if (!kernel_first && (kernel_due || (last && batch.count == 0))) {
       ask_kernel(batch);
     }
-    if (batch.count > 0 || last) {
-      return batch.count;
+    if (batch.count > 0 || batch.faulted || last) {
+      return batch.count == 0 && batch.faulted ? -EFAULT : batch.count;
     }
 
     Lock lock(mutex_);
@@ -465,6 +473,18 @@ std::vector<EpollSet::Ref> EpollSet::all_entries() {
 void EpollSet::outlive_descriptor() {
   kept_ = PrivateFd::duplicate(fd_);
   fd_ = kept_.get();
+}
+
+void EpollSet::hand_to_kernel() {
+  for (const Ref& entry : all_entries()) {
+    entry->connection->unwatch(*entry);
+    const Guard guard(mutex_);
+    if (entry->in_use && entry->one_shot()) {
+      epoll_event untagged{entry->armed ? entry->event.events : EPOLLONESHOT, entry->event.data};
+      real::epoll_ctl(fd_.load(), EPOLL_CTL_MOD, entry->kernel_fd, &untagged);
+    }
+    erase(*entry);
+  }
 }
 
 void EpollSet::close() {

@@ -40,6 +40,8 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
 
   void use_descriptor(int fd) { fd_ = fd; }
   void outlive_descriptor();
+  // Leaves the kernel's set as the program believes it to be. No connection may be engaged.
+  void hand_to_kernel();
   void close();
   void before_fork() { mutex_.lock(); }
   void after_fork(bool in_child);

@@ -6,6 +6,7 @@
 IBWSD_NEXT(epoll_create)
 IBWSD_NEXT(epoll_create1)
 IBWSD_NEXT(epoll_pwait2)
+IBWSD_NEXT(epoll_wait)
 
 namespace ibwsd {
 namespace {
@@ -45,7 +46,8 @@ class KernelWait {
 template <typename Kernel>
 int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duration> timeout,
                     const sigset_t* mask, Kernel kernel) {
-  if (!Descriptors::concerns_us(fd) || is_null(events) || most <= 0) {
+  if (!Descriptors::concerns_us(fd) || is_null(events) || most <= 0 ||
+      !TemporaryMask::is_usable(mask)) {
     return kernel(timeout);
   }
   pthread_testcancel();
@@ -104,7 +106,8 @@ IBWSD_HOOK int epoll_ctl(int set, int operation, int fd, epoll_event* event) noe
   if (operation == EPOLL_CTL_ADD) {
     attend_listener(fd);
   }
-  if (!Descriptors::concerns_us(fd) || (event == nullptr && operation != EPOLL_CTL_DEL)) {
+  if (!Descriptors::concerns_us(fd) ||
+      (operation != EPOLL_CTL_DEL && !is_readable(event, sizeof *event))) {
     return kernel();
   }
   return with_errno(enter(-ENOMEM, [&] {
@@ -139,12 +142,14 @@ IBWSD_HOOK int epoll_pwait(int fd, epoll_event* events, int most, int timeout_ms
 }
 
 IBWSD_HOOK int epoll_wait(int fd, epoll_event* events, int most, int timeout_ms) {
-  return epoll_pwait(fd, events, most, timeout_ms, nullptr);
+  return Descriptors::concerns_us(fd) ? epoll_pwait(fd, events, most, timeout_ms, nullptr)
+                                      : real::epoll_wait(fd, events, most, timeout_ms);
 }
 
 IBWSD_HOOK int epoll_pwait2(int fd, epoll_event* events, int most, const timespec* limit,
                             const sigset_t* mask) {
-  if (limit != nullptr && !is_valid(*limit)) {
+  if (!Descriptors::concerns_us(fd) ||
+      (limit != nullptr && !(is_readable(limit, sizeof *limit) && is_valid(*limit)))) {
     return real::epoll_pwait2(fd, events, most, limit, mask);
   }
   const auto timeout = limit != nullptr ? std::optional(to_duration(*limit)) : std::nullopt;

@@ -39,7 +39,7 @@ Buffers buffers_of(const void* data, size_t size) {
 }
 
 Buffers buffers_of(const iovec* parts, size_t count, int too_many) {
-  if (count > IOV_MAX || (is_null(parts) && count > 0)) {
+  if (count > IOV_MAX || !is_readable(parts, count * sizeof(iovec))) {
     return {IoCursor({}), count > IOV_MAX ? too_many : EFAULT};
   }
   size_t total = 0;
@@ -58,7 +58,7 @@ ssize_t send_at_once(int fd, const void* data, size_t size, int flags) {
     return 0;
   }
   pthread_testcancel();
-  return enter(ssize_t{0}, [&] {
+  return enter_on_this_stack(ssize_t{0}, [&] {
     Connection* connection = Descriptors::recent(fd);
     return connection != nullptr
                ? connection->send_at_once({static_cast<const std::byte*>(data), size})
@@ -72,7 +72,7 @@ ssize_t receive_at_once(int fd, void* data, size_t size, int flags) {
   }
   pthread_testcancel();
   const uint32_t without_restart = this_thread_signals.without_restart;
-  const IoResult got = enter(IoResult{0}, [&] {
+  const IoResult got = enter_on_this_stack(IoResult{0}, [&] {
     Connection* connection = Descriptors::recent(fd);
     return connection != nullptr
                ? connection->receive_at_once({static_cast<std::byte*>(data), size})
@@ -104,7 +104,8 @@ ssize_t send_bytes(int fd, const void* data, size_t size, int flags, Kernel kern
   return sent != 0 ? sent : send_buffers(fd, buffers_of(data, size), flags, kernel);
 }
 
-// `ours` runs if the library served the call, to fill in what the kernel would.
+// `ours` runs if the library served the call, to fill in what the kernel would. It gives false for
+// a bad address.
 template <typename Kernel, typename Ours>
 [[gnu::noinline]] ssize_t receive_buffers(int fd, Buffers buffers, int flags, Kernel kernel,
                                           Ours ours) {
@@ -120,17 +121,15 @@ template <typename Kernel, typename Ours>
   if (result == kAskKernel) {
     return kernel();
   }
-  if (result >= 0) {
-    ours();
-  }
-  return with_errno(result);
+  return with_errno(result < 0 || ours() ? result : -EFAULT);
 }
 
 // Unlike recv, read returns at once when asked for nothing.
 template <typename Kernel>
 ssize_t read_buffers(int fd, const Buffers& buffers, int flags, Kernel kernel) {
-  return buffers.cursor.remaining() == 0 ? kernel()
-                                         : receive_buffers(fd, buffers, flags, kernel, [] {});
+  return buffers.cursor.remaining() == 0
+             ? kernel()
+             : receive_buffers(fd, buffers, flags, kernel, [] { return true; });
 }
 
 // Apart from their hooks, so that those need no frame, and pass a file's call on by a jump: a
@@ -171,7 +170,9 @@ void each_passed_descriptor(const msghdr& message, Visit visit) {
 }
 
 void before_sending(const msghdr* message) {
-  if (Descriptors::any() && !is_null(message) && message->msg_control != nullptr) [[unlikely]] {
+  if (Descriptors::any() && !this_thread.inside && is_readable(message, sizeof *message) &&
+      message->msg_control != nullptr && message->msg_controllen <= INT_MAX &&
+      is_readable(message->msg_control, message->msg_controllen)) [[unlikely]] {
     each_passed_descriptor(*message, lose_sight_of);
   }
 }
@@ -192,7 +193,9 @@ int each_message(int fd, mmsghdr* messages, unsigned count, Kernel kernel, One o
   int done = 0;
   for (bool more = true; more && done < static_cast<int>(std::min<unsigned>(count, IOV_MAX));
        ++done) {
-    const ssize_t moved = one(messages[done].msg_hdr, done, more);
+    const ssize_t moved = is_writable(&messages[done], sizeof(mmsghdr))
+                              ? one(messages[done].msg_hdr, done, more)
+                              : with_errno(-EFAULT);
     if (moved < 0) {
       return done > 0 ? done : -1;
     }
@@ -232,13 +235,11 @@ IBWSD_HOOK ssize_t recvfrom(int fd, void* data, size_t size, int flags, sockaddr
     return kernel();
   }
   const auto give_no_address = [=] {
-    if (address != nullptr && address_size != nullptr) {
-      *address_size = 0;
-    }
+    return address == nullptr || guarded_store(address_size, socklen_t{0});
   };
   const ssize_t got = receive_at_once(fd, data, size, flags);
-  if (got > 0) {
-    give_no_address();
+  if (got > 0 && !give_no_address()) {
+    return with_errno(-EFAULT);
   }
   return got != 0 ? got
                   : receive_buffers(fd, buffers_of(data, size), flags, kernel, give_no_address);
@@ -256,14 +257,18 @@ IBWSD_HOOK ssize_t recvmsg(int fd, msghdr* message, int flags) {
     }
     return got;
   };
-  if (!Descriptors::concerns_us(fd) || is_null(message)) {
+  if (!Descriptors::concerns_us(fd)) {
     return kernel();
+  }
+  if (!is_writable(message, sizeof *message)) {
+    return with_errno(-EFAULT);
   }
   const Buffers buffers = buffers_of(message->msg_iov, message->msg_iovlen, EMSGSIZE);
   return receive_buffers(fd, buffers, flags, kernel, [&] {
     message->msg_namelen = message->msg_name != nullptr ? 0 : message->msg_namelen;
     message->msg_controllen = 0;
     message->msg_flags = flags & MSG_CMSG_CLOEXEC;
+    return true;
   });
 }
 
@@ -276,7 +281,8 @@ IBWSD_HOOK int recvmmsg(int fd, mmsghdr* messages, unsigned count, int flags, ti
     return received;
   };
   // The kernel refuses a bad time-out before it looks at the socket.
-  if (!Descriptors::concerns_us(fd) || (timeout != nullptr && !is_valid(*timeout))) {
+  if (!Descriptors::concerns_us(fd) ||
+      (timeout != nullptr && !(is_writable(timeout, sizeof *timeout) && is_valid(*timeout)))) {
     return kernel();
   }
   const Deadline deadline = timeout != nullptr ? Clock::now() + to_duration(*timeout) : kNever;
@@ -336,7 +342,7 @@ IBWSD_HOOK ssize_t send(int fd, const void* data, size_t size, int flags) {
 
 IBWSD_HOOK ssize_t sendmsg(int fd, const msghdr* message, int flags) {
   const auto kernel = [&] { return KernelPace::touch(), real::sendmsg(fd, message, flags); };
-  if (!Descriptors::concerns_us(fd) || is_null(message)) {
+  if (!Descriptors::concerns_us(fd) || !is_readable(message, sizeof *message)) {
     before_sending(message);
     return kernel();
   }

@@ -57,13 +57,12 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
   if (needs_the_kernel(level, name)) {
     lose_sight_of(fd);
   }
-  const bool is_linger = level == SOL_SOCKET && name == SO_LINGER && !is_null(value) &&
-                         int(size) >= int(sizeof(linger));
+  const bool is_linger =
+      level == SOL_SOCKET && name == SO_LINGER && int(size) >= int(sizeof(linger));
   const bool done = ask_connection(fd, false, [&](Connection& connection) {
     connection.before_setting_option(level, name);
-    linger wanted{};
-    return is_linger &&
-           connection.set_lingering((std::memcpy(&wanted, value, sizeof wanted), wanted));
+    const auto wanted = is_linger ? guarded_load(static_cast<const linger*>(value)) : std::nullopt;
+    return wanted && connection.set_lingering(*wanted);
   });
   if (done || real::setsockopt(fd, level, name, value, size) != 0) {
     return done ? 0 : -1;
@@ -82,7 +81,8 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
 
 IBWSD_HOOK int getsockopt(int fd, int level, int name, void* value, socklen_t* size) noexcept {
   const auto kernel = [&] { return real::getsockopt(fd, level, name, value, size); };
-  if (!Descriptors::concerns_us(fd) || is_null(value) || is_null(size) || int(*size) < 0) {
+  if (!Descriptors::concerns_us(fd) || is_null(value) || !is_writable(size, sizeof *size) ||
+      int(*size) < 0) {
     return kernel();
   }
   const auto answer = [&](auto ask) {
@@ -92,8 +92,7 @@ IBWSD_HOOK int getsockopt(int fd, int level, int name, void* value, socklen_t* s
       return kernel();
     }
     *size = std::min<socklen_t>(*size, sizeof *ours);
-    std::memcpy(value, &*ours, *size);
-    return 0;
+    return guarded_copy(value, &*ours, *size) ? 0 : with_errno(-EFAULT);
   };
   if (level == SOL_SOCKET && name == SO_LINGER) {
     return answer([](Connection& connection) { return std::optional(connection.lingering()); });

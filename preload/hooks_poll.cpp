@@ -24,6 +24,9 @@ Deadline deadline_after(const timespec* timeout) {
 // Runs `body`, which is empty if the kernel is to serve the call, under the call's signal mask.
 template <typename Body, typename Kernel>
 int wait_with_mask(const sigset_t* mask, Body body, Kernel kernel) {
+  if (!TemporaryMask::is_usable(mask)) {
+    return kernel();
+  }
   pthread_testcancel();
   {
     const TemporaryMask temporary(mask);
@@ -53,11 +56,16 @@ bool is_within_limit(nfds_t count) {
 template <typename Kernel>
 int poll_entries(pollfd* entries, nfds_t count, const timespec* timeout, const sigset_t* mask,
                  Kernel kernel) {
-  const std::span<pollfd> all(entries, is_null(entries) || count > kMaxDescriptors ? 0 : count);
+  const bool may_look = Descriptors::any() && !this_thread.inside && count <= kMaxDescriptors &&
+                        is_readable(entries, count * sizeof(pollfd));
+  const std::span<pollfd> all(entries, may_look ? count : 0);
   if (std::none_of(all.begin(), all.end(),
                    [](const pollfd& entry) { return Descriptors::concerns_us(entry.fd); }) ||
       (timeout != nullptr && !is_valid(*timeout))) {
     return kernel();
+  }
+  if (!is_writable(&entries->revents, all.size_bytes() - offsetof(pollfd, revents))) {
+    return with_errno(-EFAULT);
   }
   const auto body = [&] {
     Poller poller(all);
@@ -76,7 +84,14 @@ class Selection {
         sets_{reinterpret_cast<Word*>(read), reinterpret_cast<Word*>(write),
               reinterpret_cast<Word*>(except)} {}
 
+  // The kernel has the answer for a bad set.
   bool concerns_us() const {
+    const size_t size = (std::max(count_, 0) + kBits - 1) / kBits * sizeof(Word);
+    if (this_thread.inside || std::ranges::any_of(sets_, [&](Word* set) {
+          return set != nullptr && !is_writable(set, size);
+        })) {
+      return false;
+    }
     bool found = false;
     each([&](int fd, short /*events*/) { found = found || Descriptors::concerns_us(fd); });
     return found;

@@ -8,8 +8,10 @@
 #include "preload/entry.hpp"
 #include "preload/lifecycle.hpp"
 
+extern "C" int __cxa_at_quick_exit(void (*)(void*), void*) noexcept;
+
+IBWSD_NEXT(__cxa_at_quick_exit)
 IBWSD_NEXT(_exit)
-IBWSD_NEXT(clone)
 IBWSD_NEXT(daemon)
 IBWSD_NEXT(execve)
 IBWSD_NEXT(execveat)
@@ -19,21 +21,12 @@ IBWSD_NEXT(popen)
 IBWSD_NEXT(posix_spawn)
 IBWSD_NEXT(posix_spawn_file_actions_adddup2)
 IBWSD_NEXT(posix_spawnp)
+IBWSD_NEXT(quick_exit)
 IBWSD_NEXT(system)
 IBWSD_NEXT(vfork)
 
 namespace ibwsd {
 namespace {
-
-bool has_sockets() {
-  return Descriptors::any() && !this_thread.inside && Descriptors::belong_to_this_process();
-}
-
-void before_exit() {
-  if (has_sockets()) {
-    enter([] { Parting{Farewell::kExit}; });
-  }
-}
 
 // Other libraries' destructors run after this one and may still write. A handler registered now
 // runs after all of them.
@@ -54,9 +47,11 @@ int silence_standard_streams() {
   return null > STDERR_FILENO ? close(null) : 0;
 }
 
-void before_spawn() {
-  if (has_sockets()) {
-    enter(return_inheritable_sockets);
+// Handlers run in reverse, so the first one follows all of the program's, which may still write.
+void follow_quick_exit() {
+  static constinit std::atomic<bool> follows = false;
+  if (!follows.exchange(true)) {
+    real::__cxa_at_quick_exit([](void*) { before_exit(); }, nullptr);
   }
 }
 
@@ -109,6 +104,18 @@ IBWSD_HOOK void _exit(int status) {
 
 IBWSD_HOOK void _Exit(int status) noexcept {
   _exit(status);
+}
+
+// What at_quick_exit() calls.
+IBWSD_HOOK int __cxa_at_quick_exit(void (*handler)(void*), void* library) noexcept {
+  follow_quick_exit();
+  return real::__cxa_at_quick_exit(handler, library);
+}
+
+IBWSD_HOOK void quick_exit(int status) noexcept {
+  follow_quick_exit();
+  real::quick_exit(status);
+  __builtin_unreachable();
 }
 
 // In libc's own, the parent would leave past the hook above, and take its streams with it.
@@ -201,25 +208,10 @@ IBWSD_HOOK FILE* popen(const char* command, const char* mode) {
   return forget_stale(real::popen(command, mode));
 }
 
-// Reads three more words however many were passed, as libc's own does.
-IBWSD_HOOK [[gnu::no_sanitize_address]] int clone(int (*run)(void*), void* stack, int flags,
-                                                  void* argument, ...) noexcept {
-  va_list rest;
-  va_start(rest, argument);
-  void* parent_id = va_arg(rest, void*);
-  void* thread_storage = va_arg(rest, void*);
-  void* child_id = va_arg(rest, void*);
-  va_end(rest);
-  if ((flags & CLONE_VM) != 0 && !this_thread.inside) {
-    enter(Descriptors::before_sharing_memory);
-  }
-  return real::clone(run, stack, flags, argument, parent_id, thread_storage, child_id);
-}
-
 // The child of vfork has descriptors of its own but the parent's memory, so it could hand no socket
 // over without damaging the parent. While there is one to hand over, vfork is a fork.
 extern "C" [[gnu::used]] void* ibwsd_choose_vfork() {
-  if (!this_thread.inside) {
+  if (!this_thread.inside && Descriptors::belong_to_this_process()) {
     enter(Descriptors::before_sharing_memory);
   }
   const bool has_connections =

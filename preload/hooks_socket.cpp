@@ -4,11 +4,13 @@
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks_socket.hpp"
+#include "preload/lifecycle.hpp"
 #include "preload/listeners.hpp"
 #include "provider/cm/engine.hpp"
 #include "provider/cm/listener.hpp"
 #include "provider/support/settings.hpp"
 
+IBWSD_NEXT(accept)
 IBWSD_NEXT(accept4)
 IBWSD_NEXT(connect)
 IBWSD_NEXT(listen)
@@ -53,16 +55,18 @@ void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblockin
   }
 }
 
+// The kernel has the answer for a bad size.
+bool follows_accept(const sockaddr* address, socklen_t* size) {
+  return !this_thread.inside && Descriptors::belong_to_this_process() &&
+         (address == nullptr || (is_writable(size, sizeof *size) && static_cast<int>(*size) >= 0));
+}
+
 }  // namespace
 
 void on_io_uring_setup() {
   uses_io_uring = true;
   if (Descriptors::any()) {
-    enter([] {
-      for (const Pin& file : Descriptors::pin_all()) {
-        return_to_kernel(file);
-      }
-    });
+    enter(return_all_sockets);
   }
 }
 
@@ -120,8 +124,8 @@ IBWSD_HOOK int listen(int fd, int backlog) noexcept {
 }
 
 IBWSD_HOOK int accept4(int listening, sockaddr* address, socklen_t* size, int flags) {
-  if (this_thread.inside || (address != nullptr && (size == nullptr || int(*size) < 0))) {
-    return real::accept4(listening, address, size, flags);
+  if (!follows_accept(address, size)) {
+    return forget_stale(real::accept4(listening, address, size, flags));
   }
   attend_listener(listening);
   sockaddr_storage from{};
@@ -132,7 +136,10 @@ IBWSD_HOOK int accept4(int listening, sockaddr* address, socklen_t* size, int fl
   }
   forget_stale(fd);
   if (address != nullptr) {
-    std::memcpy(address, &from, std::min(*size, from_size));
+    if (!guarded_copy(address, &from, std::min(*size, from_size))) {
+      real::close(fd);
+      return with_errno(-EFAULT);
+    }
     *size = from_size;
   }
   if (const auto peer = Endpoint::from(from)) {
@@ -142,7 +149,8 @@ IBWSD_HOOK int accept4(int listening, sockaddr* address, socklen_t* size, int fl
 }
 
 IBWSD_HOOK int accept(int listening, sockaddr* address, socklen_t* size) {
-  return accept4(listening, address, size, 0);
+  return follows_accept(address, size) ? accept4(listening, address, size, 0)
+                                       : forget_stale(real::accept(listening, address, size));
 }
 
 IBWSD_HOOK int shutdown(int fd, int how) noexcept {

@@ -181,6 +181,9 @@ IBWSD_HOOK ssize_t sendfile(int fd, int file, off_t* offset, size_t count) noexc
   if (!Descriptors::concerns_us(fd)) {
     return kernel();
   }
+  if (offset != nullptr && !is_writable(offset, sizeof *offset)) {
+    return with_errno(-EFAULT);
+  }
   const NoCancellation as_in_libc;
   bool by_kernel = false;
   const IoResult result = on_connection(fd, [&](Connection& connection) {

@@ -1,17 +1,15 @@
 // Calls that programs make through syscall(), as libuv does for close.
 #include <sys/syscall.h>
 
-#include <array>
 #include <cstdarg>
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
+#include "preload/hooks_sandbox.hpp"
 #include "preload/hooks_socket.hpp"
 
 namespace ibwsd {
 namespace {
-
-using Words = std::array<long, 6>;
 
 template <typename T>
 T from_word(long word) {
@@ -32,6 +30,10 @@ long forward(Result (*hook)(Parameters...), const Words& words) {
 }
 
 std::optional<long> through_hook(long number, const Words& words) {
+  prepare_for_sandbox(number, words);
+  if (const std::optional<long> result = make_process_call(number, words)) {
+    return result;
+  }
   const auto fd = static_cast<int>(words[0]);
   switch (number) {
 #define IBWSD_SAME_AS_LIBC(name) \

@@ -6,6 +6,7 @@
 #include "preload/entry.hpp"
 #include "preload/epoll_set.hpp"
 #include "preload/staging_pipe.hpp"
+#include "preload/withdrawal.hpp"
 #include "provider/cm/engine.hpp"
 #include "provider/fabric/fork_safety.hpp"
 
@@ -15,56 +16,58 @@ namespace {
 // Stays false for the fork of a crash handler that interrupted the library, whose locks are held.
 [[gnu::tls_model("initial-exec")]] constinit thread_local bool program_forks = false;
 
-void before_fork() {
-  program_forks = !this_thread.inside;
-  if (!program_forks) {
-    return;
+// With none, a plain connection stays on the kernel, and an engaged one fails in the child.
+std::vector<Share> make_shares(size_t count) {
+  try {
+    return count > 0 ? Share::create(count) : std::vector<Share>();
+  } catch (const std::bad_alloc&) {
+    return {};
   }
-  this_thread.inside = true;
+}
+
+void lock_for_fork() {
   Engine::before_fork();
   Descriptors::before_fork();
   size_t unshared = 0;
-  for (const OpenFile* file : Descriptors::files_at_fork()) {
-    if (file->connection) {
-      file->connection->mutex().lock();
-      unshared += file->connection->needs_share() ? 1 : 0;
+  Descriptors::each_at_fork([&](const OpenFile& file) {
+    if (file.connection) {
+      file.connection->mutex().lock();
+      unshared += file.connection->needs_share() ? 1 : 0;
     }
-  }
-  std::vector<Share> shares = unshared > 0 ? Share::create(unshared) : std::vector<Share>();
-  for (const OpenFile* file : Descriptors::files_at_fork()) {
-    if (file->connection) {
-      file->connection->before_fork(shares);
+  });
+  std::vector<Share> shares = make_shares(unshared);
+  Descriptors::each_at_fork([&](const OpenFile& file) {
+    if (file.connection) {
+      file.connection->before_fork(shares);
     }
-  }
-  for (const OpenFile* file : Descriptors::files_at_fork()) {
-    if (file->epoll) {
-      file->epoll->before_fork();
+  });
+  Descriptors::each_at_fork([](const OpenFile& file) {
+    if (file.epoll) {
+      file.epoll->before_fork();
     }
-  }
+  });
   stats::before_fork();
   note_mappings_before_fork();
 }
 
-void after_fork(bool in_child) {
-  if (!program_forks) {
-    return;
-  }
-  const Inside inside;
+void unlock_after_fork(bool in_child) {
   reserve_mappings_after_fork(in_child);
   stats::after_fork(in_child);
-  for (const OpenFile* file : Descriptors::files_at_fork()) {
-    if (file->connection) {
-      in_child ? file->connection->after_fork_in_child() : file->connection->mutex().unlock();
-    } else if (file->epoll) {
-      file->epoll->after_fork(in_child);
+  Descriptors::each_at_fork([&](const OpenFile& file) {
+    if (file.connection) {
+      in_child ? file.connection->after_fork_in_child() : file.connection->mutex().unlock();
+    } else if (file.epoll) {
+      file.epoll->after_fork(in_child);
     }
-  }
+  });
   Descriptors::after_fork(in_child);
-  if (in_child) {
-    StagingPipe::forget_after_fork();
+  if (!in_child) {
+    return Engine::after_fork_in_parent();
   }
-  in_child ? Engine::after_fork_in_child() : Engine::after_fork_in_parent();
-  for (const Pin& file : in_child ? Descriptors::pin_all() : std::vector<Pin>()) {
+  Withdrawal::after_fork_in_child();
+  StagingPipe::forget_after_fork();
+  Engine::after_fork_in_child();
+  for (const Pin& file : Descriptors::pin_all()) {
     if (file->connection) {
       file->connection->report_after_fork();
     }
@@ -73,12 +76,48 @@ void after_fork(bool in_child) {
 
 }  // namespace
 
+void before_fork() {
+  program_forks = !this_thread.inside && !Withdrawal::binds_children() && Descriptors::owned_here();
+  if (program_forks) {
+    this_thread.inside = true;
+    on_own_stack([] { lock_for_fork(); });
+  }
+}
+
+void after_fork(bool in_child) {
+  if (program_forks) {
+    enter([&] { unlock_after_fork(in_child); });
+  }
+}
+
 void follow_forks() {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, [] {
     pthread_atfork(
         before_fork, [] { after_fork(false); }, [] { after_fork(true); });
   });
+}
+
+bool has_sockets() {
+  return Descriptors::any() && !this_thread.inside && Descriptors::belong_to_this_process();
+}
+
+void before_exit() {
+  if (has_sockets()) {
+    enter([] { Parting{Farewell::kExit}; });
+  }
+}
+
+void before_spawn() {
+  if (has_sockets()) {
+    enter(return_inheritable_sockets);
+  }
+}
+
+void return_all_sockets() {
+  for (const Pin& file : Descriptors::pin_all()) {
+    return_to_kernel(file);
+  }
 }
 
 Parting::Parting(Farewell kind) {

@@ -11,6 +11,15 @@ class Connection;
 
 // Registers the fork handlers. Call before the first descriptor is tracked.
 void follow_forks();
+// The handlers themselves, for the kinds of fork that libc runs none for.
+void before_fork();
+void after_fork(bool in_child);
+
+// These three are for hooks.
+bool has_sockets();
+void before_exit();
+// Another program is about to inherit the descriptors that are not close-on-exec.
+void before_spawn();
 
 // The process's image is about to end, by exit or exec. Hands what the program has written to the
 // peers, and what other processes share to them. Only inside the library.
@@ -24,7 +33,9 @@ class Parting {
   std::vector<std::shared_ptr<Connection>> connections_;
 };
 
-// Returns to the kernel the sockets that a new program would inherit. Only inside the library.
+// These return sockets to the kernel, the second those that a new program would inherit. Only
+// inside the library.
+void return_all_sockets();
 void return_inheritable_sockets();
 
 }  // namespace ibwsd

@@ -44,7 +44,7 @@ std::shared_ptr<Listener> listener_at(int fd) {
   }
   KernelAnchor socket(fd);
   if (socket.option(SOL_SOCKET, SO_ACCEPTCONN) != 1 ||
-      socket.option(SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP) {
+      socket.option(SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP || !Descriptors::take_new()) {
     return nullptr;
   }
   load_settings();
@@ -69,7 +69,7 @@ std::vector<std::shared_ptr<Listener>> all_listeners() {
 }
 
 void attend_listener(int fd) {
-  if (this_thread.inside) {
+  if (this_thread.inside || !Descriptors::belong_to_this_process()) {
     return;
   }
   enter([&] {

@@ -7,7 +7,9 @@
 
 #include <array>
 
+#include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
+#include "preload/faults.hpp"
 #include "provider/socket/waiter.hpp"
 
 extern "C" sighandler_t bsd_signal(int, sighandler_t) noexcept;
@@ -23,10 +25,36 @@ using Handler = void (*)(int, siginfo_t*, void*);
 
 struct ProgramAction {
   std::atomic<Handler> handler;
-  std::atomic<bool> takes_info;
+  std::atomic<int> flags;
+  std::atomic<bool> held;  // The trampoline stays, whatever the handler is.
 };
 
 constinit std::array<ProgramAction, NSIG> program_actions{};
+
+bool is_function(Handler handler) {
+  const auto plain = reinterpret_cast<sighandler_t>(reinterpret_cast<void*>(handler));
+  return plain != SIG_DFL && plain != SIG_IGN;
+}
+
+// The program's handler has a signal mask of its own, and its faults are its own too.
+class InHandler {
+ public:
+  explicit InHandler(int number)
+      : recovery_(std::exchange(this_thread.fault_recovery, nullptr)),
+        signal_(std::exchange(this_thread.handled_signal, static_cast<uint8_t>(number))) {
+    this_thread.catches_faults = false;
+  }
+  InHandler(const InHandler&) = delete;
+  ~InHandler() {
+    this_thread.catches_faults = false;
+    this_thread.fault_recovery = recovery_;
+    this_thread.handled_signal = signal_;
+  }
+
+ private:
+  FaultRecovery* recovery_;
+  uint8_t signal_;
+};
 
 bool comes_from_an_instruction(int number) {
   return number == SIGSEGV || number == SIGBUS || number == SIGFPE || number == SIGILL ||
@@ -47,7 +75,7 @@ void defer(int number, siginfo_t* info, ucontext_t& interrupted) {
   }
   sigset_t only{};
   sigaddset(&only, number);
-  pthread_sigmask(SIG_BLOCK, &only, nullptr);
+  change_signal_mask(SIG_BLOCK, &only, nullptr);
   sigaddset(&interrupted.uc_sigmask, number);
   real::syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), number, info);
 
@@ -61,13 +89,23 @@ void defer(int number, siginfo_t* info, ucontext_t& interrupted) {
 }
 
 void trampoline(int number, siginfo_t* info, void* context) {
+  auto& interrupted = *static_cast<ucontext_t*>(context);
   if (this_thread.inside && !comes_from_an_instruction(number)) {
-    defer(number, info, *static_cast<ucontext_t*>(context));
+    return defer(number, info, interrupted);
+  }
+  ProgramAction& program = program_actions[number];
+  if (program.held && !fault_is_the_programs(number, *info, interrupted)) {
     return;
   }
+  const bool resets = program.held && (program.flags & SA_RESETHAND) != 0;
+  const Handler handler = resets ? program.handler.exchange(nullptr) : program.handler.load();
+  if (!is_function(handler)) {
+    return act_on_fault_by_default(number, *info, handler != nullptr);
+  }
   ++this_thread_signals.handled;
+  const InHandler in_handler(number);
   // A handler that takes only the number ignores the other registers.
-  program_actions[number].handler.load()(number, info, context);
+  handler(number, info, context);
 }
 
 int set_action(int number, const struct sigaction* wanted, struct sigaction* before) {
@@ -76,22 +114,28 @@ int set_action(int number, const struct sigaction* wanted, struct sigaction* bef
   }
   ProgramAction& program = program_actions[number];
   const Handler handler_before = program.handler;
-  const bool took_info = program.takes_info;
+  const int flags_before = program.flags;
+  constexpr auto kResetHandler = static_cast<int>(SA_RESETHAND);
+  const int our_flags = SA_SIGINFO | (program.held ? kResetHandler | SA_ONSTACK | SA_RESTART : 0);
 
   struct sigaction wrapped {};
-  if (wanted != nullptr && wanted->sa_handler != SIG_DFL && wanted->sa_handler != SIG_IGN &&
-      wanted->sa_sigaction != trampoline) {
+  // The child of vfork resets its handlers, but shares this table with its parent.
+  if (wanted != nullptr && wanted->sa_sigaction != trampoline &&
+      (is_function(wanted->sa_sigaction) ||
+       (program.held && Descriptors::belong_to_this_process()))) {
     program.handler = wanted->sa_sigaction;
-    program.takes_info = (wanted->sa_flags & SA_SIGINFO) != 0;
+    program.flags = wanted->sa_flags;
     wrapped = *wanted;
     wrapped.sa_sigaction = trampoline;
-    wrapped.sa_flags |= SA_SIGINFO;
+    wrapped.sa_flags |=
+        SA_SIGINFO | (is_function(wanted->sa_sigaction) ? 0 : SA_ONSTACK | SA_RESTART);
+    wrapped.sa_flags &= program.held ? ~kResetHandler : ~0;
     wanted = &wrapped;
   }
   const int result = real::sigaction(number, wanted, before);
   if (result == 0 && before != nullptr && before->sa_sigaction == trampoline) {
     before->sa_sigaction = handler_before;
-    before->sa_flags &= took_info ? ~0 : ~SA_SIGINFO;
+    before->sa_flags = (before->sa_flags & ~our_flags) | (flags_before & our_flags);
   }
   return result;
 }
@@ -123,19 +167,47 @@ void run_deferred_handlers() {
       sigaddset(&signals, number);
     }
   }
-  pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
+  change_signal_mask(SIG_UNBLOCK, &signals, nullptr);
+}
+
+void hold_fault_signals() {
+  static constinit std::atomic<bool> holds = false;
+  if (holds || !Descriptors::belong_to_this_process()) {
+    return;
+  }
+  for (const int number : {SIGSEGV, SIGBUS}) {
+    struct sigaction action {};
+    set_action(number, nullptr, &action);
+    program_actions[number].held = true;
+    set_action(number, &action, nullptr);
+  }
+  holds = true;
+}
+
+void release_fault_signal(int number) {
+  const struct sigaction by_default {};
+  real::sigaction(number, &by_default, nullptr);
+}
+
+bool TemporaryMask::is_usable(const sigset_t* mask) {
+  return mask == nullptr || is_readable(mask, sizeof(uint64_t));
 }
 
 TemporaryMask::TemporaryMask(const sigset_t* mask)
     : set_(mask != nullptr), handled_(this_thread_signals.handled) {
   if (set_) {
-    pthread_sigmask(SIG_SETMASK, mask, &before_);
+    prepare_for_faults();
+    sigset_t wanted{};
+    std::memcpy(&wanted, mask, sizeof(uint64_t));  // The kernel reads no more.
+    sigdelset(&wanted, SIGSEGV);
+    sigdelset(&wanted, SIGBUS);
+    change_signal_mask(SIG_SETMASK, &wanted, &before_);
   }
 }
 
 TemporaryMask::~TemporaryMask() {
   if (set_) {
-    pthread_sigmask(SIG_SETMASK, &before_, nullptr);
+    change_signal_mask(SIG_SETMASK, &before_, nullptr);
   }
 }
 

@@ -1,6 +1,7 @@
 add_library(ibwsd-stream STATIC
   stream/proof.cpp stream/receiver.cpp stream/records.cpp stream/sender.cpp stream/stream_io.cpp
-  stream/stream_endings.cpp stream/stream_moves.cpp stream/stream_loans.cpp stream/loans.cpp)
+  stream/stream_endings.cpp stream/stream_moves.cpp stream/stream_loans.cpp stream/loans.cpp
+  support/guarded_copy.cpp)
 target_include_directories(ibwsd-stream PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
 add_library(ibwsd-support STATIC
@@ -8,7 +9,8 @@ add_library(ibwsd-support STATIC
   support/mutex.cpp
   support/private_fd.cpp support/result.cpp support/settings.cpp support/words.cpp
   support/local_socket.cpp support/shared_memory.cpp support/socket_owner.cpp
-  support/rules.cpp support/rules_text.cpp support/spelling.cpp support/poll_now.cpp)
+  support/rules.cpp support/rules_text.cpp support/spelling.cpp
+  support/affinity.cpp support/own_stack.cpp support/threads.cpp support/poll_now.cpp)
 target_include_directories(ibwsd-support PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(ibwsd-support PUBLIC Threads::Threads)
 

@@ -68,10 +68,12 @@ void Acceptor::decide_failover() {
 
 void Acceptor::send_reply(const std::optional<Route>& alternate) {
   query_.reset();
-  reply_.challenge = random_token();
-  if (!create_link() ||
-      (!request_.spare && !attach({reply_.challenge, {}, random_token(), random_token()})) ||
-      !make_ready(alternate)) {
+  const Result<Secrets> secrets = fresh_secrets();
+  if (!secrets) {
+    return end({IBWSD_REASON_NO_RESOURCES, Ending::Kind::kFinal, secrets.error().message});
+  }
+  reply_.challenge = secrets->own_challenge;
+  if (!create_link() || (!request_.spare && !attach(*secrets)) || !make_ready(alternate)) {
     return;
   }
   if (apm_state_ == IBWSD_APM_ARMING) {

@@ -161,8 +161,11 @@ void Connector::send_request() {
     return;
   }
   request_.spare = desk_ && desk_->spare;
-  const Token nonce = random_token();
-  std::memcpy(&request_.nonce, nonce.data(), sizeof request_.nonce);
+  const Result<Token> nonce = random_token();
+  if (!nonce) {
+    return give_up(IBWSD_REASON_NO_RESOURCES, nonce.error().message);
+  }
+  std::memcpy(&request_.nonce, nonce->data(), sizeof request_.nonce);
   request_.seal = desk_ ? desk_->peer_pass : seal_of(request_, ends_);
   std::vector<std::byte> data = encode(request_);
   data.insert(data.begin(), desk_ && desk_->fabric.infiniband ? kNativePrefixSize : 0, std::byte{});
@@ -274,9 +277,11 @@ void Connector::on_reply(const CmEvent& event) {
   }
   route_.path.mtu = std::min(route_.path.mtu, reply->mtu);
   const std::optional<Route> alternate = take_failover_answer(*reply);
-  if ((!request_.spare &&
-       !attach({random_token(), reply->challenge, random_token(), random_token()})) ||
-      !make_ready(alternate)) {
+  const Result<Secrets> secrets = fresh_secrets(reply->challenge);
+  if (!secrets) {
+    return give_up(IBWSD_REASON_NO_RESOURCES, secrets.error().message);
+  }
+  if ((!request_.spare && !attach(*secrets)) || !make_ready(alternate)) {
     return;
   }
   if (rdma.rdma_establish(id_->get()) != 0) {

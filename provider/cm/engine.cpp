@@ -9,6 +9,7 @@
 #include "provider/cm/shared_key.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/rules.hpp"
+#include "provider/support/threads.hpp"
 
 namespace ibwsd {
 namespace {
@@ -16,8 +17,16 @@ namespace {
 constinit Mutex start_mutex;
 constinit Error* last_failure = nullptr;
 constinit Deadline next_try{};
-// Parents' engines, kept reachable for leak checkers.
+constinit bool retired = false;
+// Parents' engines and retired ones, kept reachable for leak checkers.
 constinit std::vector<Engine*>* inherited = nullptr;
+
+void keep_reachable(Engine* engine) {
+  if (engine != nullptr) {
+    inherited = inherited != nullptr ? inherited : new std::vector<Engine*>;
+    inherited->push_back(engine);
+  }
+}
 
 class EngineOffloader final : public Offloader {
  public:
@@ -126,6 +135,12 @@ Result<Engine*> Engine::start_with_rdma() {
   if (rules().offload_nothing()) {
     return Error{ECANCELED, ""};
   }
+  if (retired || in_signal_handler()) {
+    return Error{EAGAIN, "rdma-core cannot be used now"};
+  }
+  if (descriptors_are_scarce()) {
+    return Error{EMFILE, "the process has few descriptors left"};
+  }
   if (const Status loaded = load_rdma(); !loaded) {
     return loaded.error();
   }
@@ -146,6 +161,9 @@ Result<Engine*> Engine::start_with_rdma() {
 Result<Engine*> Engine::start() {
   if (Engine* engine = running()) {
     return engine;
+  }
+  if (retired) {
+    return Error{EPERM, "the library has left this process"};
   }
   const NoCancellation no_cancellation;
   auto engine = std::make_unique<Engine>();
@@ -188,14 +206,38 @@ void Engine::change_credentials(const std::function<void()>& change) {
   change();
   // Each thread now has credentials of its own, and a software device takes sends only under the
   // very ones that opened it.
-  loop_.replace_thread([this] {
-    if (const Status opened = has_rdma_ ? channel_.open() : kOk; !opened) {
-      log(Level::kWarning, Part::kSetup, opened.error().message);
-    }
-  });
+  loop_.replace_thread([this] { reopen_channel(); });
   lock.unlock();
   // The program's next step may be chroot.
   loop_.call([] {});
+}
+
+void Engine::reopen_channel() {
+  if (const Status opened = has_rdma_ ? channel_.open() : kOk; !opened) {
+    log(Level::kWarning, Part::kSetup, opened.error().message);
+  }
+}
+
+void Engine::without_service_thread(const std::function<void()>& change) {
+  const NoCancellation no_cancellation;
+  loop_.stop();
+  change();
+  if (const Status started = loop_.restart([this] { reopen_channel(); }); !started) {
+    log(Level::kError, Part::kSetup, started.error().message);
+  }
+  loop_.call([] {});
+}
+
+void Engine::retire() {
+  const NoCancellation no_cancellation;
+  Lock lock(start_mutex);
+  retired = true;
+  lock.unlock();
+  if (Engine* engine = running()) {
+    engine->loop_.call([engine] { engine->lobby_.leave_doors(true); });
+    engine->loop_.stop();
+    keep_reachable(running_.exchange(nullptr));
+  }
 }
 
 // The wait is bounded: a signal handler's thread may hold a lock of libc's that rdma-core needs.
@@ -232,15 +274,17 @@ void Engine::after_fork_in_parent() {
 
 void Engine::after_fork_in_child() {
   start_mutex.reset();
+  retired = false;
   Share::after_fork_in_child();
+  keep_reachable(running_.exchange(nullptr));
+  let_go_of_descriptors();
+}
+
+// Held open, they would keep doors, queue pairs and closed sockets alive.
+void Engine::let_go_of_descriptors() {
   Progress::forget_after_fork();
   Services::forget_after_fork();
   Waiter::forget_after_fork();
-  if (Engine* engine = running_.exchange(nullptr)) {
-    inherited = inherited != nullptr ? inherited : new std::vector<Engine*>;
-    inherited->push_back(engine);
-  }
-  // Held open here, they would keep the parent's doors, queue pairs and closed sockets alive.
   close_private_after_fork();
 }
 

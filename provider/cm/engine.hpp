@@ -24,6 +24,14 @@ class Engine {
   static void after_fork_in_parent();
   static void after_fork_in_child();
 
+  // Ends the service thread, and starts no other in this process. No connection may be engaged.
+  static void retire();
+  // For a process with one thread and no engine: closes what a former engine had open.
+  static void let_go_of_descriptors();
+
+  // For calls that the kernel refuses to a process with threads. The new thread is in whatever
+  // namespaces the caller then is.
+  void without_service_thread(const std::function<void()>& change);
   // The kernel's connection manager serves a descriptor only under the credentials that opened it.
   // So the service thread stands still during `change`, and then opens another.
   void change_credentials(const std::function<void()>& change);
@@ -41,6 +49,7 @@ class Engine {
  private:
   static Result<Engine*> start_with_rdma();
   static Result<Engine*> start();
+  void reopen_channel();
 
   static inline constinit std::atomic<Engine*> running_ = nullptr;
 

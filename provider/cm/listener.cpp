@@ -2,6 +2,7 @@
 
 #include "provider/cm/engine.hpp"
 #include "provider/support/rules.hpp"
+#include "provider/support/threads.hpp"
 
 namespace ibwsd {
 
@@ -13,7 +14,7 @@ std::shared_ptr<Listener> Listener::create(int fd, int backlog) {
   const bool ipv6_only =
       local->family == AF_INET6 && KernelAnchor(fd).option(IPPROTO_IPV6, IPV6_V6ONLY) != 0;
   auto listener = std::make_shared<Listener>(DoorAddress{*local, ipv6_only}, backlog);
-  if (settings().shm && !rules().offload_nothing(local->port)) {
+  if (settings().shm && !rules().offload_nothing(local->port) && !descriptors_are_scarce()) {
     listener->notice_ = noticeboard::announce_listener(local->port, KernelAnchor(fd).network());
   }
   listener->hold_door();
@@ -28,6 +29,10 @@ Listener::~Listener() {
 }
 
 Engine* Listener::join() {
+  // The service thread may need the lock of a malloc that the handler has interrupted.
+  if (in_signal_handler()) {
+    return nullptr;
+  }
   const auto engine = Engine::get();
   if (engine && joined_ != *engine) {
     (*engine)->loop().call([&] {

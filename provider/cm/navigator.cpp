@@ -14,7 +14,6 @@ Navigator::Navigator(Switchboard& board, std::shared_ptr<Connection> connection)
     : board_(board),
       connection_(std::move(connection)),
       is_client_(connection_->role() == Role::kClient),
-      pass_(random_token()),
       book_(std::bind_front(&Adapters::rail_up, &board.adapters())) {}
 
 // The two IP addresses stand for every path between the hosts.
@@ -186,6 +185,12 @@ void Navigator::on_carrying() {
     board_.quarantine().on_worked(hosts());
   }
   if (!book_.has_own()) {
+    // Without a pass the peer is told of no rail, and a fault leads to the kernel.
+    const Result<Token> pass = random_token();
+    if (!pass) {
+      return;
+    }
+    pass_ = *pass;
     const Route& route = active_->first_route();
     book_.set_own(board_.adapters().rails_beside(active_->device(), route, RailMessage::kMostRails),
                   {route.path.local_lid != 0, route.path.pkey});

@@ -75,7 +75,7 @@ class Navigator final : public SessionOwner {
   Switchboard& board_;
   std::shared_ptr<Connection> connection_;
   bool is_client_;
-  Token pass_;
+  Token pass_{};  // Set with the rails of this end.
   RailBook book_;
 
   std::shared_ptr<Session> active_;

@@ -191,7 +191,8 @@ void Navigator::end_round() {
   connection_->knock();
   const Duration pause = milliseconds(10 << std::min(search_->rounds++, kMostDoublings));
   // The two ends must not keep each other's time, or their requests would always cross.
-  pause_.set(pause + pause / 256 * std::to_integer<int>(random_token()[0]), [this] {
+  const Result<Token> jitter = random_token();
+  pause_.set(pause + pause / 256 * (jitter ? std::to_integer<int>((*jitter)[0]) : 0), [this] {
     if (lost()) {
       start_round();
     }

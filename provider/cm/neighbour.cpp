@@ -67,13 +67,16 @@ Status Neighbour::offer(const std::shared_ptr<Connection>& connection, const Ven
   do {
     ++last_id_;
   } while (last_id_ == 0 || sessions_.contains(last_id_));
-  const Offer offer{venue, last_id_, random_token()};
+  const Result<Secrets> secrets = fresh_secrets();
+  if (!secrets) {
+    return secrets.error();
+  }
+  const Offer offer{venue, last_id_, secrets->own_challenge};
   const auto file = SharedMemory::create("ibwsd-link", ShmLink::kMemorySize);
   if (!file) {
     return file.error();
   }
-  Status offered =
-      attach(offer.link, *file, connection, {offer.challenge, {}, random_token(), random_token()});
+  Status offered = attach(offer.link, *file, connection, *secrets);
   const PrivateFd deed = connection->deed();
   const auto send_with = [&](std::initializer_list<int> descriptors) {
     return send_parcel(line_->fd.get(), encode(offer), descriptors);
@@ -120,8 +123,8 @@ Status Neighbour::on_offer(const Offer& offer, const PrivateFd& file, const Priv
   if (!may_hold_other_end(offer.venue, deed)) {
     return Error{EACCES, "it comes from a user who does not hold the peer's socket"};
   }
-  Status attached = attach(offer.link, file, connection,
-                           {random_token(), offer.challenge, random_token(), random_token()});
+  const Result<Secrets> secrets = fresh_secrets(offer.challenge);
+  Status attached = secrets ? attach(offer.link, file, connection, *secrets) : secrets.error();
   if (attached) {
     connection->start_proof();
   }

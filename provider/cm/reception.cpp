@@ -18,8 +18,12 @@ LocalName name_of(uint32_t id) {
   return LocalName::abstract(concat("ibwsd-reception-", kWireVersion, "/", id));
 }
 
-uint64_t random_number() {
-  return std::bit_cast<std::array<uint64_t, 2>>(random_token())[0];
+Result<uint64_t> random_number() {
+  const Result<Token> token = random_token();
+  if (!token) {
+    return token.error();
+  }
+  return std::bit_cast<std::array<uint64_t, 2>>(*token)[0];
 }
 
 }  // namespace
@@ -35,7 +39,11 @@ PrivateFd Reception::call(const Venue& venue, const Whereabouts& address) {
 Status Reception::open_by_name() {
   constexpr int kMostTries = 8;
   for (int tries = 0; tries < kMostTries; ++tries) {
-    const auto id = static_cast<uint32_t>(random_number() % Whereabouts::kIds);
+    const Result<uint64_t> number = random_number();
+    if (!number) {
+      return number.error();
+    }
+    const auto id = static_cast<uint32_t>(*number % Whereabouts::kIds);
     if (PrivateFd socket = name_of(id).bind()) {
       id_ = id;
       return admit_callers(std::move(socket));
@@ -47,8 +55,12 @@ Status Reception::open_by_name() {
 // An abstract name does not reach beyond its network namespace. A file does, and /proc leads to it
 // even when it has been unlinked.
 Status Reception::open_by_handle() {
+  const Result<uint64_t> number = random_number();
+  if (!number) {
+    return number.error();
+  }
   for (const char* directory : {"/dev/shm", "/tmp"}) {
-    const std::string path = concat(directory, "/.ibwsd-", random_number());
+    const std::string path = concat(directory, "/.ibwsd-", *number);
     if (PrivateFd socket = LocalName::path(path).bind()) {
       handle_ = PrivateFd(open(path.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC));
       unlink(path.c_str());

@@ -90,12 +90,29 @@ Result<Message> decode_message(std::span<const std::byte> bytes) {
 
 }  // namespace
 
-Token random_token() {
+Result<Token> random_token() {
   Token token{};
-  // Up to 256 bytes come whole.
-  while (getrandom(token.data(), token.size(), 0) < 0 && errno == EINTR) {
+  ssize_t size = 0;
+  do {
+    size = getrandom(token.data(), token.size(), 0);
+  } while (size < 0 && errno == EINTR);
+  // A seccomp filter can make the call return 0.
+  if (size != std::ssize(token)) {
+    return system_error("getrandom", size < 0 ? errno : EIO);
   }
   return token;
+}
+
+Result<Secrets> fresh_secrets(const Token& peer_challenge) {
+  Secrets secrets{.peer_challenge = peer_challenge};
+  for (Token* secret : {&secrets.own_challenge, &secrets.move_secret, &secrets.salt}) {
+    const Result<Token> token = random_token();
+    if (!token) {
+      return token.error();
+    }
+    *secret = *token;
+  }
+  return secrets;
 }
 
 std::array<std::byte, RailMessage::kSize> RailMessage::encode() const {

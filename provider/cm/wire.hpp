@@ -6,7 +6,7 @@
 
 #include "provider/fabric/path.hpp"
 #include "provider/socket/meeting.hpp"
-#include "provider/stream/records.hpp"
+#include "provider/stream/proof.hpp"
 #include "provider/support/result.hpp"
 
 // What set-up says, mostly in the connection manager's private data. docs/protocol.md gives the
@@ -83,7 +83,9 @@ struct Offer {
   Token challenge{};
 };
 
-Token random_token();
+// These fail, and never give bytes that could be foretold, if the kernel has none to give.
+Result<Token> random_token();
+Result<Secrets> fresh_secrets(const Token& peer_challenge = {});
 
 std::vector<std::byte> encode(const Offer& offer);
 std::vector<std::byte> encode(const Request& request);

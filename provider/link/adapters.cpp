@@ -37,6 +37,9 @@ Result<std::shared_ptr<Adapter>> Adapters::open(const std::string& name) {
   if (const auto known = open_.find(name); known != open_.end()) {
     return known->second;
   }
+  if (descriptors_are_scarce()) {
+    return Error{EMFILE, "the process has few descriptors left"};
+  }
   auto device = Device::open(loop_, name, [this, name](ibv_event_type type, uint32_t qp_number) {
     on_event(name, type, qp_number);
   });
@@ -45,7 +48,7 @@ Result<std::shared_ptr<Adapter>> Adapters::open(const std::string& name) {
   }
   auto adapter = std::make_shared<Adapter>();
   adapter->device = std::move(*device);
-  adapter->memory = std::make_shared<MemoryPool>(adapter->device);
+  adapter->memory = std::make_shared<MemoryPool>(loop_, adapter->device);
   survey(*adapter->device);
   if (lost_.erase(name) > 0) {
     log(Level::kInfo, Part::kFabric, name, " is back");

@@ -8,6 +8,7 @@
 
 #include "provider/fabric/fork_safety.hpp"
 #include "provider/support/log.hpp"
+#include "provider/support/threads.hpp"
 
 namespace ibwsd {
 namespace {
@@ -38,8 +39,14 @@ struct MemoryPool::Registration : Block {
 struct MemoryPool::Region : Registration {
   using Registration::Registration;
   ~Region() override {
-    registration.reset();
-    munmap(bytes.data(), bytes.size());
+    if (!in_signal_handler()) {
+      registration.reset();
+      munmap(bytes.data(), bytes.size());
+      return;
+    }
+    auto heir = std::make_shared<Region>(*pool, bytes);
+    heir->registration = std::move(registration);
+    pool->loop_.post([heir = std::move(heir)] {});
   }
 };
 
@@ -67,6 +74,9 @@ struct MemoryPool::Slice : Block {
 };
 
 Result<std::unique_ptr<MemoryPool::Region>> MemoryPool::pin(size_t size, int access) {
+  if (in_signal_handler()) {
+    return Error{EAGAIN, "a signal handler cannot pin memory"};
+  }
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
   if (address == MAP_FAILED) {
@@ -91,6 +101,9 @@ Result<std::unique_ptr<Block>> MemoryPool::allocate_for_peer(size_t size) {
 }
 
 std::unique_ptr<Block> MemoryPool::pin_for_call(std::span<std::byte> bytes, bool for_peer) {
+  if (in_signal_handler()) {
+    return nullptr;
+  }
   rlimit limit{};
   getrlimit(RLIMIT_MEMLOCK, &limit);
   // Without copy-on-fork, the child of another thread's fork would lack the registered pages.

@@ -10,9 +10,11 @@
 namespace ibwsd {
 
 // The registered memory of one device. A block keeps it, and the device, open. For any thread.
+// rdma-core allocates as it registers, so in a signal handler there is no new memory.
 class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
  public:
-  explicit MemoryPool(std::shared_ptr<const Device> device) : device_(std::move(device)) {}
+  MemoryPool(EventLoop& loop, std::shared_ptr<const Device> device)
+      : loop_(loop), device_(std::move(device)) {}
 
   // Cut from regions that all connections share; the key is the local one.
   Result<std::unique_ptr<Block>> allocate_local(size_t size);
@@ -31,6 +33,7 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
 
   Result<std::unique_ptr<Region>> pin(size_t size, int access);
 
+  EventLoop& loop_;
   std::shared_ptr<const Device> device_;
   std::atomic<size_t> pinned_ = 0;
   Mutex mutex_;

@@ -62,10 +62,10 @@ class Progress {
   static void poll() {
     for (Slot& slot : slots()) {
       if (slot.mutex.try_lock()) {
+        const Lock lock(slot.mutex, std::adopt_lock);
         if (slot.queue != nullptr) [[likely]] {
           slot.queue->take_batch();
         }
-        slot.mutex.unlock();
       }
     }
   }

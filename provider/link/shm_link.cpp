@@ -79,13 +79,16 @@ void ShmLink::trim() {
   }
 }
 
-void ShmLink::fill(std::span<std::byte> part, IoCursor& from) {
+bool ShmLink::fill(std::span<std::byte> part, IoCursor& from) {
   while (!part.empty()) {
     const size_t size = std::min(part.size(), from.piece().size());
-    filler_.copy(from.piece().first(size), part.data());
+    if (!guarded([&] { filler_.copy(from.piece().first(size), part.data()); })) {
+      return false;
+    }
     from.skip(size);
     part = part.subspan(size);
   }
+  return true;
 }
 
 void ShmLink::on_accepted(uint64_t offset) {

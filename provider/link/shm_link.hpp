@@ -33,7 +33,7 @@ class ShmLink final : public PeerLink {
   std::unique_ptr<Block> allocate(size_t size, Use use) override;
   void retire(std::unique_ptr<Block> /*block*/) override {}
   bool shares_rings() const override { return true; }
-  void fill(std::span<std::byte> part, IoCursor& from) override;
+  bool fill(std::span<std::byte> part, IoCursor& from) override;
   void on_accepted(uint64_t offset) override;
   bool tail_visible() const override { return tail_known_ && !ended_ && peer_.stopped == 0; }
   void on_anchor_length(std::optional<uint64_t> length) override;

@@ -265,6 +265,9 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
 
   // `lent` bytes of the call have gone already.
   IoResult send_in_pieces(Lock& lock, IoCursor& from, int flags, size_t lent);
+  IoResult post_at_once(std::span<const std::byte> bytes);
+  IoResult poll_and_receive(std::span<std::byte> bytes);
+  [[gnu::always_inline]] inline IoResult receive_from_ring(std::span<std::byte> bytes);
   void make_recent();
   bool polls_after_send() const;
   [[gnu::noinline]] IoResult try_send(IoCursor& from, int flags);

@@ -2,6 +2,7 @@
 #include <sys/socket.h>
 
 #include "provider/socket/connection.hpp"
+#include "provider/support/own_stack.hpp"
 #include "provider/support/settings.hpp"
 
 namespace ibwsd {
@@ -44,38 +45,48 @@ void Connection::make_recent() {
   }
 }
 
+// This and receive_at_once() begin on the caller's stack, and leave it for all but a plain copy.
 IoResult Connection::send_at_once(std::span<const std::byte> bytes) {
-  size_t sent = bytes.size();
-  bool polls = false;
-  {
-    const Guard guard(mutex_);
-    if (!steady_ || stream_->sender().finished() || bytes.size() > stream_->sender().room() ||
-        bytes.size() >= settings().smallest_read()) {
-      return 0;
-    }
-    const Sender& sender = stream_->sender();
-    if (sender.room() >= sender.capacity() / 2 + bytes.size() &&
-        burst_.joins_batch(bytes.size(), sender.unposted(), this_thread.turns)) {
-      stream_->gather(bytes);
-      return static_cast<IoResult>(sent);
-    }
-    // The read or wait that ended the last turn has polled.
-    if (burst_.starts_turn(this_thread.turns) && stream_->write_inline(bytes)) [[likely]] {
-      follow_stream();
-    } else {
-      IoCursor from(bytes);
-      try_send(from, 0);
-      sent -= from.remaining();
-      polls = stream_ && polls_after_send();
-    }
+  Lock lock(mutex_);
+  if (!steady_ || stream_->sender().finished() || bytes.size() > stream_->sender().room() ||
+      bytes.size() >= settings().smallest_read()) {
+    return 0;
   }
-  if (polls) {
+  const Sender& sender = stream_->sender();
+  if (sender.room() >= sender.capacity() / 2 + bytes.size() &&
+      burst_.joins_batch(bytes.size(), sender.unposted(), this_thread.turns)) {
+    return stream_->gather(bytes) ? std::ssize(bytes) : 0;
+  }
+  lock.forget();
+  return on_own_stack([this, bytes] { return post_at_once(bytes); });
+}
+
+// Takes over the caller's hold of the lock.
+IoResult Connection::post_at_once(std::span<const std::byte> bytes) {
+  Lock lock(mutex_, std::adopt_lock);
+  // The read or wait that ended the last turn has polled.
+  if (burst_.starts_turn(this_thread.turns) && stream_->write_inline(bytes)) [[likely]] {
+    follow_stream();
+    return std::ssize(bytes);
+  }
+  IoCursor from(bytes);
+  try_send(from, 0);
+  if (stream_ && polls_after_send()) {
+    lock.unlock();
     Progress::poll();
   }
-  return static_cast<IoResult>(sent);
+  return static_cast<IoResult>(bytes.size() - from.remaining());
 }
 
 IoResult Connection::receive_at_once(std::span<std::byte> bytes) {
+  if (Services::must_flush() || unread_hint_.load(std::memory_order_relaxed) < bytes.size()) {
+    return on_own_stack([this, bytes] { return poll_and_receive(bytes); });
+  }
+  ++this_thread.turns;
+  return receive_from_ring(bytes);
+}
+
+IoResult Connection::poll_and_receive(std::span<std::byte> bytes) {
   Services::take_turn();
   const auto waits = [&] { return reader_waits_.load(std::memory_order_relaxed); };
   if (waits() && !nonblocking()) {
@@ -91,17 +102,23 @@ IoResult Connection::receive_at_once(std::span<std::byte> bytes) {
   } else if (unread_hint_.load(std::memory_order_relaxed) < bytes.size()) {
     Progress::poll();
   }
+  return receive_from_ring(bytes);
+}
+
+inline IoResult Connection::receive_from_ring(std::span<std::byte> bytes) {
   const Guard guard(mutex_);
   if (!reads_from_ring()) {
     return 0;
   }
   const size_t got = stream_->read_quietly(bytes);
   if (got == 0) [[unlikely]] {
-    if (is_large(bytes.size(), 0)) {
-      show_appetite(bytes.size());
-    }
-    IoCursor into(bytes);
-    return try_receive(into, false);
+    return on_own_stack([this, bytes] {
+      if (is_large(bytes.size(), 0)) {
+        show_appetite(bytes.size());
+      }
+      IoCursor into(bytes);
+      return std::max<IoResult>(try_receive(into, false), 0);
+    });
   }
   const size_t unread = stream_->receiver().unread_in_ring();
   unread_hint_.store(unread, std::memory_order_relaxed);
@@ -287,7 +304,8 @@ IoResult Connection::receive(IoCursor& into, int flags) {
     if (total >= enough) {
       return so_far(0);
     }
-    if (met_loan) [[unlikely]] {
+    // A read stops short of bytes that are there if the rest of its buffer is bad.
+    if (met_loan || (got > 0 && !peek && stream_ && stream_->available(1) > 0)) [[unlikely]] {
       continue;
     }
     // A short read shows no end, and a stream may hold an error or more bytes behind what it gave.

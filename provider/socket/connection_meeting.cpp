@@ -2,6 +2,7 @@
 #include "provider/socket/connection.hpp"
 #include "provider/support/rules.hpp"
 #include "provider/support/socket_owner.hpp"
+#include "provider/support/threads.hpp"
 
 namespace ibwsd {
 namespace {
@@ -39,6 +40,12 @@ void Connection::seek_neighbour_if_due(Lock& lock, Deadline now) {
   }
   if (link_must_wait()) {
     return meeting_.put_off(now + std::chrono::milliseconds(10));
+  }
+  if (in_signal_handler()) {
+    return;
+  }
+  if (descriptors_are_scarce()) {
+    return end_meeting(IBWSD_REASON_NO_RESOURCES);
   }
   const bool client = role_ == Role::kClient;
   const bool sends_wait_for_rdma = settings().no_ipoib && client && !no_queue_pair_;

@@ -162,6 +162,7 @@ void Connection::return_to_kernel(Use use, const Replace& replace) {
   make_mine(lock);
   bar(kReason);
   if (!stream_) {
+    notify(kAnyEvent);
     return;
   }
   if (settings().no_ipoib) {

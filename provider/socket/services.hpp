@@ -42,6 +42,7 @@ class Services {
       services->flush_all();
     }
   }
+  static bool must_flush() { return gathering_.load(std::memory_order_relaxed) != nullptr; }
   static void forget_after_fork() { gathering_ = nullptr; }
 
  private:

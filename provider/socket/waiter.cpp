@@ -158,7 +158,7 @@ Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, Deadline d
 
 Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> queues,
                               Deadline deadline) {
-  if (!bell_) {
+  if (!bell_ && !descriptors_are_scarce()) {
     bell_ = make_bell();
   }
   // Unused entries count against RLIMIT_NOFILE too.

@@ -40,6 +40,9 @@ class Table {
   }
 
   bool create() {
+    if (descriptors_are_scarce()) {
+      return false;
+    }
     file_ = PrivateFd(memfd_create(kTableName, MFD_CLOEXEC | MFD_ALLOW_SEALING));
     inode_ = inode_now();
     // A reader maps the file, and would get SIGBUS if that could shrink.

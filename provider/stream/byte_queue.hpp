@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cerrno>
+#include <new>
 #include <vector>
 
 #include "provider/stream/io_cursor.hpp"
@@ -20,14 +22,36 @@ class ByteQueue {
     }
     bytes_.insert(bytes_.end(), bytes.begin(), bytes.end());
   }
-  size_t peek(IoCursor& into) const {
-    const size_t count = std::min(size(), into.remaining());
-    into.fill_from(front().first(count));
-    return count;
+  // False if there is no memory. Otherwise pushing that much more cannot fail.
+  bool reserve(size_t more) {
+    const size_t needed = bytes_.size() + more;
+    try {
+      bytes_.reserve(needed > bytes_.capacity() ? std::max(needed, 2 * size()) : needed);
+      return true;
+    } catch (const std::bad_alloc&) {
+      return false;
+    }
   }
-  size_t pop(IoCursor& into) {
-    const size_t count = peek(into);
-    drop(count);
+  // For the program's bytes. False, with nothing added, if they are bad or there is no memory.
+  bool try_push(std::span<const std::byte> bytes) {
+    const size_t before = bytes_.size();
+    if (!reserve(bytes.size())) {
+      return false;
+    }
+    bytes_.resize(before + bytes.size());
+    const bool copied = guarded_copy(bytes_.data() + before, bytes.data(), bytes.size());
+    bytes_.resize(copied ? bytes_.size() : before);
+    return copied;
+  }
+  // These two give a count, or -EFAULT.
+  IoResult peek(IoCursor& into) const {
+    const size_t count = std::min(size(), into.remaining());
+    const bool copied = into.all_or_nothing([&] { return into.fill_from(front().first(count)); });
+    return copied ? static_cast<IoResult>(count) : -EFAULT;
+  }
+  IoResult pop(IoCursor& into) {
+    const IoResult count = peek(into);
+    drop(std::max<IoResult>(count, 0));
     return count;
   }
   void drop(size_t count) {

@@ -62,7 +62,7 @@ class Link {
   // The block for sending is the peer's ring itself, so a write only says that bytes are there.
   virtual bool shares_rings() const { return false; }
   // For such a link: copies a large piece into the ring.
-  virtual void fill(std::span<std::byte> part, IoCursor& from) { from.copy_to(part); }
+  virtual bool fill(std::span<std::byte> part, IoCursor& from) { return from.copy_to(part); }
   // For such a link: the ring holds the stream up to `offset`, whether or not a write has said so.
   virtual void on_accepted(uint64_t /*offset*/) {}
   // For such a link: the peer will find all of those, even if this process dies now.

@@ -5,8 +5,9 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstring>
 #include <span>
+
+#include "provider/support/guarded_copy.hpp"
 
 namespace ibwsd {
 
@@ -41,18 +42,29 @@ class IoCursor {
     return {at_, std::min(left_, remaining_)};
   }
 
-  void copy_to(std::span<std::byte> into) {
-    walk(into.size(), [&](const std::byte* part, size_t done, size_t size) {
-      std::memcpy(into.data() + done, part, size);
+  // These two give false if the buffers are bad. The position is then lost.
+  bool copy_to(std::span<std::byte> into) {
+    return walk(into.size(), [&](const std::byte* part, size_t done, size_t size) {
+      return guarded_copy(into.data() + done, part, size);
     });
   }
-  void fill_from(std::span<const std::byte> from) {
-    walk(from.size(), [&](std::byte* part, size_t done, size_t size) {
-      std::memcpy(part, from.data() + done, size);
+  bool fill_from(std::span<const std::byte> from) {
+    return walk(from.size(), [&](std::byte* part, size_t done, size_t size) {
+      return guarded_copy(part, from.data() + done, size);
     });
   }
   void skip(size_t size) {
-    walk(size, [](std::byte*, size_t, size_t) {});
+    walk(size, [](std::byte*, size_t, size_t) { return true; });
+  }
+  // Runs `copy`, and goes back to this position if that gives false.
+  template <typename Copy>
+  bool all_or_nothing(Copy copy) {
+    const IoCursor before = *this;
+    if (copy()) [[likely]] {
+      return true;
+    }
+    *this = before;
+    return false;
   }
 
   // Describes the next `limit` bytes, or as many as `parts` can, without moving on.
@@ -77,18 +89,21 @@ class IoCursor {
     }
   }
   template <typename Visit>
-  void walk(size_t size, Visit visit) {
+  bool walk(size_t size, Visit visit) {
     remaining_ -= size;
     for (size_t done = 0; done < size;) {
       enter_part();
       const size_t step = std::min(size - done, left_);
       if (at_ != nullptr) {
-        visit(at_, done, step);
+        if (!visit(at_, done, step)) [[unlikely]] {
+          return false;
+        }
         at_ += step;
       }
       left_ -= step;
       done += step;
     }
+    return true;
   }
 
   std::byte* at_ = nullptr;

@@ -31,13 +31,15 @@ bool Lender::lend(Link& link, std::span<const std::byte> bytes, Transfer& transf
   return true;
 }
 
-bool Lender::recall() {
+Lender::Recall Lender::recall() {
   if (!call_) {
-    return false;
+    return Recall::kNoCallWaits;
   }
-  owed_.push(call_.block().bytes);
+  if (!owed_.try_push(call_.block().bytes)) {
+    return Recall::kNoCopy;
+  }
   call_.end(owed_.size());
-  return true;
+  return Recall::kDone;
 }
 
 bool Lender::on_answer(uint64_t taken) {

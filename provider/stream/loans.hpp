@@ -40,9 +40,9 @@ class Lender {
   void on_appetite(uint64_t size) { appetite_ = std::min<uint64_t>(size, kLargestLoan); }
 
   bool lend(Link& link, std::span<const std::byte> bytes, Transfer& transfer);
-  // Lets the call return with all of it sent: the peer may have read it, so a copy is kept. False
-  // if no call waits.
-  bool recall();
+  // Lets the call return with all of it sent: the peer may have read it, so a copy is kept.
+  enum class Recall : uint8_t { kNoCallWaits, kDone, kNoCopy };
+  Recall recall();
   bool awaits_answer() const { return unanswered_ > 0; }
   // False if that much was not lent.
   bool on_answer(uint64_t taken);

@@ -21,8 +21,7 @@ IoResult Receiver::read_across_moves(IoCursor& into) {
   IoResult total = 0;
   while (into.remaining() > 0) {
     advance();
-    const IoResult got =
-        staged_.empty() ? take(into, false) : static_cast<IoResult>(staged_.pop(into));
+    const IoResult got = staged_.empty() ? take(into, false) : staged_.pop(into);
     if (got <= 0) {
       return total > 0 ? total : got;
     }
@@ -36,7 +35,7 @@ IoResult Receiver::peek(IoCursor into) {
   if (!on_ring()) {
     stage(into.remaining(), true);
   }
-  return staged_.empty() ? take(into, true) : static_cast<IoResult>(staged_.peek(into));
+  return staged_.empty() ? take(into, true) : staged_.peek(into);
 }
 
 IoResult Receiver::probe() {
@@ -60,7 +59,7 @@ void Receiver::stage(size_t wanted, bool even_from_ring) {
   for (advance(); staged_.size() < wanted && (even_from_ring || !reached_ring()); advance()) {
     buffer.resize(kPiece);
     IoCursor into{std::span(buffer).first(std::min(buffer.size(), wanted - staged_.size()))};
-    const IoResult got = take(into, false);
+    const IoResult got = staged_.reserve(into.remaining()) ? take(into, false) : -ENOMEM;
     if (got <= 0) {
       return;
     }
@@ -96,12 +95,10 @@ IoResult Receiver::take_from_link(IoCursor& into, bool peek) {
     }
     return ended_ ? -failure_ : -EAGAIN;
   }
-  if (link_closed_) {
-    leftover_.peek(into);
-    leftover_.drop(peek ? 0 : size);
-  } else {
-    ring_.get(consumed_, size, into);
+  if (link_closed_ ? leftover_.peek(into) < 0 : !ring_.get(consumed_, size, into)) {
+    return -EFAULT;
   }
+  leftover_.drop(link_closed_ && !peek ? size : 0);
   consumed_ += peek ? 0 : size;
   return static_cast<IoResult>(size);
 }
@@ -420,6 +417,12 @@ bool Receiver::on_switch(bool declined) {
 bool Receiver::on_end(uint64_t offset) {
   has_end_ = opened_ && offset == received_;
   return has_end_;
+}
+
+void Receiver::drop_unread() {
+  received_ = consumed_;
+  has_end_ = false;
+  end_with(ECONNRESET);
 }
 
 void Receiver::on_link_closed(Parting parting) {

@@ -24,19 +24,20 @@ class Receiver {
       return has_end_ ? 0 : -EAGAIN;
     }
     const size_t size = std::min(into.remaining(), unread_in_ring());
-    ring_.get(consumed_, size, into);
+    if (!ring_.get(consumed_, size, into)) [[unlikely]] {
+      return -EFAULT;
+    }
     consumed_ += size;
     return static_cast<IoResult>(size);
   }
-  // The same for a stream on its ring, or 0 if the bytes wrap around its end.
+  // The same for a stream on its ring, or 0 if the bytes wrap around its end or `into` is bad.
   size_t read_run(std::span<std::byte> into) {
     const size_t size = std::min(into.size(), unread_in_ring());
     const std::span<const std::byte> run = ring_.run(consumed_, consumed_ + size);
-    if (run.size() != size) [[unlikely]] {
+    if (run.size() != size || !guarded_copy(into.data(), run.data(), size)) [[unlikely]] {
       return 0;
     }
     consumed_ += size;
-    std::memcpy(into.data(), run.data(), size);
     return size;
   }
   IoResult peek(IoCursor into);
@@ -105,11 +106,14 @@ class Receiver {
     return size > 0 && opened_ && !has_end_ && received_ == consumed_ && received_ > 0 &&
            size <= ring_.capacity() - ring_.position(consumed_);
   }
-  void pass(std::span<std::byte> into) {
+  bool pass(std::span<std::byte> into) {
     const std::byte* const message = ring_.run(consumed_, consumed_ + into.size()).data();
+    if (!guarded_copy(into.data(), message, into.size())) [[unlikely]] {
+      return false;
+    }
     consumed_ = received_ += into.size();
     quiet_ = false;
-    std::memcpy(into.data(), message, into.size());
+    return true;
   }
 
   bool on_loan() {
@@ -148,6 +152,10 @@ class Receiver {
     kUnexplained,  // A move, or the death of the peer.
     kFarewell,     // A move, or the exit that the peer announced.
   };
+  // Before on_link_closed(), which moves the unread bytes to the heap. If the first gives false,
+  // there is no memory for that, and the second fails the direction.
+  bool reserve_leftover() { return link_closed_ || leftover_.reserve(unread_in_ring()); }
+  void drop_unread();
   void on_link_closed(Parting parting);
   // If the peer has exited, our own replay draws a reset. That says nothing about a stream whose
   // end the link has told.

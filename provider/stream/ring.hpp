@@ -47,11 +47,23 @@ class Ring {
     return {bytes_.data() + start, std::min<size_t>(end - offset, capacity() - start)};
   }
 
-  void put(uint64_t offset, size_t size, IoCursor& from) {
-    each_run(offset, offset + size, [&](std::span<std::byte> part) { from.copy_to(part); });
+  // These two give false, and leave the cursor where it was, if its buffers are bad.
+  bool put(uint64_t offset, size_t size, IoCursor& from) {
+    return copy_runs(offset, size, from,
+                     [&](std::span<std::byte> part) { return from.copy_to(part); });
   }
-  void get(uint64_t offset, size_t size, IoCursor& into) const {
-    each_run(offset, offset + size, [&](std::span<std::byte> part) { into.fill_from(part); });
+  bool get(uint64_t offset, size_t size, IoCursor& into) const {
+    return copy_runs(offset, size, into,
+                     [&](std::span<std::byte> part) { return into.fill_from(part); });
+  }
+  template <typename Copy>
+  bool copy_runs(uint64_t offset, size_t size, IoCursor& cursor, Copy copy) const {
+    return cursor.all_or_nothing([&] {
+      bool copied = true;
+      each_run(offset, offset + size,
+               [&](std::span<std::byte> part) { copied = copied && copy(part); });
+      return copied;
+    });
   }
   void copy_to(ByteQueue& queue, uint64_t offset, uint64_t end) const {
     each_run(offset, end, [&](std::span<std::byte> part) { queue.push(part); });

@@ -163,7 +163,6 @@ void Sender::accept_owed() {
 
 void Sender::pause() {
   inline_limit_ = 0;
-  lender_.recall();
   lender_.on_appetite(0);
 }
 
@@ -215,11 +214,15 @@ bool Sender::skip_replay_to(uint64_t offset) {
   return true;
 }
 
+bool Sender::reserve_replay() {
+  return !on_link() ||
+         backlog_.reserve(ReplayHeader::kSize + (written_ - consumed_) + lender_.owed().size());
+}
+
 void Sender::return_to_anchor() {
   if (!on_link()) {
     return;
   }
-  lender_.recall();
   const uint64_t start = std::max(consumed_, replay_floor_);
   if (start > 0 || confirmed_) {
     const auto header = header_from(start).encode();

@@ -37,8 +37,8 @@ class Sender {
   void confirm() { confirmed_ = true; }
   bool confirmed() const { return confirmed_; }
 
-  // A move to another link: pause(), use(), then the peer's kMove and kRing. The last two give
-  // false if the record does not fit what was sent, or if there is no memory.
+  // A move to another link: recall(), pause(), use(), then the peer's kMove and kRing. The last two
+  // give false if the record does not fit what was sent, or if there is no memory.
   void pause();
   void use(Link& link);
   bool rewind(const Control& move);
@@ -50,15 +50,15 @@ class Sender {
   // On the link.
   size_t room() const { return lender_.busy() ? 0 : room_in_ring(); }
   bool writable() const { return room() >= kept_.capacity() / 4; }
+  // Gives 0 if the buffers are bad, or if there is no room.
   size_t accept(IoCursor& from) {
     // In pieces, so that the peer copies one out while the next is copied in.
     constexpr size_t kPiece = (64 << 10) - kOddMargin;
     const size_t size = std::min({from.remaining(), room(), kPiece});
-    if (size > inline_limit_ && shares_ring_) {
-      kept_.each_run(written_, written_ + size,
-                     [&](std::span<std::byte> part) { link_->fill(part, from); });
-    } else {
-      kept_.put(written_, size, from);
+    const auto fill = [&](std::span<std::byte> part) { return link_->fill(part, from); };
+    if (size > inline_limit_ && shares_ring_ ? !kept_.copy_runs(written_, size, from, fill)
+                                             : !kept_.put(written_, size, from)) [[unlikely]] {
+      return 0;
     }
     if (written_ == 0 && size > 0) [[unlikely]] {
       first_byte_ = kept_.run(0, 1)[0];
@@ -70,12 +70,14 @@ class Sender {
     return size;
   }
   // The same for a few bytes that there is room for, behind others that are not yet posted.
-  [[gnu::always_inline]] void append(std::span<const std::byte> bytes) {
+  [[gnu::always_inline]] bool append(std::span<const std::byte> bytes) {
     const std::span<std::byte> run = kept_.run(written_, written_ + bytes.size());
-    std::memcpy(run.data(), bytes.data(), run.size());
     if (run.size() < bytes.size()) [[unlikely]] {
-      IoCursor rest(bytes.subspan(run.size()));
-      kept_.put(written_ + run.size(), rest.remaining(), rest);
+      if (IoCursor from(bytes); !kept_.put(written_, bytes.size(), from)) {
+        return false;
+      }
+    } else if (!guarded_copy(run.data(), bytes.data(), run.size())) [[unlikely]] {
+      return false;
     }
     written_ += bytes.size();
     if (shares_ring_) {
@@ -84,24 +86,19 @@ class Sender {
         claim_lines_ahead();
       }
     }
+    return true;
   }
-  // Posts a small write from the program's own buffer, and copies it while it is on its way. The
-  // caller has seen to the room.
+  // Accepts and posts a small write in one step, or does nothing. The caller has seen to the room.
   bool post_and_accept(std::span<const std::byte> bytes, Stamp stamp) {
     const size_t position = kept_.position(written_);
     if (bytes.empty() || bytes.size() > inline_limit_ || bytes.size() > capacity() - position ||
         posted_ != written_ || written_ == 0) {
       return false;
     }
-    std::byte* const place = kept_.run(written_, written_ + bytes.size()).data();
-    if (shares_ring_) {
-      std::memcpy(place, bytes.data(), bytes.size());
-    }
-    if (!link_->write(bytes, 0, remote_, position, stamp)) {
+    const std::span<std::byte> place = kept_.run(written_, written_ + bytes.size());
+    if (!guarded_copy(place.data(), bytes.data(), bytes.size()) ||
+        !link_->write(place, 0, remote_, position, stamp)) {
       return false;
-    }
-    if (!shares_ring_) {
-      std::memcpy(place, bytes.data(), bytes.size());
     }
     posted_ = written_ += bytes.size();
     return true;
@@ -137,7 +134,7 @@ class Sender {
   size_t appetite() const { return lender_.appetite(); }
   void on_appetite(uint64_t size) { lender_.on_appetite(size); }
   bool lend(std::span<const std::byte> bytes, Transfer& transfer);
-  bool recall() { return lender_.recall(); }
+  Lender::Recall recall() { return lender_.recall(); }
   // False if that much was not lent.
   bool on_taken(uint64_t size);
   // Puts into the ring what fits of a recalled loan.
@@ -159,6 +156,8 @@ class Sender {
   // The peer needs no replay below `offset`. False if that was never sent.
   bool skip_replay_to(uint64_t offset);
   bool needs_replay() const { return std::max(consumed_, replay_floor_) < written_ || lending(); }
+  // False if there is no memory for the replay. Otherwise return_to_anchor() needs no more.
+  bool reserve_replay();
   void return_to_anchor();
   // Forgets the link and all unsent bytes: nobody is left to read them.
   void abandon();

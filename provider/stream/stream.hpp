@@ -37,7 +37,8 @@ class Stream {
         strict_(strict) {}
   Stream(const Stream&) = delete;
 
-  // The program's calls. With `gather`, bytes for the link wait for flush() or a later write.
+  // The program's calls. With `gather`, bytes for the link wait for flush() or a later write. A
+  // write may give -EFAULT after some bytes, which the cursor shows.
   IoResult write(IoCursor& from, int flags, bool gather);
   // For a stream on its anchor, and bytes that cannot be put back. Queues what the anchor refuses.
   IoResult write_or_queue(IoCursor& from, int flags);
@@ -51,8 +52,11 @@ class Stream {
     on_written();
     return true;
   }
-  // Adds to gathered bytes, in a ring that is at most half full. Nothing else changes.
-  [[gnu::always_inline]] void gather(std::span<const std::byte> bytes) { sender_.append(bytes); }
+  // Adds to gathered bytes, in a ring that is at most half full. Nothing else changes. False if the
+  // buffer is bad.
+  [[gnu::always_inline]] bool gather(std::span<const std::byte> bytes) {
+    return sender_.append(bytes);
+  }
   IoResult read(IoCursor& into, bool peek);
   // Reads from a ring that has bytes, or gives 0 if that could make credit due.
   size_t read_quietly(std::span<std::byte> into) {
@@ -133,8 +137,7 @@ class Stream {
         !receiver_.can_pass(into.size()) || !sender_.take_credit(stamp.credit)) [[unlikely]] {
       return false;
     }
-    receiver_.pass(into);
-    return true;
+    return receiver_.pass(into);
   }
   void on_control(const Control& control);
   void on_link_ready() { pump(); }
@@ -250,6 +253,8 @@ class Stream {
       reset_guard_.set(true);
     }
   }
+  bool recall_or_abort();
+  void secure_link_bytes();
   void review_reset_guard();
   bool reset_if_written_unseen();
   void tell_anchor_length();

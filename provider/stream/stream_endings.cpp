@@ -26,6 +26,18 @@ bool Stream::reset_if_written_unseen() {
   return unseen;
 }
 
+// The rings go with the link, so what they hold must fit on the heap, or the stream fails.
+void Stream::secure_link_bytes() {
+  if (!receiver_.reserve_leftover()) {
+    receiver_.drop_unread();
+    abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+  }
+  recall_or_abort();
+  if (!close_delivered_ && !last_holder_died_ && !sender_.reserve_replay()) {
+    abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+  }
+}
+
 void Stream::tell_anchor_length() {
   if (link_ != nullptr) {
     const bool believe_reset = shared_ || reset_ || closed_abortively_;

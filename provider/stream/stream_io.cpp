@@ -41,7 +41,11 @@ IoResult Stream::write_to_link(IoCursor& from, bool gather) {
     from.skip(total);
   }
   while (from.remaining() > 0 && sender_.room() > 0) {
-    total += static_cast<IoResult>(sender_.accept(from));
+    const size_t accepted = sender_.accept(from);
+    if (accepted == 0) [[unlikely]] {
+      return -EFAULT;
+    }
+    total += static_cast<IoResult>(accepted);
     if (!gather) {
       pump();
     }
@@ -268,7 +272,7 @@ bool Stream::needs_tick() const {
       return true;
     }
     // The acknowledgement that disarms it raises no event.
-    if (reset_guard_.armed() && !congested_) {
+    if (reset_guard_.armed() && !congested_ && !link_closing_) {
       return true;
     }
     if (!sender_.writable() && sender_.capacity() < kLargestRing &&

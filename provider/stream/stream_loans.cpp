@@ -13,8 +13,17 @@ bool Stream::lend(std::span<const std::byte> bytes, Transfer& transfer) {
   return lent;
 }
 
+// The peer may have read some of a loan, so without a copy the stream cannot go on.
+bool Stream::recall_or_abort() {
+  const Lender::Recall outcome = sender_.recall();
+  if (outcome == Lender::Recall::kNoCopy) {
+    abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+  }
+  return outcome == Lender::Recall::kDone;
+}
+
 void Stream::recall() {
-  if (sender_.recall()) {
+  if (recall_or_abort()) {
     link_->send({.type = Control::Type::kRecall});
     changes_ |= kWritable;
   }

@@ -53,6 +53,7 @@ bool Stream::can_move() const {
 void Stream::on_link_lost() {
   move_ = Move::kLinkLost;
   changes_ |= sender_.lending() || borrower_.fetching() > 0 ? kReadable | kWritable : 0;
+  recall_or_abort();
   sender_.pause();
   borrower_.reset();
 }
@@ -63,8 +64,11 @@ void Stream::move_to(Link& link) {
     notice->repeat();
   }
   link_ = &link;
-  sender_.use(link);
   move_ = Move::kAwaitingMove;
+  if (reset_) {
+    return link.close();
+  }
+  sender_.use(link);
   if (!receiver_.move_to(link)) {
     reason_ = IBWSD_REASON_NO_RESOURCES;
     close_link();
@@ -513,6 +517,7 @@ void Stream::on_link_closed(bool fault) {
   if (!close_delivered_) {
     reset_if_written_unseen();
   }
+  secure_link_bytes();
   Parting parting = leaving() ? Parting::kAgreed : Parting::kUnexplained;
   if (peer_closed_ || reset_) {
     parting = Parting::kFinal;
@@ -561,7 +566,7 @@ void Stream::on_link_closed(bool fault) {
 
 void Stream::on_anchor_ready() {
   if (link_ != nullptr && !link_closing_ && receiver_.anchor_spoke()) {
-    if (receiver_.replay_began() || moving() || peer_closed_ || closed_) {
+    if (!link_->shares_rings() || receiver_.replay_began() || peer_closed_ || closed_) {
       close_link();
     } else if (link_ticks_left_ == 0) {
       link_ticks_left_ = kTicksToDie;

@@ -1,31 +1,27 @@
 #include "provider/support/event_loop.hpp"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <csignal>
-#include <cstring>
 #include <span>
 
+#include "provider/support/affinity.hpp"
 #include "provider/support/bell.hpp"
-#include "provider/support/log.hpp"
 #include "provider/support/thread_state.hpp"
+#include "provider/support/threads.hpp"
 
 namespace ibwsd {
 namespace {
 
 constexpr uint64_t kDoorbell = 0;
 
-void apply_affinity() {
-  const auto& mask = settings().service_cpus;
-  if (std::all_of(mask.begin(), mask.end(), [](uint64_t word) { return word == 0; })) {
+// A step that fails is given up, and its own timer ends what it belonged to. The others still run.
+void run_step(const EventLoop::Task& task) {
+  try {
+    task();
+  } catch (const std::bad_alloc&) {
     return;
-  }
-  cpu_set_t cpus{};
-  static_assert(sizeof cpus == sizeof mask);
-  std::memcpy(&cpus, mask.data(), sizeof cpus);
-  if (sched_setaffinity(0, sizeof cpus, &cpus) != 0) {
-    log_always(Level::kWarning,
-               "IBWSD_POLL_THREAD_AFFINITY_MASK names no CPU that this process may use");
   }
 }
 
@@ -85,6 +81,7 @@ Status EventLoop::open() {
 }
 
 Status EventLoop::start() {
+  UncountedThread::prepare();
   sigset_t all{};
   sigset_t before{};
   sigfillset(&all);
@@ -113,6 +110,31 @@ void EventLoop::replace_thread(Task first) {
   ring_bell(doorbell_.get());
 }
 
+void EventLoop::stop() {
+  call([this] { ++successors_; });
+  ring_bell(doorbell_.get());
+  const Guard turn(turn_);
+  stopped_ = true;
+  if (const auto thread = std::exchange(serving_, std::nullopt)) {
+    pthread_join(thread->handle, nullptr);
+    await_thread_release(thread->id);
+  }
+  run_posted_here();
+}
+
+Status EventLoop::restart(Task first) {
+  first_ = std::move(first);
+  successors_ = 0;
+  Status started = start();
+  stopped_ = !started;
+  return started;
+}
+
+void EventLoop::run_posted_here() {
+  const Guard guard(control_);
+  run_posted();
+}
+
 void EventLoop::post(Task task) {
   Lock lock(inbox_);
   posted_.push_back(std::move(task));
@@ -131,6 +153,9 @@ void EventLoop::call(const Task& task) {
     const Lock release(*pending, std::adopt_lock);
     task();
   });
+  if (stopped_) {
+    run_posted_here();
+  }
   pending->lock();
 }
 
@@ -142,21 +167,17 @@ void EventLoop::post_after(Duration delay, Task task) {
 
 void EventLoop::run() {
   this_thread.inside = true;
+  const UncountedThread uncounted;
   started_ = true;
   started_.notify_one();
   pthread_setname_np(pthread_self(), "ibwsd");
-  apply_affinity();
+  apply_affinity_setting();
   const Guard turn(turn_);
   // A thread's end is not under the control lock, and a fork must not find it in the allocator.
-  if (const auto former = std::exchange(serving_, pthread_self())) {
-    pthread_join(*former, nullptr);
+  if (const auto former = std::exchange(serving_, Thread{pthread_self(), gettid()})) {
+    pthread_join(former->handle, nullptr);
   }
-  for (bool serves = true; serves;) {
-    try {
-      serves = run_once();
-    } catch (const std::bad_alloc&) {
-      // The step that failed is given up; its own timer ends what it belonged to.
-    }
+  while (run_once()) {
   }
 }
 
@@ -171,7 +192,7 @@ bool EventLoop::run_once() {
     return false;
   }
   if (const Task first = std::exchange(first_, nullptr)) {
-    first();
+    run_step(first);
   }
   for (const epoll_event& event :
        std::span(events_).first(std::max(std::exchange(event_count_, 0), 0))) {
@@ -201,7 +222,7 @@ void EventLoop::run_handler(uint64_t id) {
   if (found != handlers_.end()) {
     const std::shared_ptr<Task> handler = found->second;
     lock.unlock();
-    (*handler)();
+    run_step(*handler);
   }
 }
 
@@ -210,14 +231,14 @@ void EventLoop::run_posted() {
   const std::vector<Task> tasks = std::exchange(posted_, {});
   lock.unlock();
   for (const Task& task : tasks) {
-    task();
+    run_step(task);
   }
 }
 
 void EventLoop::run_timers() {
   const Deadline now = Clock::now();
   while (!timers_.empty() && timers_.begin()->first.first <= now) {
-    timers_.extract(timers_.begin()).mapped()();
+    run_step(timers_.extract(timers_.begin()).mapped());
   }
 }
 

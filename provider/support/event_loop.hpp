@@ -19,7 +19,7 @@
 
 namespace ibwsd {
 
-// The service thread. It runs until the process ends, with all signals blocked, and holds the
+// The service thread. It runs with all signals blocked, keeps no process alive, and holds the
 // control lock while it runs a task, a timer or a descriptor's handler.
 class EventLoop {
  public:
@@ -74,6 +74,9 @@ class EventLoop {
   // Hands the work to a new thread, which shares the caller's credentials. Keeps the old one if
   // none can start. Either runs `first` before anything else. Needs the control lock.
   void replace_thread(Task first);
+  // Ends the thread. Until restart(), call() runs its task on the caller. Not with any lock held.
+  void stop();
+  Status restart(Task first);
   // For any thread.
   void post(Task task);
   void post_after(Duration delay, Task task);
@@ -82,17 +85,24 @@ class EventLoop {
   Mutex& control() { return control_; }
 
  private:
+  struct Thread {
+    pthread_t handle;
+    pid_t id;
+  };
+
   void run();
   // False if the thread is to retire.
   bool run_once();
   int wait_time_ms();
   void run_handler(uint64_t id);
   void run_posted();
+  void run_posted_here();
   void run_timers();
 
   Mutex turn_;  // Held by the thread that serves.
-  std::optional<pthread_t> serving_;
+  std::optional<Thread> serving_;
   std::atomic<bool> started_ = false;
+  std::atomic<bool> stopped_ = false;
   Mutex control_;
   int successors_ = 0;
   Task first_;

@@ -66,6 +66,8 @@ class Lock {
     held_ = false;
     mutex_->unlock();
   }
+  // Leaves the mutex locked, for another Lock to adopt.
+  void forget() { held_ = false; }
   bool owns_lock() const { return held_; }
 
  private:

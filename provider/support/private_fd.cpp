@@ -1,6 +1,7 @@
 #include "provider/support/private_fd.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -118,6 +119,25 @@ int next_private(int from) {
     }
   }
   return -1;
+}
+
+// The kernel gives out the lowest numbers first, so the search begins at the limit.
+bool descriptors_are_scarce() {
+  constexpr int kWanted = 16;
+  constexpr int kLongestSearch = 4096;
+  std::array<pollfd, 2 * kWanted> run{};
+  const int limit = getdtablesize();
+  int found = 0;
+  for (int end = limit; end > std::max(limit - kLongestSearch, 0) && found < kWanted;) {
+    const int count = std::min<int>(run.size(), end);
+    for (int i = 0; i < count; ++i) {
+      run[i] = {--end, 0, 0};
+    }
+    poll(run.data(), count, 0);
+    found += static_cast<int>(std::count_if(
+        run.begin(), run.begin() + count, [](const pollfd& it) { return it.revents == POLLNVAL; }));
+  }
+  return found < kWanted;
 }
 
 PrivateFd PrivateFd::duplicate(int fd) {

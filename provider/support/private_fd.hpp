@@ -19,6 +19,10 @@ void close_private_after_fork();
 // The lowest private descriptor at or above `from`, or -1.
 int next_private(int from);
 
+// So few numbers are free that the library should open nothing that it can do without. Even a
+// descriptor that it then moves takes one for a moment.
+bool descriptors_are_scarce();
+
 // A descriptor of the library's own.
 class PrivateFd {
  public:

@@ -2,11 +2,13 @@
 
 #include <atomic>
 #include <cerrno>
+#include <cstddef>
 #include <cstdint>
 
 namespace ibwsd {
 
 class Waiter;
+struct FaultRecovery;
 struct SpinningRead;
 
 struct ThreadState {
@@ -14,11 +16,17 @@ struct ThreadState {
   bool inside = false;
   // A signal waits to be handled: a blocking call must come out.
   std::atomic<bool> interrupted = false;
+  // SIGSEGV and SIGBUS are known to reach the library's handler on this thread.
+  bool catches_faults = false;
+  // The signal whose handler the program began last and has not returned from, or 0.
+  uint8_t handled_signal = 0;
   // Counts the thread's reads and waits, each of which ends a burst of sends.
   uint32_t turns = 0;
   Waiter* waiter = nullptr;
   SpinningRead* spinning_read = nullptr;
   int* errno_address = nullptr;
+  std::byte* own_stack = nullptr;
+  FaultRecovery* fault_recovery = nullptr;
 
   // Plain errno is a call into libc.
   int& error_number() {

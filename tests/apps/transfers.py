@@ -1,4 +1,4 @@
-"""OpenSSH, rsync and socat: servers that fork for each connection."""
+"""OpenSSH, vsftpd, rsync and socat: servers that fork for each connection."""
 import os
 import pwd
 import signal
@@ -12,7 +12,7 @@ WITH_PRIVATE_RUN = ("unshare", "--mount", "sh", "-c",
                     'mount -t tmpfs -o mode=755 run /run && mkdir /run/sshd && exec "$@"', "-")
 
 
-def openssh(stage: Stage) -> None:
+def check_openssh(stage: Stage, *sshd_options: str) -> None:
     sample, copy = stage.sample("sample", 256 * MIB), stage.directory / "copy"
     host_key, user_key = stage.directory / "host", stage.directory / "user"
     for key in (host_key, user_key):
@@ -34,13 +34,48 @@ def openssh(stage: Stage) -> None:
         UserKnownHostsFile {known}
         BatchMode yes\n""")
     server = stage.serve(*(WITH_PRIVATE_RUN if os.geteuid() == 0 else ()),
-                         "/usr/sbin/sshd", "-D", "-e", "-f", server_options)
+                         "/usr/sbin/sshd", *sshd_options, "-D", "-e", "-f", server_options)
     with stage.measure("scp up and down", offloaded=False) as traffic:
         for ends in ((sample.path, f"{SERVER}:{copy}"), (f"{SERVER}:{sample.path}", copy)):
             stage.run("scp", "-F", client_options, *ends)
             sample.require_copy(copy)
             traffic.payload += sample.size
     stage.stop(server)
+
+
+def openssh(stage: Stage) -> None:
+    check_openssh(stage)
+
+
+def openssh_without_exec(stage: Stage) -> None:
+    """The child that enters the seccomp sandbox then has the listener's library state."""
+    check_openssh(stage, "-r")
+
+
+def vsftpd(stage: Stage) -> None:
+    """Its children come from a raw clone, into new namespaces, and install seccomp filters."""
+    root, empty = stage.directory / "root", stage.directory / "empty"
+    for directory, mode in ((root, 0o755), (empty, 0o755), (root / "inbox", 0o777)):
+        directory.mkdir()
+        directory.chmod(mode)
+    sample, copy = stage.sample("root/sample", 64 * MIB), stage.directory / "copy"
+    unprivileged = {} if os.geteuid() == 0 else {"run_as_launching_user": "YES"}
+    options = {"listen": "YES", "listen_address": SERVER, "listen_port": PORT,
+               "anonymous_enable": "YES", "ftp_username": "nobody", "anon_root": root,
+               "secure_chroot_dir": empty, "write_enable": "YES", "anon_upload_enable": "YES",
+               "anon_umask": "022", **unprivileged}
+    configuration = stage.write("vsftpd.conf",
+                                "".join(f"{name}={value}\n" for name, value in options.items()))
+    server = stage.serve("/usr/sbin/vsftpd", configuration)
+    curl, site = ("curl", "--silent", "--show-error"), f"ftp://{SERVER}:{PORT}"
+    for what, mode in (("passive", "--ftp-pasv"), ("active", "--ftp-port=-")):
+        with stage.measure(f"down and up, in {what} mode", offloaded=False) as traffic:
+            stage.run(*curl, *mode.split("="), "--output", copy, f"{site}/sample")
+            sample.require_copy(copy)
+            stage.run(*curl, *mode.split("="), "--upload-file", sample.path, f"{site}/inbox/copy")
+            sample.require_copy(root / "inbox" / "copy")
+            traffic.payload = 2 * sample.size
+    stage.stop(server, status=-signal.SIGTERM)
 
 
 def rsync(stage: Stage) -> None:
@@ -93,4 +128,4 @@ def socat(stage: Stage) -> None:
         stage.stop(server, status=128 + signal.SIGTERM)
 
 
-APPLICATIONS = (openssh, rsync, socat)
+APPLICATIONS = (openssh, openssh_without_exec, vsftpd, rsync, socat)

@@ -17,8 +17,9 @@ foreach(apm off on)
       continue()
     endif()
     add_script_test(chaos.${profile}.apm-${apm} chaos ${CMAKE_CURRENT_SOURCE_DIR}/main.py
-                    --seed ${seed} --profile ${profile} --apm ${apm} --connections 20 --faults 16)
+                    --seed ${seed} --profile ${profile} --apm ${apm} --connections 20 --faults 16
+                    --kills 45)
   endforeach()
 endforeach()
 add_script_test(chaos.shm chaos ${CMAKE_CURRENT_SOURCE_DIR}/main.py
-                --seed 7 --profile shm --connections 20 --faults 40)
+                --seed 7 --profile shm --connections 20 --faults 40 --kills 90)

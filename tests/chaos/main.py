@@ -1,4 +1,4 @@
-"""Checked traffic, with forks and closes, through random faults."""
+"""Checked traffic, with forks, closes and kills, through random faults."""
 import argparse
 import os
 import pathlib
@@ -35,6 +35,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--connections", type=positive, default=100, help="default: %(default)s")
     parser.add_argument("--faults", type=positive, default=1000,
                         help="in each run (default: %(default)s)")
+    parser.add_argument("--kills", type=positive, default=300,
+                        help="of writers, in each run (default: %(default)s)")
     parser.add_argument("--without", nargs="+", default=[], choices=WEIGHTS, metavar="FAULT",
                         help="leaves out some of: %(choices)s")
     parser.add_argument("--patience", type=positive, default=int(PATIENCE), metavar="SECONDS",
@@ -49,7 +51,8 @@ def parse_options() -> argparse.Namespace:
 def arguments_for(options: argparse.Namespace, profile: str, apm: str) -> list[str]:
     without = ["--without", *options.without] if options.without else []
     return [*f"--seed {options.seed} --profile {profile} --apm {apm} --connections "
-             f"{options.connections} --faults {options.faults}".split(), *without]
+             f"{options.connections} --faults {options.faults} --kills {options.kills}".split(),
+            *without]
 
 
 def end_of(path: pathlib.Path, pattern: str = "") -> str:

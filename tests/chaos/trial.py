@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from faults import Fault, Injector
+from kill_trial import run_kill_trial
 from load import CHURN, ROUND_BYTES, Load, Side
 from support.network import loopback_bytes
 from support.process import Failure, require
@@ -81,7 +82,17 @@ class Trial(abc.ABC):
         require(self.load.is_delivered(), "the bytes sent and received differ")
         self.require_nothing_left(before)
         self.load.finish()
-        return self.summary()
+        summary = self.summary()
+        self.injector.note("killing writers")
+        kills = run_kill_trial(directory, settings, self.options.seed, self.options.kills,
+                               self.options.patience,
+                               self.inject_next_fault if self.options.profile != "shm" else None)
+        return f"{summary}\n  {kills}"
+
+    def inject_next_fault(self) -> None:
+        self.injector.heal_all()
+        weights = [self.weights[kind] for kind in self.kinds]
+        self.injector.inject(self.draw(self.dice.choices(self.kinds, weights)[0]))
 
     def require_all_on_links(self) -> None:
         """Passes on a round in which the loopback carries less than one end's share."""

@@ -8,12 +8,13 @@ function(add_conformance_test case_file mode)
 endfunction()
 
 # Python loads it with no sanitizer's runtime, too.
-add_library(conformance-native MODULE native.c)
+add_library(conformance-native MODULE native.c native_limits.c)
 target_include_directories(conformance-native PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(conformance-native PRIVATE -fno-sanitize=all)
-target_link_options(conformance-native PRIVATE -fno-sanitize=all)
+# Binding a symbol at its first call takes more stack than a small coroutine has.
+target_link_options(conformance-native PRIVATE -fno-sanitize=all LINKER:-z,now)
 
-foreach(name plugin interposer)
+foreach(name plugin interposer no_memory)
   add_library(conformance-${name} MODULE native_${name}.c)
   target_compile_options(conformance-${name} PRIVATE -fno-sanitize=all -U_FORTIFY_SOURCE)
   target_link_options(conformance-${name} PRIVATE -fno-sanitize=all)

@@ -140,15 +140,12 @@ int bytes_sent_by_handler(void) {
 }
 
 /* malloc_stats writes to standard error while it holds the allocator's lock. */
-void exit_from_handler_inside_malloc(int fd, int closes) {
+void raise_sigpipe_inside_malloc(void) {
   static void* volatile taken;
   int ends[2];
-  handlers_socket = fd;
-  handler_closes = closes;
   if (pipe(ends) != 0 || close(ends[0]) != 0 || dup2(ends[1], STDERR_FILENO) < 0) {
     return;
   }
-  signal(SIGPIPE, send_and_exit);
   /* The thread's cache would serve small blocks without the lock. */
   for (size_t size = 8; size < 1100; size += 2) {
     taken = malloc(size);
@@ -156,6 +153,13 @@ void exit_from_handler_inside_malloc(int fd, int closes) {
   malloc_stats();
   /* A sanitizer's allocator prints nothing. */
   raise(taken != NULL ? SIGPIPE : SIGABRT);
+}
+
+void exit_from_handler_inside_malloc(int fd, int closes) {
+  handlers_socket = fd;
+  handler_closes = closes;
+  signal(SIGPIPE, send_and_exit);
+  raise_sigpipe_inside_malloc();
 }
 
 /* The child closes `fd` and copies over it before it ends. Gives the child's id. */

@@ -146,6 +146,7 @@ TEST_F(Endings, FailedExecGoesOnThoughTheLinkEndsBeforeItSaysSo) {
   client.end_link(false);
   server.end_link(false);
   EXPECT_EQ(server.read(), -EAGAIN);
+  settle();
   expect_plain();
 }
 

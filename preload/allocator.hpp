@@ -1,0 +1,9 @@
+#pragma once
+
+namespace ibwsd {
+
+// The kernel gives this process no more memory. What the library has begun goes on from a reserve,
+// and it must begin nothing new. The first call sets that reserve aside.
+bool memory_is_scarce();
+
+}  // namespace ibwsd

@@ -1,0 +1,32 @@
+// What the library needs to know of the process's threads.
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+
+namespace ibwsd {
+
+// glibc ends a process when the last thread in its count ends. A thread that holds one of these is
+// left out of that count, and so keeps no process alive.
+class UncountedThread {
+ public:
+  // Call before starting the thread: the first call takes the loader's lock.
+  static void prepare();
+  UncountedThread();
+  UncountedThread(const UncountedThread&) = delete;
+  ~UncountedThread();
+};
+
+// Whether the caller is the program's only thread. False if that cannot be told.
+bool is_only_thread();
+
+// Waits until the kernel, too, has let go of a thread that was joined.
+void await_thread_release(pid_t thread);
+
+// Whether the thread is in one of the program's signal handlers. That may have interrupted malloc,
+// so nothing that uses libc's heap may be called, and rdma-core does use it.
+bool in_signal_handler();
+bool in_signal_handler(const sigset_t& blocked);
+
+}  // namespace ibwsd

@@ -1,0 +1,116 @@
+"""Programs that are short of stack, descriptors or memory."""
+import contextlib, ctypes, errno, itertools, os, resource, select, signal, socket, subprocess, sys
+import threading
+from harness import *
+
+NO_MEMORY = str(BUILD / "lib" / "libconformance-no_memory.so")
+SO_ZEROCOPY = 60
+
+
+@case()
+def coroutine_with_a_small_stack():
+    size = ctypes.c_size_t(256 << 10 if SANITIZED else 8 << 10)
+    with listener() as server:
+        pid = in_child(lambda: native().echo_on_small_stack(server.getsockname()[1], size))
+        b, _ = server.accept()
+    warm(b, b)
+    sender = later(0, lambda: b.sendall(bytes(8 << 20)))
+    assert read_exactly(b, 8 << 20) == bytes(8 << 20)
+    sender.join()
+    b.close()
+    join(pid)
+
+
+@case()
+def last_descriptors_are_left_for_the_program():
+    server, a = listener(), socket.socket()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    taken = []
+    with contextlib.suppress(OSError):
+        while True:
+            taken.append(os.dup(2))
+    for _ in range(2):
+        os.close(taken.pop())
+    a.connect(server.getsockname())
+    b, _ = server.accept()
+    for number in range(30):
+        later(0.002, lambda: a.send(bytes([number])))
+        assert b.recv(1) == bytes([number])
+        os.close(os.dup(2))
+
+
+@case(stays_offloaded=False)
+def large_send_from_a_handler_inside_malloc():
+    def then(a):
+        native().send_much_on_signal(signal.SIGPIPE, a.fileno())
+        native().raise_sigpipe_inside_malloc()
+    pid, b = peer_in_child(then)
+    assert read_to_ending(b) == (bytes(4 << 20), 0)
+    join(pid)
+
+
+def converse():
+    """Set-up, waits of each kind, growing rings, a fork, a move with bytes unread, and the end."""
+    with listener() as server:
+        a = socket.create_connection(server.getsockname())
+        b, _ = server.accept()
+        a.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        b.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        poller = select.epoll()
+        poller.register(b, select.EPOLLIN)
+        for _ in range(20):
+            if bypasses_kernel(a, b):
+                break
+            assert not poller.poll(0.002) and not select.select([a], [], [], 0)[0]
+    data = os.urandom(1 << 20)
+    sender = threading.Thread(target=a.sendall, args=(data,))
+    sender.start()
+    assert poller.poll(5) and read_exactly(b, len(data)) == data
+    sender.join()
+    join(in_child(lambda: None))
+    a.sendall(data[:30_000])
+    a.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+    a.close()
+    assert read_to_ending(b) == (data[:30_000], 0)
+
+
+def converse_with_ever_more_memory():
+    injector = ctypes.CDLL(NO_MEMORY)
+    for granted in itertools.count():
+        def body():
+            injector.refuse_mappings_after(ctypes.c_long(granted))
+            converse()
+            os._exit(0 if injector.has_refused_a_mapping() else 2)
+        status = os.waitstatus_to_exitcode(os.waitpid(in_child(body), 0)[1])
+        assert status in (0, 2), f"status {status} with {granted} mappings"
+        if status == 2:
+            # A sanitizer's allocator takes the place of the library's.
+            assert granted > 20 or SANITIZED or not PATIENCE, "the injection found little to hit"
+            return
+
+
+@case()
+def memory_runs_out_at_each_of_the_librarys_mappings():
+    preload = " ".join([os.environ.get("LD_PRELOAD", ""), NO_MEMORY])
+    subprocess.run([sys.executable, __file__, "--inside"], check=True,
+                   env={**os.environ, "LD_PRELOAD": preload, "IBWSD_OFFLOAD_AFTER": "0"})
+
+
+@case(stays_offloaded=False)
+def no_memory_for_a_replay_gives_an_error_or_every_byte():
+    data = os.urandom(1 << 20)
+
+    def then(a):
+        a.sendall(data)
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        if not SANITIZED:
+            resource.setrlimit(resource.RLIMIT_AS, (size, size))
+        a.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+        a.close()
+    pid, b = peer_in_child(then)
+    join(pid)
+    got, ending = read_to_ending(b)
+    assert got == data if ending == 0 else ending == errno.ECONNRESET and data.startswith(got)
+
+
+converse_with_ever_more_memory() if sys.argv[1:] == ["--inside"] else main()
