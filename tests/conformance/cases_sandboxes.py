@@ -127,7 +127,8 @@ def filter_that_allows_them_keeps_the_offload():
 
 @case()
 def documented_calls_are_enough():
-    others = ["sigaltstack", "sched_getaffinity"] if SANITIZED else []
+    # The simulator's and the sanitizers' own.
+    others = (["getegid"] if ON_RDMA else []) + (["sigaltstack", "sched_getaffinity"] if SANITIZED else [])
     pid, b = sandbox_connects(seccomp.by_name([*seccomp.documented_calls(), *others],
                                               seccomp.ALLOW, seccomp.KILL))
     warm(b, b)

@@ -1,6 +1,6 @@
 """The echo examples on the kernel's RDMA stack. scripts/test-softroce runs this inside the rig.
 
-The witnesses are the guest kernel's own counters: TCP's segments and rxe's packets.
+The witnesses are the guest kernel's own counters: TCP's segments with data and rxe's packets.
 """
 import collections
 import contextlib
@@ -53,9 +53,10 @@ class Counters:
         """What both guests have sent. Segments received would not do: the kernel merges them."""
         total = cls(0, collections.Counter())
         for guest in "ab":
-            text = run([*on(guest), "sh", "-c", "grep ^Tcp: /proc/net/snmp && rdma stat show link"])
+            text = run([*on(guest), "sh", "-c",
+                        "grep ^TcpExt: /proc/net/netstat && rdma stat show link"])
             tcp = dict(zip(*(line.split() for line in text.splitlines()[:2])))
-            total.tcp_segments += int(tcp["OutSegs"]) + int(tcp["RetransSegs"])
+            total.tcp_segments += int(tcp["TCPOrigDataSent"])
             for device, packets in re.findall(r"link (rxe\d)/1 .*?\bsent_pkts (\d+)", text):
                 total.by_device[device] += int(packets)
         return total
@@ -215,13 +216,14 @@ class SoftRoce(unittest.TestCase):
         self.check_offloaded("echo-server", RAIL1, mtu=1024)
 
     def test_a_wildcard_beside_an_iwarp_device(self):
-        """Debian's kernel has no Soft-iWARP, so the device is only an entry in the server's sysfs."""
+        """Debian's kernel has no Soft-iWARP, so the device is only an entry in sysfs."""
         launcher = [*on("b"), "unshare", "--mount", "sh", "-ec", WITH_IWARP, "sh", *preloaded()]
         port = workloads.PORT
         with Process([*launcher, program("echo-server"), "-a", "0.0.0.0", "-p", port]) as server:
             server.expect("listening")
             ids = run([*on("b"), "rdma", "resource", "show", "cm_id"])
-            self.assertEqual(set(re.findall(rf"LISTEN .* src-addr (\S+):{port}", ids)), {RAIL1, RAIL2})
+            addresses = re.findall(rf"LISTEN .* src-addr (\S+):{port}", ids)
+            self.assertCountEqual(addresses, [RAIL1, RAIL2])
             self.check_client([*on("a"), "env", "IBWSD_DBG_LEVEL=3", *preloaded(),
                                program("echo-client"), "-a", RAIL1, "-p", port, "--json"])
 

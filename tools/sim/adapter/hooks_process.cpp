@@ -126,6 +126,10 @@ IBWSD_SIM_EXPORT int setns(int fd, int types) noexcept {
   return enter_namespaces(fd, types);
 }
 
+IBWSD_SIM_EXPORT pid_t _Fork() noexcept {
+  return static_cast<pid_t>(copy_process(0, [] { return libc::fork_without_handlers(); }));
+}
+
 // Reads three more words however many were passed, as libc's own does.
 IBWSD_SIM_EXPORT __attribute__((no_sanitize_address)) int clone(int (*function)(void*), void* stack,
                                                                 int flags, void* argument,

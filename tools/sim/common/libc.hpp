@@ -40,6 +40,7 @@ inline constinit Next<int(int, int, int)> dup3{"dup3"};
 inline constinit Next<int(int, const sockaddr*, socklen_t)> bind{"bind"};
 inline constinit Next<int(int, const sockaddr*, socklen_t)> connect{"connect"};
 inline constinit Next<int(int (*)(void*), void*, int, void*, ...)> clone{"clone"};
+inline constinit Next<pid_t()> fork_without_handlers{"_Fork"};
 inline constinit Next<int(int, int, ...)> fcntl{"fcntl"};
 inline constinit Next<int(int, struct stat*)> fstat{"fstat"};
 inline constinit Next<int(int, sockaddr*, socklen_t*)> getsockname{"getsockname"};
