@@ -63,11 +63,16 @@ auto with_fork_handlers(Fork fork) {
 struct CloneStart {
   int (*run)(void*);
   void* argument;
+  unsigned threads;  // The child inherits this count, though not the threads.
 
   static int in_child(void* copied) {
     const CloneStart start = *static_cast<CloneStart*>(copied);
     after_fork(true);
     const int status = start.run(start.argument);
+    // libc would end this thread alone, and the service thread would keep the process alive.
+    if (Engine::running() != nullptr && program_threads() == start.threads) {
+      _exit(status);
+    }
     before_exit();
     return status;
   }
@@ -145,7 +150,7 @@ IBWSD_HOOK [[gnu::no_sanitize_address]] int clone(int (*run)(void*), void* stack
   if (run == nullptr || !prepare_clone(static_cast<unsigned>(flags))) {
     return real::clone(run, stack, flags, argument, parent_id, thread_storage, child_id);
   }
-  CloneStart start{run, argument};
+  CloneStart start{run, argument, may_prepare() ? program_threads() : 0};
   return with_fork_handlers([&] {
     return real::clone(CloneStart::in_child, stack, flags, &start, parent_id, thread_storage,
                        child_id);

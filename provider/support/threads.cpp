@@ -37,10 +37,10 @@ UncountedThread::~UncountedThread() {
   add_to_thread_count(1);
 }
 
-bool is_only_thread() {
+unsigned program_threads() {
   UncountedThread::prepare();
   unsigned* count = glibc_thread_count;
-  return count != nullptr && std::atomic_ref(*count) == 1;
+  return count != nullptr ? std::atomic_ref(*count).load() : 0;
 }
 
 void await_thread_release(pid_t thread) {

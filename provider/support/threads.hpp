@@ -18,8 +18,11 @@ class UncountedThread {
   ~UncountedThread();
 };
 
-// Whether the caller is the program's only thread. False if that cannot be told.
-bool is_only_thread();
+// As glibc counts them, or 0 if that cannot be told.
+unsigned program_threads();
+inline bool is_only_thread() {
+  return program_threads() == 1;
+}
 
 // Waits until the kernel, too, has let go of a thread that was joined.
 void await_thread_release(pid_t thread);
