@@ -57,7 +57,8 @@ def own_libuv_and_libstdcxx():
     assert uv.uv_run(loop, 0) == 0 and got == [b"u"]
     for library in (path for path in mapped_files() if path.endswith("libibwsd-preload.so")):
         names = [row.split()[-1] for row in subprocess.check_output(["nm", "-D", "--defined-only", library]).splitlines()]
-        assert b"recv" in names and not [name for name in names if name.startswith((b"_Z", b"__cxa", b"uv_"))]
+        names = [name for name in names if name != b"__cxa_at_quick_exit"]  # It is libc's, and a hook.
+    assert b"recv" in names and not [name for name in names if name.startswith((b"_Z", b"__cxa", b"uv_"))]
     return a, b
 
 

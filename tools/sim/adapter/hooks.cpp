@@ -1,5 +1,6 @@
 // The libc calls that the simulator takes over: those on the rdma_cm device, connect and syscall.
 
+#include <linux/futex.h>
 #include <netinet/in.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
@@ -34,18 +35,18 @@ union IpAddress {
   sockaddr_in6 v6;
 };
 
-// Empty for an address that the kernel is going to refuse. rt_sigprocmask reads its eight bytes
-// before it rejects the unknown operation, and so tells whether they can be read.
+// Empty for an address that the kernel is going to refuse. A futex call that moves no waiter still
+// reads its word, and so tells whether that can be read.
 std::span<const std::byte> readable_address(const sockaddr* address, socklen_t size) {
-  constexpr size_t kProbeSize = 8;
-  if (address == nullptr || size < kProbeSize || size > sizeof(sockaddr_storage)) return {};
+  if (address == nullptr || size < sizeof *address || size > sizeof(sockaddr_storage)) return {};
   const std::span bytes(reinterpret_cast<const std::byte*>(address), size);
-  const auto faults = [](std::span<const std::byte> part) {
-    return libc::syscall(SYS_rt_sigprocmask, -1, part.data(), nullptr, kProbeSize) != 0 &&
+  const auto faults = [](const std::byte& byte) {
+    const uintptr_t word = reinterpret_cast<uintptr_t>(&byte) & ~uintptr_t{3};
+    return libc::syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0, word, 0) != 0 &&
            errno == EFAULT;
   };
   const int saved_errno = errno;
-  const bool readable = !faults(bytes) && !faults(bytes.last(kProbeSize));
+  const bool readable = !faults(bytes.front()) && !faults(bytes.back());
   errno = saved_errno;
   return readable ? bytes : std::span<const std::byte>();
 }
