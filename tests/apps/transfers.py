@@ -61,7 +61,7 @@ def vsftpd(stage: Stage) -> None:
     sample, copy = stage.sample("root/sample", 64 * MIB), stage.directory / "copy"
     unprivileged = {} if os.geteuid() == 0 else {"run_as_launching_user": "YES"}
     options = {"listen": "YES", "listen_address": SERVER, "listen_port": PORT,
-               "anonymous_enable": "YES", "ftp_username": "nobody", "anon_root": root,
+               "anonymous_enable": "YES", "ftp_username": "daemon", "anon_root": root,
                "secure_chroot_dir": empty, "write_enable": "YES", "anon_upload_enable": "YES",
                "anon_umask": "022", **unprivileged}
     configuration = stage.write("vsftpd.conf",
