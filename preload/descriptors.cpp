@@ -196,6 +196,13 @@ void Descriptors::clear() {
       file->epoll->hand_to_kernel();
     }
   }
+  // The calls that were woken go on in the kernel. One pin is this call's and one the table's.
+  const Deadline patience = Clock::now() + std::chrono::seconds(1);
+  for (const Pin& file : pin_all()) {
+    while (file->pins > 2 && Clock::now() < patience) {
+      poll(nullptr, 0, 1);
+    }
+  }
   remove_range(0, kMaxDescriptors);
   end_ = 0;
 }

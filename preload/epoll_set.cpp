@@ -414,6 +414,9 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline) {
     }
 
     Lock lock(mutex_);
+    if (handed_to_kernel_) {
+      return static_cast<int>(kAskKernel);
+    }
     if (ready_ > 0) {
       continue;
     }
@@ -484,6 +487,11 @@ void EpollSet::hand_to_kernel() {
       real::epoll_ctl(fd_.load(), EPOLL_CTL_MOD, entry->kernel_fd, &untagged);
     }
     erase(*entry);
+  }
+  const Guard guard(mutex_);
+  handed_to_kernel_ = true;
+  while (!waiters_.empty()) {
+    wake_one();
   }
 }
 

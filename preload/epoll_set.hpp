@@ -20,7 +20,8 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
 
   explicit EpollSet(int fd) : fd_(fd) {}
 
-  // These give a count or a negated errno value.
+  // These give a count or a negated errno value; the second gives kAskKernel after
+  // hand_to_kernel().
   int control(int operation, int fd, OpenFile& file, const epoll_event& event);
   int wait(std::span<epoll_event> events, Deadline deadline);
 
@@ -88,6 +89,7 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   std::unordered_map<uint32_t, Entry*> by_tag_;
   uint32_t last_tag_ = 0;
   bool forked_ = false;
+  bool handed_to_kernel_ = false;
   size_t engaged_ = 0;
   Entry* first_ready_ = nullptr;
   Entry* last_ready_ = nullptr;

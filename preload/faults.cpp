@@ -2,13 +2,20 @@
 
 #include <sys/syscall.h>
 
+#include <csetjmp>
 #include <utility>
 
 #include "preload/entry.hpp"
-#include "provider/support/threads.hpp"
 
+extern "C" [[noreturn]] void __longjmp_chk(jmp_buf, int) noexcept;
+
+IBWSD_NEXT(__longjmp_chk)
+IBWSD_NEXT(pthread_create)
 IBWSD_NEXT(pthread_sigmask)
+IBWSD_NEXT(setcontext)
+IBWSD_NEXT(siglongjmp)
 IBWSD_NEXT(sigprocmask)
+IBWSD_NEXT(swapcontext)
 
 namespace ibwsd {
 namespace {
@@ -47,7 +54,18 @@ void before_mask_call(int how, const sigset_t* wanted) {
   }
 }
 
+void before_jump(const __jmp_buf_tag& target) {
+  if (target.__mask_was_saved != 0) {
+    before_mask_call(SIG_SETMASK, &target.__saved_mask);
+  }
+}
+
 }  // namespace
+
+void restore_programs_mask() {
+  before_mask_call(SIG_BLOCK, nullptr);
+  this_thread.catches_faults = this_thread.catches_faults && this_thread.inside;
+}
 
 void catch_faults() noexcept {
   const int saved_errno = errno;
@@ -55,20 +73,22 @@ void catch_faults() noexcept {
   this_thread.catches_faults = true;
   sigset_t blocked{};
   change_signal_mask(SIG_BLOCK, nullptr, &blocked);
-  // A handler's mask is not the thread's, and ends with it.
-  if (!in_signal_handler(blocked)) {
-    this_thread_signals.faults_unblocked |= fault_signals_in(blocked);
-  }
+  this_thread_signals.faults_unblocked |= fault_signals_in(blocked);
   change_fault_signals(SIG_UNBLOCK, fault_signals_in(blocked));
   errno = saved_errno;
 }
 
-bool fault_is_the_programs(int number, const siginfo_t& info, ucontext_t& interrupted) {
-  if (info.si_code > 0) {
-    return !recover_from_fault(interrupted);
+bool fault_is_the_programs(int number, siginfo_t& info, ucontext_t& interrupted) {
+  if (info.si_code > 0 && recover_from_fault(interrupted)) {
+    return false;
   }
   if ((this_thread_signals.faults_unblocked & bit_of_signal(number)) == 0) {
     return true;
+  }
+  if (info.si_code > 0) {
+    // As for a crash handler that faults itself, the kernel would not have run the handler.
+    act_on_fault_by_default(number, info, false);
+    return false;
   }
   // It was sent, and the program has blocked it here. So it becomes pending after all.
   const int saved_errno = errno;
@@ -103,6 +123,39 @@ IBWSD_HOOK int pthread_sigmask(int how, const sigset_t* wanted, sigset_t* before
 IBWSD_HOOK int sigprocmask(int how, const sigset_t* wanted, sigset_t* before) noexcept {
   before_mask_call(how, wanted);
   return real::sigprocmask.get()(how, wanted, before);
+}
+
+IBWSD_HOOK int pthread_create(pthread_t* thread, const pthread_attr_t* attributes,
+                              void* (*start)(void*), void* argument) noexcept {
+  before_mask_call(SIG_BLOCK, nullptr);
+  return real::pthread_create.get()(thread, attributes, start, argument);
+}
+
+IBWSD_HOOK int setcontext(const ucontext_t* next) noexcept {
+  before_mask_call(SIG_SETMASK, &next->uc_sigmask);
+  return real::setcontext.get()(next);
+}
+
+IBWSD_HOOK int swapcontext(ucontext_t* saved, const ucontext_t* next) noexcept {
+  before_mask_call(SIG_SETMASK, &next->uc_sigmask);
+  return real::swapcontext.get()(saved, next);
+}
+
+IBWSD_HOOK void siglongjmp(sigjmp_buf target, int value) noexcept {
+  before_jump(*target);
+  real::siglongjmp.get()(target, value);
+  __builtin_unreachable();
+}
+
+IBWSD_HOOK void longjmp(jmp_buf target, int value) noexcept {
+  siglongjmp(target, value);
+}
+
+// What those two mean under _FORTIFY_SOURCE.
+IBWSD_HOOK void __longjmp_chk(jmp_buf target, int value) noexcept {
+  before_jump(*target);
+  real::__longjmp_chk.get()(target, value);
+  __builtin_unreachable();
 }
 
 }  // namespace ibwsd

@@ -23,6 +23,8 @@ namespace ibwsd {
 namespace {
 
 constexpr int kNewTimeNamespace = 0x80;
+constexpr int kNewNamespaces =
+    CLONE_NEWIPC | CLONE_NEWNET | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWUSER;
 
 bool may_prepare() {
   return !this_thread.inside && Descriptors::belong_to_this_process();
@@ -34,8 +36,9 @@ bool prepare_clone(uint64_t flags) {
     return (flags & (CLONE_VM | CLONE_FILES | CLONE_SETTLS)) == 0;
   }
   if ((flags & CLONE_VM) != 0) {
-    if ((flags & CLONE_THREAD) == 0) {
-      before_spawn();
+    // Such a child has descriptors of its own, and may pass any of them on.
+    if ((flags & CLONE_THREAD) == 0 && has_sockets()) {
+      enter(return_all_sockets);
     }
     enter(Descriptors::before_sharing_memory);
     return false;
@@ -45,8 +48,8 @@ bool prepare_clone(uint64_t flags) {
     Withdrawal::carry_out(Withdrawal::Scope::kWithChildren);
     return false;
   }
-  // Holders know each other by process id, and a suspended parent could hand nothing over.
-  if ((flags & (CLONE_NEWPID | CLONE_VFORK)) != 0 && has_sockets()) {
+  // Holders must see the same processes and networks, and a suspended parent hands nothing over.
+  if ((flags & (kNewNamespaces | CLONE_VFORK)) != 0 && has_sockets()) {
     enter(return_all_sockets);
   }
   return true;
@@ -121,8 +124,9 @@ std::optional<long> make_process_call(long number, const Words& words) {
       return flags ? copy_process(*flags) : kernel();
     }
     case SYS_exit:
-      if (may_prepare() && Descriptors::any() && is_only_thread()) {
-        _exit(static_cast<int>(words[0]));
+      // libc does not see this thread end, and so could no longer tell which is the last.
+      if (may_prepare() && Descriptors::any()) {
+        Withdrawal::carry_out(Withdrawal::Scope::kProcess);
       }
       return std::nullopt;
     case SYS_setns:

@@ -74,9 +74,11 @@ int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duratio
     bool interrupted = false;
     {
       const TemporaryMask temporary(mask);
-      if (const auto result = wait_here(temporary)) {
+      const std::optional<int> result = wait_here(temporary);
+      if (result && *result != kAskKernel) {
         return with_errno(*result);
       }
+      timeout = result && timeout ? std::optional(time_left(deadline)) : timeout;
       interrupted = temporary.interrupted();
     }
     const int count = interrupted ? with_errno(-EINTR) : kernel(timeout);
@@ -89,6 +91,17 @@ int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duratio
     }
     timeout = timeout ? std::optional(time_left(deadline)) : std::nullopt;
   }
+}
+
+template <typename Kernel>
+int wait_in_milliseconds(int fd, epoll_event* events, int most, int timeout_ms,
+                         const sigset_t* mask, Kernel kernel) {
+  using std::chrono::milliseconds;
+  const auto timeout =
+      timeout_ms >= 0 ? std::optional<Duration>(milliseconds(timeout_ms)) : std::nullopt;
+  return wait_for_events(fd, events, most, timeout, mask, [&](std::optional<Duration> left) {
+    return kernel(left ? static_cast<int>(std::chrono::ceil<milliseconds>(*left).count()) : -1);
+  });
 }
 
 }  // namespace
@@ -131,19 +144,15 @@ IBWSD_HOOK int epoll_ctl(int set, int operation, int fd, epoll_event* event) noe
 
 IBWSD_HOOK int epoll_pwait(int fd, epoll_event* events, int most, int timeout_ms,
                            const sigset_t* mask) {
-  using std::chrono::milliseconds;
-  const auto timeout =
-      timeout_ms >= 0 ? std::optional<Duration>(milliseconds(timeout_ms)) : std::nullopt;
-  return wait_for_events(fd, events, most, timeout, mask, [&](std::optional<Duration> left) {
-    const auto left_ms =
-        left ? static_cast<int>(std::chrono::ceil<milliseconds>(*left).count()) : -1;
+  return wait_in_milliseconds(fd, events, most, timeout_ms, mask, [&](int left_ms) {
     return real::epoll_pwait(fd, events, most, left_ms, mask);
   });
 }
 
 IBWSD_HOOK int epoll_wait(int fd, epoll_event* events, int most, int timeout_ms) {
-  return Descriptors::concerns_us(fd) ? epoll_pwait(fd, events, most, timeout_ms, nullptr)
-                                      : real::epoll_wait(fd, events, most, timeout_ms);
+  return wait_in_milliseconds(fd, events, most, timeout_ms, nullptr, [&](int left_ms) {
+    return real::epoll_wait(fd, events, most, left_ms);
+  });
 }
 
 IBWSD_HOOK int epoll_pwait2(int fd, epoll_event* events, int most, const timespec* limit,

@@ -1,7 +1,7 @@
 // pidfd_spawn and pidfd_spawnp, which glibc has from 2.39.
-#include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/lifecycle.hpp"
+#include "preload/withdrawal.hpp"
 
 namespace ibwsd {
 namespace {
@@ -15,14 +15,12 @@ constinit Next<PidfdSpawn> spawn_by_search{"pidfd_spawnp"};
 // A program may find these hooks where libc has no such function. It then gets the answer that libc
 // gives on a kernel that is too old, which every caller must expect.
 template <typename... Arguments>
-int spawn_with(Next<PidfdSpawn>& spawn, Arguments... arguments) {
+int spawn_with(Next<PidfdSpawn>& spawn, char* const environment[], Arguments... arguments) {
   if (spawn.get() == nullptr) {
     return ENOSYS;
   }
-  if (Descriptors::any() && !this_thread.inside && Descriptors::belong_to_this_process()) {
-    enter(return_inheritable_sockets);
-  }
-  return spawn(arguments...);
+  before_spawn();
+  return Withdrawal::pass_on(environment, [&](auto given) { return spawn(arguments..., given); });
 }
 
 }  // namespace
@@ -30,13 +28,13 @@ int spawn_with(Next<PidfdSpawn>& spawn, Arguments... arguments) {
 IBWSD_HOOK int pidfd_spawn(int* child, const char* path, const posix_spawn_file_actions_t* actions,
                            const posix_spawnattr_t* attributes, char* const words[],
                            char* const environment[]) {
-  return spawn_with(spawn_by_path, child, path, actions, attributes, words, environment);
+  return spawn_with(spawn_by_path, environment, child, path, actions, attributes, words);
 }
 
 IBWSD_HOOK int pidfd_spawnp(int* child, const char* file, const posix_spawn_file_actions_t* actions,
                             const posix_spawnattr_t* attributes, char* const words[],
                             char* const environment[]) {
-  return spawn_with(spawn_by_search, child, file, actions, attributes, words, environment);
+  return spawn_with(spawn_by_search, environment, child, file, actions, attributes, words);
 }
 
 }  // namespace ibwsd

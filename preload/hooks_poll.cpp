@@ -33,8 +33,11 @@ int wait_with_mask(const sigset_t* mask, Body body, Kernel kernel) {
     const auto result = enter(std::optional(-ENOMEM), [&]() -> std::optional<int> {
       return temporary.interrupted() ? -EINTR : body();
     });
-    if (result || temporary.interrupted()) {
-      return with_errno(result.value_or(-EINTR));
+    if (result && *result != kAskKernel) {
+      return with_errno(*result);
+    }
+    if (temporary.interrupted()) {
+      return with_errno(-EINTR);
     }
   }
   return kernel();

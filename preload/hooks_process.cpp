@@ -6,7 +6,9 @@
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
+#include "preload/faults.hpp"
 #include "preload/lifecycle.hpp"
+#include "preload/withdrawal.hpp"
 
 extern "C" int __cxa_at_quick_exit(void (*)(void*), void*) noexcept;
 
@@ -56,16 +58,18 @@ void follow_quick_exit() {
 }
 
 template <typename Exec>
-int exec_with(Exec exec) {
+int exec_with(char* const environment[], Exec exec) {
+  restore_programs_mask();
   if (!has_sockets()) {
-    return exec();
+    return Withdrawal::pass_on(environment, exec);
   }
   std::optional<Parting> parting;
   enter([&] {
     return_inheritable_sockets();
     parting.emplace(Farewell::kExec);
   });
-  const int result = exec();
+  give_back_fault_signals(true);
+  const int result = exec(environment);
   enter([&] {
     if (parting) {
       parting->cancel();
@@ -91,7 +95,7 @@ int exec_list(const char* first, va_list rest, bool takes_environment, Exec exec
     words[i] = va_arg(rest, char*);
   }
   char** environment = takes_environment ? va_arg(rest, char**) : environ;
-  return exec_with([&] { return exec(words, environment); });
+  return exec_with(environment, [&](auto given) { return exec(words, given); });
 }
 
 }  // namespace
@@ -137,28 +141,30 @@ IBWSD_HOOK int daemon(int keeps_directory, int keeps_streams) noexcept {
 }
 
 IBWSD_HOOK int execve(const char* path, char* const words[], char* const environment[]) noexcept {
-  return exec_with([&] { return real::execve(path, words, environment); });
+  return exec_with(environment, [&](auto given) { return real::execve(path, words, given); });
 }
 
 IBWSD_HOOK int execveat(int directory, const char* path, char* const words[],
                         char* const environment[], int flags) noexcept {
-  return exec_with([&] { return real::execveat(directory, path, words, environment, flags); });
+  return exec_with(environment, [&](auto given) {
+    return real::execveat(directory, path, words, given, flags);
+  });
 }
 
 IBWSD_HOOK int fexecve(int fd, char* const words[], char* const environment[]) noexcept {
-  return exec_with([&] { return real::fexecve(fd, words, environment); });
+  return exec_with(environment, [&](auto given) { return real::fexecve(fd, words, given); });
 }
 
 IBWSD_HOOK int execvpe(const char* file, char* const words[], char* const environment[]) noexcept {
-  return exec_with([&] { return real::execvpe(file, words, environment); });
+  return exec_with(environment, [&](auto given) { return real::execvpe(file, words, given); });
 }
 
 IBWSD_HOOK int execv(const char* path, char* const words[]) noexcept {
-  return exec_with([&] { return real::execve(path, words, environ); });
+  return execve(path, words, environ);
 }
 
 IBWSD_HOOK int execvp(const char* file, char* const words[]) noexcept {
-  return exec_with([&] { return real::execvpe(file, words, environ); });
+  return execvpe(file, words, environ);
 }
 
 #define IBWSD_EXEC_LIST(name, takes_environment, next)                                       \
@@ -181,7 +187,9 @@ IBWSD_HOOK int posix_spawn(pid_t* child, const char* path,
                            const posix_spawnattr_t* attributes, char* const words[],
                            char* const environment[]) {
   before_spawn();
-  return real::posix_spawn(child, path, actions, attributes, words, environment);
+  return Withdrawal::pass_on(environment, [&](auto given) {
+    return real::posix_spawn(child, path, actions, attributes, words, given);
+  });
 }
 
 IBWSD_HOOK int posix_spawnp(pid_t* child, const char* file,
@@ -189,7 +197,9 @@ IBWSD_HOOK int posix_spawnp(pid_t* child, const char* file,
                             const posix_spawnattr_t* attributes, char* const words[],
                             char* const environment[]) {
   before_spawn();
-  return real::posix_spawnp(child, file, actions, attributes, words, environment);
+  return Withdrawal::pass_on(environment, [&](auto given) {
+    return real::posix_spawnp(child, file, actions, attributes, words, given);
+  });
 }
 
 IBWSD_HOOK int posix_spawn_file_actions_adddup2(posix_spawn_file_actions_t* actions, int fd,
@@ -200,11 +210,13 @@ IBWSD_HOOK int posix_spawn_file_actions_adddup2(posix_spawn_file_actions_t* acti
 
 IBWSD_HOOK int system(const char* command) {
   before_spawn();
+  Withdrawal::pass_on();
   return real::system(command);
 }
 
 IBWSD_HOOK FILE* popen(const char* command, const char* mode) {
   before_spawn();
+  Withdrawal::pass_on();
   return forget_stale(real::popen(command, mode));
 }
 

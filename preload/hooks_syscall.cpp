@@ -5,6 +5,7 @@
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
+#include "preload/faults.hpp"
 #include "preload/hooks_sandbox.hpp"
 #include "preload/hooks_socket.hpp"
 
@@ -27,6 +28,52 @@ long forward(Result (*hook)(Parameters...), const Words& words) {
     return hook(from_word<Parameters>(words[kIndex])...);
   }
   (std::index_sequence_for<Parameters...>());
+}
+
+// Unlike libc's functions, these system calls take the size of their mask, and leave the time that
+// remains in the time-out. `wait` is given the time-out and the mask.
+template <typename Wait>
+std::optional<long> wait_as_system_call(long timeout_word, long mask, long mask_size, Wait wait) {
+  auto* const timeout = from_word<timespec*>(timeout_word);
+  if ((mask != 0 && mask_size != sizeof(uint64_t)) ||
+      (timeout != nullptr && !(is_writable(timeout, sizeof *timeout) && is_valid(*timeout)))) {
+    return std::nullopt;
+  }
+  const NoCancellation as_in_libc;
+  const Deadline deadline = timeout != nullptr ? Clock::now() + to_duration(*timeout) : kNever;
+  const int result = wait(timeout, from_word<const sigset_t*>(mask));
+  if (timeout != nullptr) {
+    *timeout = to_timespec(time_left(deadline));
+  }
+  return result;
+}
+
+std::optional<long> wait_through_hook(long number, const Words& words) {
+  const auto count = static_cast<int>(words[0]);
+  const auto set = [&](size_t index) { return from_word<fd_set*>(words[index]); };
+  switch (number) {
+#ifdef SYS_poll
+    case SYS_poll:
+      return forward(poll, words);
+    case SYS_select:
+      return forward(select, words);
+#endif
+    case SYS_ppoll:
+      return wait_as_system_call(words[2], words[3], words[4], [&](auto timeout, auto mask) {
+        return ppoll(from_word<pollfd*>(words[0]), static_cast<unsigned>(words[1]), timeout, mask);
+      });
+    case SYS_pselect6: {
+      using MaskAndSize = std::array<long, 2>;
+      const auto last =
+          words[5] != 0 ? guarded_load(from_word<const MaskAndSize*>(words[5])) : MaskAndSize{};
+      const auto wait = [&](auto timeout, auto mask) {
+        return pselect(count, set(1), set(2), set(3), timeout, mask);
+      };
+      return last ? wait_as_system_call(words[4], (*last)[0], (*last)[1], wait) : std::nullopt;
+    }
+    default:
+      return std::nullopt;
+  }
 }
 
 std::optional<long> through_hook(long number, const Words& words) {
@@ -60,29 +107,51 @@ std::optional<long> through_hook(long number, const Words& words) {
       return Descriptors::concerns_us(static_cast<int>(words[2]))
                  ? std::optional(forward(epoll_ctl, words))
                  : std::nullopt;
+    case SYS_rt_sigprocmask:
+      restore_programs_mask();
+      return std::nullopt;
     default:
       break;
+  }
+  if (const auto result = Descriptors::any() ? wait_through_hook(number, words) : std::nullopt) {
+    return result;
   }
   if (!Descriptors::concerns_us(fd)) {
     return std::nullopt;
   }
+  // The offset takes two words, of which a 64-bit kernel ignores the second.
+  const Words with_one_offset{words[0], words[1], words[2], words[3], words[5]};
   switch (number) {
-    IBWSD_SAME_AS_LIBC(accept4);
-    IBWSD_SAME_AS_LIBC(dup);
-    IBWSD_SAME_AS_LIBC(epoll_pwait);
+    case SYS_fcntl:
+      return fcntl(fd, static_cast<int>(words[1]), words[2]);
+    case SYS_ioctl:
+      return ioctl(fd, static_cast<unsigned>(words[1]), words[2]);
+    case SYS_preadv2:
+      return forward(preadv2, with_one_offset);
+    case SYS_pwritev2:
+      return forward(pwritev2, with_one_offset);
+      IBWSD_SAME_AS_LIBC(accept);
+      IBWSD_SAME_AS_LIBC(accept4);
+      IBWSD_SAME_AS_LIBC(connect);
+      IBWSD_SAME_AS_LIBC(epoll_pwait2);
+      IBWSD_SAME_AS_LIBC(getsockopt);
+      IBWSD_SAME_AS_LIBC(listen);
+      IBWSD_SAME_AS_LIBC(setsockopt);
+      IBWSD_SAME_AS_LIBC(dup);
+      IBWSD_SAME_AS_LIBC(epoll_pwait);
 #ifdef SYS_epoll_wait
-    IBWSD_SAME_AS_LIBC(epoll_wait);
+      IBWSD_SAME_AS_LIBC(epoll_wait);
 #endif
-    IBWSD_SAME_AS_LIBC(read);
-    IBWSD_SAME_AS_LIBC(readv);
-    IBWSD_SAME_AS_LIBC(recvfrom);
-    IBWSD_SAME_AS_LIBC(recvmmsg);
-    IBWSD_SAME_AS_LIBC(recvmsg);
-    IBWSD_SAME_AS_LIBC(sendfile);
-    IBWSD_SAME_AS_LIBC(sendto);
-    IBWSD_SAME_AS_LIBC(shutdown);
-    IBWSD_SAME_AS_LIBC(write);
-    IBWSD_SAME_AS_LIBC(writev);
+      IBWSD_SAME_AS_LIBC(read);
+      IBWSD_SAME_AS_LIBC(readv);
+      IBWSD_SAME_AS_LIBC(recvfrom);
+      IBWSD_SAME_AS_LIBC(recvmmsg);
+      IBWSD_SAME_AS_LIBC(recvmsg);
+      IBWSD_SAME_AS_LIBC(sendfile);
+      IBWSD_SAME_AS_LIBC(sendto);
+      IBWSD_SAME_AS_LIBC(shutdown);
+      IBWSD_SAME_AS_LIBC(write);
+      IBWSD_SAME_AS_LIBC(writev);
     default:
       return std::nullopt;
   }

@@ -5,6 +5,7 @@
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/epoll_set.hpp"
+#include "preload/faults.hpp"
 #include "preload/staging_pipe.hpp"
 #include "preload/withdrawal.hpp"
 #include "provider/cm/engine.hpp"
@@ -16,7 +17,6 @@ namespace {
 // Stays false for the fork of a crash handler that interrupted the library, whose locks are held.
 [[gnu::tls_model("initial-exec")]] constinit thread_local bool program_forks = false;
 
-// With none, a plain connection stays on the kernel, and an engaged one fails in the child.
 std::vector<Share> make_shares(size_t count) {
   try {
     return count > 0 ? Share::create(count) : std::vector<Share>();
@@ -25,7 +25,8 @@ std::vector<Share> make_shares(size_t count) {
   }
 }
 
-void lock_for_fork() {
+// False if a connection has no record by which the child could take it over.
+bool lock_for_fork(bool last_try) {
   Engine::before_fork();
   Descriptors::before_fork();
   size_t unshared = 0;
@@ -36,8 +37,9 @@ void lock_for_fork() {
     }
   });
   std::vector<Share> shares = make_shares(unshared);
+  const bool shares_all = shares.size() == unshared;
   Descriptors::each_at_fork([&](const OpenFile& file) {
-    if (file.connection) {
+    if (file.connection && (shares_all || last_try)) {
       file.connection->before_fork(shares);
     }
   });
@@ -48,6 +50,7 @@ void lock_for_fork() {
   });
   stats::before_fork();
   note_mappings_before_fork();
+  return shares_all;
 }
 
 void unlock_after_fork(bool in_child) {
@@ -80,7 +83,13 @@ void before_fork() {
   program_forks = !this_thread.inside && !Withdrawal::binds_children() && Descriptors::owned_here();
   if (program_forks) {
     this_thread.inside = true;
-    on_own_stack([] { lock_for_fork(); });
+    on_own_stack([] {
+      if (!lock_for_fork(false)) {
+        unlock_after_fork(false);
+        return_all_sockets();
+        lock_for_fork(true);
+      }
+    });
   }
 }
 
@@ -109,6 +118,7 @@ void before_exit() {
 }
 
 void before_spawn() {
+  restore_programs_mask();
   if (has_sockets()) {
     enter(return_inheritable_sockets);
   }
@@ -116,7 +126,8 @@ void before_spawn() {
 
 void return_all_sockets() {
   for (const Pin& file : Descriptors::pin_all()) {
-    return_to_kernel(file);
+    const bool is_anothers = file.unsettled() != nullptr && file->connection->held_elsewhere();
+    return_to_kernel(file, is_anothers ? Connection::Use::kPossible : Connection::Use::kMeant);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "preload/epoll_set.hpp"
 #include "preload/kernel_pace.hpp"
+#include "preload/withdrawal.hpp"
 #include "provider/cm/listener.hpp"
 #include "provider/support/poll_now.hpp"
 
@@ -94,6 +95,8 @@ int Poller::wait(Deadline deadline) {
         socket.file->connection->watch(waiter, reported_events(entries_[socket.index]));
       }
       continue;
+    } else if (!any_engaged_ && Withdrawal::begun()) {
+      return static_cast<int>(kAskKernel);
     } else {
       const Waiter::Outcome outcome =
           waiter.wait(std::span(for_kernel_).first(any_for_kernel_ ? for_kernel_.size() : 0),

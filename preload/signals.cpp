@@ -18,6 +18,10 @@ IBWSD_NEXT(sigaction)
 IBWSD_NEXT(signal)
 IBWSD_NEXT(sysv_signal)
 
+namespace ibwsd::real {
+constinit Next<sighandler_t(int, sighandler_t)> sigset{"sigset"};
+}
+
 namespace ibwsd {
 namespace {
 
@@ -30,6 +34,7 @@ struct ProgramAction {
 };
 
 constinit std::array<ProgramAction, NSIG> program_actions{};
+constinit std::atomic<bool> holds_fault_signals = false;
 
 bool is_function(Handler handler) {
   const auto plain = reinterpret_cast<sighandler_t>(reinterpret_cast<void*>(handler));
@@ -41,6 +46,7 @@ class InHandler {
  public:
   explicit InHandler(int number)
       : recovery_(std::exchange(this_thread.fault_recovery, nullptr)),
+        unblocked_(this_thread_signals.faults_unblocked),
         signal_(std::exchange(this_thread.handled_signal, static_cast<uint8_t>(number))) {
     this_thread.catches_faults = false;
   }
@@ -48,11 +54,13 @@ class InHandler {
   ~InHandler() {
     this_thread.catches_faults = false;
     this_thread.fault_recovery = recovery_;
+    this_thread_signals.faults_unblocked = unblocked_;
     this_thread.handled_signal = signal_;
   }
 
  private:
   FaultRecovery* recovery_;
+  uint32_t unblocked_;
   uint8_t signal_;
 };
 
@@ -103,6 +111,7 @@ void trampoline(int number, siginfo_t* info, void* context) {
     return act_on_fault_by_default(number, *info, handler != nullptr);
   }
   ++this_thread_signals.handled;
+  note_alternate_stack(interrupted.uc_stack);
   const InHandler in_handler(number);
   // A handler that takes only the number ignores the other registers.
   handler(number, info, context);
@@ -140,6 +149,13 @@ int set_action(int number, const struct sigaction* wanted, struct sigaction* bef
   return result;
 }
 
+void set_held(int number, bool held) {
+  struct sigaction action {};
+  set_action(number, nullptr, &action);
+  program_actions[number].held = held;
+  set_action(number, &action, nullptr);
+}
+
 // libc's older calls reach the kernel past our sigaction. They choose the flags; we wrap
 // afterwards.
 template <typename Install>
@@ -147,13 +163,14 @@ sighandler_t set_handler(Install& install, int number, sighandler_t handler) {
   struct sigaction before {};
   struct sigaction installed {};
   set_action(number, nullptr, &before);
-  if (install(number, handler) == SIG_ERR) {
+  const sighandler_t result = install(number, handler);
+  if (result == SIG_ERR) {
     return SIG_ERR;
   }
   if (real::sigaction(number, nullptr, &installed) == 0) {
     set_action(number, &installed, nullptr);
   }
-  return before.sa_handler;
+  return result == SIG_HOLD ? result : before.sa_handler;
 }
 
 }  // namespace
@@ -171,17 +188,24 @@ void run_deferred_handlers() {
 }
 
 void hold_fault_signals() {
-  static constinit std::atomic<bool> holds = false;
-  if (holds || !Descriptors::belong_to_this_process()) {
+  if (holds_fault_signals || !Descriptors::belong_to_this_process()) {
     return;
   }
   for (const int number : {SIGSEGV, SIGBUS}) {
-    struct sigaction action {};
-    set_action(number, nullptr, &action);
-    program_actions[number].held = true;
-    set_action(number, &action, nullptr);
+    set_held(number, true);
   }
-  holds = true;
+  holds_fault_signals = true;
+}
+
+void give_back_fault_signals(bool only_ignored) {
+  for (const int number : {SIGSEGV, SIGBUS}) {
+    const ProgramAction& program = program_actions[number];
+    const bool ignored = program.handler != nullptr && !is_function(program.handler);
+    if (program.held && (ignored || !only_ignored)) {
+      set_held(number, false);
+      holds_fault_signals = this_thread.catches_faults = false;
+    }
+  }
 }
 
 void release_fault_signal(int number) {
@@ -222,6 +246,15 @@ IBWSD_HOOK sighandler_t signal(int number, sighandler_t handler) noexcept {
 
 IBWSD_HOOK sighandler_t bsd_signal(int number, sighandler_t handler) noexcept {
   return set_handler(real::signal, number, handler);
+}
+
+IBWSD_HOOK sighandler_t ssignal(int number, sighandler_t handler) noexcept {
+  return set_handler(real::signal, number, handler);
+}
+
+IBWSD_HOOK sighandler_t sigset(int number, sighandler_t handler) noexcept {
+  restore_programs_mask();
+  return set_handler(real::sigset, number, handler);
 }
 
 IBWSD_HOOK sighandler_t sysv_signal(int number, sighandler_t handler) noexcept {

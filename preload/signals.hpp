@@ -19,6 +19,8 @@ void run_deferred_handlers();
 
 // From the first on, SIGSEGV and SIGBUS come to the library even if the program has no handler.
 void hold_fault_signals();
+// Undoes that, until a guarded access needs them again.
+void give_back_fault_signals(bool only_ignored);
 // Gives the signal its default action in the kernel.
 void release_fault_signal(int number);
 

@@ -2,6 +2,7 @@
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
+#include "preload/faults.hpp"
 #include "preload/lifecycle.hpp"
 #include "preload/staging_pipe.hpp"
 #include "provider/cm/engine.hpp"
@@ -18,6 +19,7 @@ void leave_process() {
   const Parting parting(Farewell::kExec);
   Descriptors::clear();
   Engine::retire();
+  give_back_fault_signals(false);
   // Another thread may be waiting on one of the library's descriptors.
   if (is_only_thread()) {
     stats::before_fork();
@@ -28,6 +30,19 @@ void leave_process() {
 }
 
 }  // namespace
+
+Withdrawal::State Withdrawal::read_environment() {
+  State unread = State::kUnread;
+  const bool inherited = getenv("_IBWSD_WITHDRAWN") != nullptr;
+  state_.compare_exchange_strong(unread, inherited ? State::kCompleteWithChildren : State::kNone);
+  return state_;
+}
+
+void Withdrawal::pass_on() {
+  if (binds_children()) {
+    putenv(const_cast<char*>(kVariable));
+  }
+}
 
 void Withdrawal::carry_out(Scope scope) {
   enter([&] {
@@ -41,6 +56,7 @@ void Withdrawal::carry_out(Scope scope) {
     const bool with_children = scope == Scope::kWithChildren || binds_children();
     state_ = with_children ? State::kCompleteWithChildren : State::kComplete;
   });
+  restore_programs_mask();
 }
 
 }  // namespace ibwsd

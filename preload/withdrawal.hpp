@@ -1,5 +1,8 @@
 #pragma once
 
+#include <alloca.h>
+
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 
@@ -15,14 +18,41 @@ class Withdrawal {
   static void carry_out(Scope scope);
   static void after_fork_in_child() { state_ = State::kNone; }
 
-  static bool begun() { return state_.load() != State::kNone; }
-  static bool complete() { return state_.load(std::memory_order_relaxed) >= State::kComplete; }
-  static bool binds_children() { return state_ == State::kCompleteWithChildren; }
+  static bool begun() { return state() != State::kNone; }
+  static bool complete() { return state() >= State::kComplete; }
+  static bool binds_children() { return state() == State::kCompleteWithChildren; }
+
+  // A seccomp filter outlasts exec, so the new program must know. Runs `start` with `environment`,
+  // and the variable that tells it if need be. That is on the stack, as it may follow vfork.
+  template <typename Start>
+  static auto pass_on(char* const* environment, Start start) {
+    if (!binds_children() || environment == nullptr) {
+      return start(environment);
+    }
+    size_t count = 0;
+    while (environment[count] != nullptr) {
+      ++count;
+    }
+    auto** longer = static_cast<char**>(alloca((count + 2) * sizeof(char*)));
+    longer[0] = const_cast<char*>(kVariable);
+    std::copy_n(environment, count + 1, longer + 1);
+    return start(longer);
+  }
+  // The same for a call that takes the process's own environment.
+  static void pass_on();
 
  private:
-  enum class State : uint8_t { kNone, kUnderWay, kComplete, kCompleteWithChildren };
+  enum class State : uint8_t { kUnread, kNone, kUnderWay, kComplete, kCompleteWithChildren };
 
-  static inline constinit std::atomic<State> state_ = State::kNone;
+  static constexpr const char* kVariable = "_IBWSD_WITHDRAWN=1";
+
+  static State state() {
+    const State now = state_;
+    return now != State::kUnread ? now : read_environment();
+  }
+  static State read_environment();
+
+  static inline constinit std::atomic<State> state_ = State::kUnread;
 };
 
 }  // namespace ibwsd

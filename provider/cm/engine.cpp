@@ -196,13 +196,18 @@ bool Engine::describe(Connection& connection, ibwsd_info& info) {
 }
 
 void Engine::change_credentials(const std::function<void()>& change) {
+  // libc repeats the change in every thread, and aborts if one gets another result. Capabilities
+  // belong to a thread, so only a new one is sure to have the caller's.
+  Lock lock(loop_.control());
+  loop_.replace_thread({});
+  lock.unlock();
   // Behind chroot the channel cannot be opened again, and afterwards its doors could not be shut.
   loop_.call([this] {
     if (has_rdma_ && !channel_.open()) {
       lobby_.leave_doors(true);
     }
   });
-  Lock lock(loop_.control());
+  lock.lock();
   change();
   // Each thread now has credentials of its own, and a software device takes sends only under the
   // very ones that opened it.

@@ -16,6 +16,10 @@ void Connection::before_fork(std::vector<Share>& shares) {
     }
   } else if (needs_share() && !stream_) {
     bar(IBWSD_REASON_SHARED);
+  } else if (needs_share()) {
+    // The child could not reach the stream, and its parent's close would be a false end.
+    stream_->abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+    follow_stream();
   }
   if (share_) {
     share_->add_holder();

@@ -69,6 +69,7 @@ void EventLoop::Timer::set(Duration delay, Task task) {
 }
 
 Status EventLoop::open() {
+  stack_size_ = modest_stack_size();
   epoll_ = PrivateFd(epoll_create1(EPOLL_CLOEXEC));
   doorbell_ = make_bell();
   // Edge-triggered, so that the counter need never be read.
@@ -87,14 +88,18 @@ Status EventLoop::start() {
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pthread_t thread{};
+  pthread_attr_t attributes{};
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, stack_size_);
   started_ = false;
   const int failure = pthread_create(
-      &thread, nullptr,
+      &thread, &attributes,
       [](void* loop) -> void* {
         static_cast<EventLoop*>(loop)->run();
         return nullptr;
       },
       this);
+  pthread_attr_destroy(&attributes);
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (failure != 0) {
     return system_error("starting the service thread", failure);

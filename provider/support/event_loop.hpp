@@ -99,6 +99,7 @@ class EventLoop {
   void run_posted_here();
   void run_timers();
 
+  size_t stack_size_ = 0;
   Mutex turn_;  // Held by the thread that serves.
   std::optional<Thread> serving_;
   std::atomic<bool> started_ = false;

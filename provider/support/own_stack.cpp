@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <cstdint>
 #include <utility>
 
 #if __has_include(<valgrind/valgrind.h>)
@@ -36,30 +37,59 @@ namespace ibwsd {
 namespace {
 
 constinit pthread_key_t stack_key{};
-[[gnu::tls_model("initial-exec")]] constinit thread_local unsigned valgrind_stack_id = 0;
+
+struct Stacks {
+  std::byte* own = nullptr;
+  unsigned valgrind_id = 0;
+  stack_t alternate{};
+};
+
+[[gnu::tls_model("initial-exec")]] constinit thread_local Stacks stacks;
 
 void free_own_stack(void* /*unused*/) {
-  VALGRIND_STACK_DEREGISTER(valgrind_stack_id);
-  munmap(std::exchange(this_thread.own_stack, nullptr), kOwnStackSize);
+  VALGRIND_STACK_DEREGISTER(stacks.valgrind_id);
+  this_thread.own_stack = nullptr;
+  munmap(std::exchange(stacks.own, nullptr), kOwnStackSize);
 }
 
-}  // namespace
-
-std::byte* make_own_stack() {
+void make_own_stack() {
   static constinit pthread_once_t once = PTHREAD_ONCE_INIT;
   static constinit bool has_key = false;
   pthread_once(&once, [] { has_key = pthread_key_create(&stack_key, free_own_stack) == 0; });
   void* const pages = has_key ? mmap(nullptr, kOwnStackSize, PROT_READ | PROT_WRITE,
                                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0)
                               : MAP_FAILED;
-  if (pages == MAP_FAILED) {
+  if (pages != MAP_FAILED) {
+    stacks.own = static_cast<std::byte*>(pages);
+    // It would otherwise take the switch for a very large frame, and all memory between for dead.
+    stacks.valgrind_id = VALGRIND_STACK_REGISTER(pages, stacks.own + kOwnStackSize);
+    pthread_setspecific(stack_key, pages);
+  }
+}
+
+bool runs_on(const stack_t& stack) {
+  return reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) -
+             reinterpret_cast<uintptr_t>(stack.ss_sp) <
+         stack.ss_size;
+}
+
+}  // namespace
+
+std::byte* find_own_stack() {
+  if (runs_on(stacks.alternate)) {
     return nullptr;
   }
-  this_thread.own_stack = static_cast<std::byte*>(pages);
-  // It would otherwise take the switch for a very large frame, and all memory between for dead.
-  valgrind_stack_id = VALGRIND_STACK_REGISTER(pages, this_thread.own_stack + kOwnStackSize);
-  pthread_setspecific(stack_key, pages);
-  return this_thread.own_stack;
+  if (stacks.own == nullptr) {
+    make_own_stack();
+  }
+  return this_thread.own_stack = stacks.own;
+}
+
+void note_alternate_stack(const stack_t& alternate) {
+  if (runs_on(alternate)) {
+    stacks.alternate = alternate;
+    this_thread.own_stack = nullptr;
+  }
 }
 
 }  // namespace ibwsd

@@ -2,6 +2,7 @@
 // none. So the library works on a stack of its own, one for each thread.
 #pragma once
 
+#include <csignal>
 #include <cstddef>
 #include <type_traits>
 
@@ -14,8 +15,11 @@ namespace ibwsd {
 // Address space only, until it is used.
 inline constexpr size_t kOwnStackSize = 256 << 10;
 
-// Null if there is no memory for it.
-[[gnu::cold]] std::byte* make_own_stack();
+// Null if there is no memory for it, or if the caller must stay on its stack.
+[[gnu::cold]] std::byte* find_own_stack();
+// For a signal handler. One that runs on the alternate stack must stay there: the kernel would take
+// that for free, and put the next signal's frame over the handler's.
+void note_alternate_stack(const stack_t& alternate);
 
 // Only inside the library, where none of the program's signal handlers can come to use the stack
 // too. Exceptions and thread cancellation unwind through it.
@@ -26,7 +30,7 @@ template <typename Body>
 #else
   if constexpr (std::is_void_v<decltype(body())>) {
     void (*const run)(void*) = [](void* it) { (*static_cast<Body*>(it))(); };
-    std::byte* stack = this_thread.own_stack != nullptr ? this_thread.own_stack : make_own_stack();
+    std::byte* stack = this_thread.own_stack != nullptr ? this_thread.own_stack : find_own_stack();
     const auto depth = reinterpret_cast<uintptr_t>(&body) - reinterpret_cast<uintptr_t>(stack);
     if (stack != nullptr && depth >= kOwnStackSize) [[likely]] {
       ibwsd_call_on_stack(&body, run, stack + kOwnStackSize);

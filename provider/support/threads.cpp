@@ -1,9 +1,13 @@
 #include "provider/support/threads.hpp"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <sched.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include <csignal>
+#include <span>
 
 #include "provider/support/thread_state.hpp"
 
@@ -43,6 +47,20 @@ unsigned program_threads() {
   return count != nullptr ? std::atomic_ref(*count).load() : 0;
 }
 
+// glibc takes a thread's variables out of its stack, and a program may have many.
+size_t modest_stack_size() {
+  size_t size = 1 << 20;
+  dl_iterate_phdr(
+      [](dl_phdr_info* object, size_t /*size*/, void* total) {
+        for (const auto& segment : std::span(object->dlpi_phdr, object->dlpi_phnum)) {
+          *static_cast<size_t*>(total) += segment.p_type == PT_TLS ? segment.p_memsz : 0;
+        }
+        return 0;
+      },
+      &size);
+  return size;
+}
+
 void await_thread_release(pid_t thread) {
   while (tgkill(getpid(), thread, 0) == 0) {
     sched_yield();
@@ -56,14 +74,10 @@ bool in_signal_handler() {
   if (this_thread.handled_signal == 0) {
     return false;
   }
+  // A handler that has left by siglongjmp never returns, but its signal is no longer blocked.
   sigset_t blocked{};
   pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
-  return in_signal_handler(blocked);
-}
-
-// A handler that has left by siglongjmp never returns, but its signal is no longer blocked.
-bool in_signal_handler(const sigset_t& blocked) {
-  if (this_thread.handled_signal != 0 && sigismember(&blocked, this_thread.handled_signal) == 0) {
+  if (sigismember(&blocked, this_thread.handled_signal) == 0) {
     this_thread.handled_signal = 0;
   }
   return this_thread.handled_signal != 0;

@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include <csignal>
+#include <cstddef>
 
 namespace ibwsd {
 
@@ -24,12 +24,14 @@ inline bool is_only_thread() {
   return program_threads() == 1;
 }
 
+// Enough for the service thread. The default of 8 MiB would count against the program's RLIMIT_AS.
+size_t modest_stack_size();
+
 // Waits until the kernel, too, has let go of a thread that was joined.
 void await_thread_release(pid_t thread);
 
 // Whether the thread is in one of the program's signal handlers. That may have interrupted malloc,
 // so nothing that uses libc's heap may be called, and rdma-core does use it.
 bool in_signal_handler();
-bool in_signal_handler(const sigset_t& blocked);
 
 }  // namespace ibwsd

@@ -129,6 +129,10 @@ def thread_that_blocks_every_signal():
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     for bad in (unreadable(), truncated()):
         each_send_faults(a, bad)
+    masks = []
+    later(0, lambda: masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, []))).join()
+    assert signal.SIGBUS in masks[0]
+    each_send_faults(a, truncated())
     os.kill(os.getpid(), signal.SIGBUS)
     assert signal.sigtimedwait([signal.SIGBUS], 5).si_signo == signal.SIGBUS
     assert {signal.SIGSEGV, signal.SIGBUS} <= signal.pthread_sigmask(signal.SIG_BLOCK, [])
@@ -140,6 +144,20 @@ def own_handler_gets_only_its_own_faults():
     a, b = pair()
     assert native().faults_seen_by_own_handler(a.fileno(), unreadable()) == 1
     return a, b
+
+
+@case()
+def mask_that_a_jump_restores():
+    a, b = pair()
+    assert native().send_fails_after_jump(a.fileno(), unreadable())
+    return a, b
+
+
+@case()
+def bad_call_from_a_handler_on_the_alternate_stack():
+    a, b = pair()
+    a.sendall(b"x")
+    assert native().handler_on_alternate_stack_survives(b.fileno(), unreadable())
 
 
 @case()

@@ -28,6 +28,7 @@ def ends_whole(how):
 @case(stays_offloaded=False)
 def process_ends_with_its_last_thread():
     ends_whole(native().end_only_thread_by_system_call)
+    ends_whole(native().end_first_thread_by_system_call)
     ends_whole(native().end_with_another_thread)
 
 

@@ -1,5 +1,6 @@
 """Calls that preloading alone does not catch. Every case passes on plain Linux."""
-import ctypes, os, select, socket, struct, subprocess, sys, tempfile
+import ctypes, fcntl, os, select, socket, struct, subprocess, sys, tempfile, termios
+import seccomp
 from harness import *
 
 INTERPOSER = str(BUILD / "lib" / "libconformance-interposer.so")
@@ -259,6 +260,28 @@ def inline_close_of_one_of_two_descriptors():
     assert os.write(number, b"dropped") == 7 and copy.send(b"sent") == 4
     copy.close()
     assert read_to_eof(b) == b"sent"
+
+
+@case()
+def waits_and_copies_through_syscall():
+    def call(name, *arguments):
+        words = (ctypes.c_long(it) if isinstance(it, int) else it for it in arguments)
+        return checked(libc.syscall(ctypes.c_long(seccomp.numbers()[name]), *words))
+
+    a, b = pair()
+    copy = call("fcntl", a.fileno(), fcntl.F_DUPFD, 0)
+    a.close()
+    a = socket.socket(fileno=copy)
+    data, count = ctypes.create_string_buffer(b"four", 4), ctypes.c_int()
+    assert call("pwritev2", copy, (ctypes.c_size_t * 2)(ctypes.addressof(data), 4), 1, -1, -1, 0) == 4
+    timeout = (ctypes.c_long * 2)(5, 0)
+    assert call("ppoll", (ctypes.c_int * 2)(b.fileno(), select.POLLIN), 1, timeout, None, 8) == 1
+    assert timeout[0] < 5
+    readable = (ctypes.c_ulong * 16)(1 << b.fileno())
+    assert call("pselect6", b.fileno() + 1, readable, None, None, timeout, None) == 1
+    call("ioctl", b.fileno(), termios.FIONREAD, ctypes.byref(count))
+    assert count.value == 4 and b.recv(5) == b"four"
+    return a, b
 
 
 main()

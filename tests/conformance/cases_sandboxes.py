@@ -1,5 +1,5 @@
 """Namespaces, processes that libc's fork did not make, and seccomp filters."""
-import errno, os, select, socket, subprocess, sys, termios
+import ctypes, errno, os, select, socket, subprocess, sys, termios
 import seccomp
 from harness import *
 
@@ -109,9 +109,43 @@ def one_shot_entries_outlast_a_refusing_filter():
         poller.register(sock, select.EPOLLOUT | select.EPOLLONESHOT)
     assert len(poller.poll(1)) == 2
     poller.modify(b, select.EPOLLIN | select.EPOLLONESHOT)
-    seccomp.install(libc, seccomp.by_name(["memfd_create"], seccomp.KILL, seccomp.ALLOW))
+    refuse_memory_files()
     a.sendall(b"x")
     assert poller.poll(5) == [(b.fileno(), select.EPOLLIN)] and poller.poll(0) == []
+
+
+def refuse_memory_files():
+    seccomp.install(libc, seccomp.by_name(["memfd_create"], seccomp.KILL, seccomp.ALLOW))
+
+
+@case(stays_offloaded=False)
+def childs_filter_leaves_its_parents_bytes_alone():
+    pid, b = peer_in_child(lambda a: a.sendall(b"unread"))
+    join(pid)
+    join(in_child(refuse_memory_files))
+    assert read_to_ending(b) == (b"unread", 0)
+
+
+@case(stays_offloaded=False)
+def filter_outlasts_exec():
+    refuse_memory_files()
+    program = [sys.executable, "-c", "import socket; server = socket.create_server(('127.0.0.1', 0)); "
+                                     "socket.create_connection(server.getsockname()).send(b'x')"]
+    subprocess.run(program, check=True)
+    join(os.posix_spawn(program[0], program, {**os.environ}))
+
+
+@case()
+def capabilities_are_dropped_and_taken_back():
+    """libc aborts if setgid succeeds in one thread and fails in another."""
+    a, b = pair()
+    header, held, none = (ctypes.c_uint32 * 2)(0x20080522, 0), *((ctypes.c_uint32 * 6)() for _ in "12")
+    checked(libc.capget(header, held))
+    none[1], none[4] = held[1], held[4]
+    checked(libc.capset(header, none))
+    fails_with([errno.EPERM, errno.EINVAL], lambda: os.setgid(os.getgid() + 1))
+    checked(libc.capset(header, held))
+    both_ways_work(a, b)
 
 
 @case()

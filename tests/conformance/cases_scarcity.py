@@ -40,6 +40,23 @@ def last_descriptors_are_left_for_the_program():
 
 
 @case(stays_offloaded=False)
+def fork_with_no_descriptor_left():
+    def then(a):
+        gone, alive = os.pipe()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(2)
+        child = in_child(lambda: (os.close(alive), os.read(gone, 1), a.sendall(b"child")))
+        a.close()
+        os.close(alive)
+        join(child)
+    pid, b = peer_in_child(then)
+    assert read_to_ending(b) == (b"child", 0)
+    join(pid)
+
+
+@case(stays_offloaded=False)
 def large_send_from_a_handler_inside_malloc():
     def then(a):
         native().send_much_on_signal(signal.SIGPIPE, a.fileno())

@@ -95,6 +95,13 @@ void end_with_another_thread(int fd) {
   pthread_exit(NULL);
 }
 
+void end_first_thread_by_system_call(int fd) {
+  pthread_t thread = 0;
+  peer = fd;
+  pthread_create(&thread, NULL, send_last_words, (void*)pthread_self());
+  syscall(SYS_exit, 0);
+}
+
 void end_only_thread_by_system_call(int fd) {
   send(fd, "last", 4, 0);
   syscall(SYS_exit, 0);
@@ -160,6 +167,45 @@ int faults_seen_by_own_handler(int fd, const volatile char* unreadable) {
     (void)*unreadable;
   }
   return send(fd, (const char*)unreadable, 1000, 0) == -1 && errno == EFAULT ? faults : -1;
+}
+
+/* Whether a bad send still fails after a jump has blocked every signal again. */
+int send_fails_after_jump(int fd, const char* unreadable) {
+  sigset_t all;
+  sigfillset(&all);
+  sigprocmask(SIG_SETMASK, &all, NULL);
+  if (sigsetjmp(before_fault, 1) == 0) {
+    sigprocmask(SIG_UNBLOCK, &all, NULL);
+    send(fd, unreadable, 1, 0);
+    siglongjmp(before_fault, 1);
+  }
+  return send(fd, unreadable, 1, 0) == -1 && errno == EFAULT;
+}
+
+static struct pollfd* unreadable_entry;
+
+static void poll_badly(int number) {
+  volatile char own[512];
+  for (size_t i = 0; i < sizeof own; ++i) {
+    own[i] = (char)number;
+  }
+  struct epoll_event event;
+  faults = epoll_wait(set_with(peer), (void*)unreadable_entry, 1, 1000) == -1 && errno == EFAULT &&
+           epoll_wait(set_with(peer), &event, 1, 1000) == 1;
+  for (size_t i = 0; i < sizeof own; ++i) {
+    faults = faults && own[i] == number;
+  }
+}
+
+/* Whether a handler on the alternate stack outlasts a bad call. `fd` must be readable. */
+int handler_on_alternate_stack_survives(int fd, void* unreadable) {
+  static char stack[1 << 17];
+  peer = fd;
+  unreadable_entry = unreadable;
+  sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);
+  sigaction(SIGUSR1, &(struct sigaction){.sa_handler = poll_badly, .sa_flags = SA_ONSTACK}, NULL);
+  raise(SIGUSR1);
+  return faults;
 }
 
 static void send_much_and_exit(int number) {

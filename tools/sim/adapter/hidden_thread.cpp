@@ -34,6 +34,10 @@ bool HiddenThread::program_has_others() {
   return counted_threads != nullptr && std::atomic_ref(*counted_threads) > 1;
 }
 
+void HiddenThread::uncount_caller() {
+  if (program_has_others()) --std::atomic_ref(*counted_threads);
+}
+
 int HiddenThread::start() {
   sigset_t all;
   sigset_t before;

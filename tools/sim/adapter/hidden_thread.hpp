@@ -19,6 +19,9 @@ class HiddenThread {
   // Whether the program has a thread besides the caller. False if that cannot be told.
   static bool program_has_others();
 
+  // For a thread of the program's that ends past glibc, while others go on.
+  static void uncount_caller();
+
   // Returns an errno value, or zero.
   int start();
   // Returns when the kernel no longer counts it as a thread of the process.

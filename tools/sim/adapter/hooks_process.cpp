@@ -2,8 +2,10 @@
 // the fork handlers.
 
 #include <linux/nsfs.h>
+#include <linux/seccomp.h>
 #include <sched.h>
 #include <sys/ioctl.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 
 #include <cstdarg>
@@ -77,6 +79,24 @@ int enter_namespaces(int fd, int types) {
                                          : call(types);
 }
 
+// For a program whose last thread can end only by SYS_exit. False if the adapter thread stays.
+bool end_thread() {
+  Process* process = process_with_extra_thread();
+  if (process != nullptr) process->thread().stop();
+  return process != nullptr;
+}
+
+void before_prctl(long option, long mode) {
+  if (option == PR_SET_SECCOMP && mode == SECCOMP_MODE_STRICT) end_thread();
+}
+
+// glibc repeats setgid and its kin in every thread, and aborts if their capabilities differ.
+int set_capabilities(long header, long sets) {
+  const auto call = [&] { return static_cast<int>(libc::syscall(SYS_capset, header, sets)); };
+  Process* process = process_with_extra_thread();
+  return process != nullptr ? without_thread(*process, call) : call();
+}
+
 // The lock keeps the adapter thread out of malloc, whose own locks only fork prepares.
 template <typename Call>
 long copy_process(uint64_t flags, Call call) {
@@ -126,6 +146,21 @@ IBWSD_SIM_EXPORT int setns(int fd, int types) noexcept {
   return enter_namespaces(fd, types);
 }
 
+IBWSD_SIM_EXPORT int capset(void* header, const void* sets) noexcept {
+  return set_capabilities(reinterpret_cast<long>(header), reinterpret_cast<long>(sets));
+}
+
+// Reads four more words however many were passed, as libc's own does.
+IBWSD_SIM_EXPORT __attribute__((no_sanitize_address)) int prctl(int option, ...) noexcept {
+  va_list rest;
+  va_start(rest, option);
+  std::array<long, 4> more{};
+  for (long& word : more) word = va_arg(rest, long);
+  va_end(rest);
+  before_prctl(option, more[0]);
+  return static_cast<int>(libc::syscall(SYS_prctl, option, more[0], more[1], more[2], more[3]));
+}
+
 IBWSD_SIM_EXPORT pid_t _Fork() noexcept {
   return static_cast<pid_t>(copy_process(0, [] { return libc::fork_without_handlers(); }));
 }
@@ -155,10 +190,11 @@ std::optional<long> process_syscall(long number, const SyscallWords& words) {
   if (const auto flags = flags_of_copy(number, words)) {
     return copy_process(*flags, [&] { return pass_syscall(number, words); });
   }
-  // glibc does not see the last thread end in this way.
-  if (Process* process = number == SYS_exit ? process_with_extra_thread() : nullptr) {
-    process->thread().stop();
-  }
+  if (number == SYS_capset) return set_capabilities(words[0], words[1]);
+  if (number == SYS_prctl) before_prctl(words[0], words[1]);
+  if (number == SYS_seccomp && words[0] == SECCOMP_SET_MODE_STRICT && words[1] == 0) end_thread();
+  // glibc does not see a thread end in this way.
+  if (number == SYS_exit && !end_thread()) HiddenThread::uncount_caller();
   return std::nullopt;
 }
 
