@@ -11,7 +11,7 @@ add_library(ibwsd-sim-adapter MODULE
   adapter/environment.cpp adapter/fork_guard.cpp adapter/hidden_thread.cpp adapter/hooks.cpp
   adapter/hooks_closing.cpp adapter/hooks_process.cpp adapter/inbox.cpp adapter/memory.cpp
   adapter/migration.cpp adapter/peer.cpp adapter/process.cpp adapter/qp_rules.cpp
-  adapter/queue_pair.cpp adapter/receive_queue.cpp adapter/requester.cpp adapter/responder.cpp
+  adapter/queue_memory.cpp adapter/queue_pair.cpp adapter/receive_queue.cpp adapter/requester.cpp adapter/responder.cpp
   adapter/verbs_device.cpp adapter/verbs_queues.cpp adapter/verbs_support.cpp)
 ibwsd_compile_apart(ibwsd-sim-adapter)
 # The fortified headers would define open inline.

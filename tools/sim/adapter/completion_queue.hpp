@@ -111,7 +111,7 @@ class CompletionQueue : public ibv_cq, public EventSource {
   // False only while no completion is queued or on its way from an inbox.
   std::atomic<bool> needs_lock_{false};
   bool overrun_ = false;
-  std::vector<Entry> entries_;
+  QueueVector<Entry> entries_;
   size_t head_ = 0;
   size_t count_ = 0;
   unsigned bells_answered_ = 0;

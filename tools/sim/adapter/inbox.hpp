@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "tools/sim/adapter/process.hpp"
+#include "tools/sim/adapter/queue_memory.hpp"
 
 // The wire into one QP: a queue of packets in shared memory, with one writer and one reader.
 // It is a chain of chunks rather than a ring, so that it holds megabytes for a stopped reader
@@ -139,8 +140,8 @@ class InboxWriter : public InboxWindow {
   std::byte* chunk_end_ = nullptr;
   uint64_t stamp_ = 0;
   uint64_t chunks_reclaimed_ = 0;
-  std::vector<uint16_t> chunks_in_use_{0};  // Oldest first.
-  std::vector<uint16_t> free_chunks_;
+  QueueVector<uint16_t> chunks_in_use_{0};  // Oldest first.
+  QueueVector<uint16_t> free_chunks_;
 };
 
 }  // namespace ibwsd::sim

@@ -109,6 +109,7 @@ void Process::after_fork_in_parent() {
 
 void Process::after_fork_in_child(bool has_own_descriptors) {
   new (&creation_mutex) std::mutex;
+  reset_queue_memory_after_fork();
   if (newest_process == nullptr) return;
   newest_process->inherited_ = true;
   // The child's copy of the socket would hide its parent's death.

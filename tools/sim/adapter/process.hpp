@@ -10,6 +10,7 @@
 
 #include "tools/sim/adapter/fork_guard.hpp"
 #include "tools/sim/adapter/hidden_thread.hpp"
+#include "tools/sim/adapter/queue_memory.hpp"
 #include "tools/sim/common/fabric.hpp"
 #include "tools/sim/common/session.hpp"
 
@@ -22,7 +23,8 @@ class Process;
 class Timer;
 
 using Clock = std::chrono::steady_clock;
-using TimerQueue = std::multimap<Clock::time_point, Timer*>;
+using TimerQueue = std::multimap<Clock::time_point, Timer*, std::less<>,
+                                 QueueAllocator<std::pair<const Clock::time_point, Timer*>>>;
 
 // Runs its action on the adapter thread, with the process's lock held.
 class Timer {

@@ -52,8 +52,8 @@ class Requester {
 
   struct Deferred {
     ibv_send_wr request;
-    std::vector<ibv_sge> sges;
-    std::vector<std::byte> inline_data;
+    QueueVector<ibv_sge> sges;
+    QueueVector<std::byte> inline_data;
     // Until it is the oldest, whose progress is `progress_`.
     Progress progress;
   };
@@ -86,7 +86,7 @@ class Requester {
   Progress progress_;
   Wait waiting_for_ = Wait::kNone;
   std::optional<ibv_wc_status> read_result_;
-  std::list<Deferred> backlog_;
+  std::list<Deferred, QueueAllocator<Deferred>> backlog_;
   Timer timer_;
 };
 
