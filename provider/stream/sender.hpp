@@ -96,9 +96,17 @@ class Sender {
       return false;
     }
     const std::span<std::byte> place = kept_.run(written_, written_ + bytes.size());
-    if (!guarded_copy(place.data(), bytes.data(), bytes.size()) ||
-        !link_->write(place, 0, remote_, position, stamp)) {
+    // The ring's line is seldom in the cache, so a short message is posted from the stack, and
+    // copied into the ring while it is on its way.
+    std::array<std::byte, 256> staging;
+    const bool stages = !shares_ring_ && bytes.size() <= staging.size();
+    const std::span<std::byte> copy = stages ? std::span(staging).first(bytes.size()) : place;
+    if (!guarded_copy(copy.data(), bytes.data(), bytes.size()) ||
+        !link_->write(copy, 0, remote_, position, stamp)) {
       return false;
+    }
+    if (stages) {
+      std::memcpy(place.data(), copy.data(), copy.size());
     }
     posted_ = written_ += bytes.size();
     return true;

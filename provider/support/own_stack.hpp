@@ -39,7 +39,7 @@ template <typename Body>
     }
   } else {
     decltype(body()) result{};
-    on_own_stack([&result, body] { result = body(); });
+    on_own_stack([&] { result = body(); });
     return result;
   }
 #endif
