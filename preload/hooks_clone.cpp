@@ -36,8 +36,12 @@ bool prepare_clone(uint64_t flags) {
     return (flags & (CLONE_VM | CLONE_FILES | CLONE_SETTLS)) == 0;
   }
   if ((flags & CLONE_VM) != 0) {
-    // Such a child has descriptors of its own, and may pass any of them on.
-    if ((flags & CLONE_THREAD) == 0 && has_sockets()) {
+    // Such a child has descriptors of its own, and may pass any of them on. Only while its parent
+    // waits can it use the library to return one.
+    if ((flags & CLONE_VFORK) != 0 && has_sockets()) {
+      before_spawn();
+      enter([] { Waiter::current().open_bell(); });
+    } else if ((flags & CLONE_THREAD) == 0 && has_sockets()) {
       enter(return_all_sockets);
     }
     enter(Descriptors::before_sharing_memory);

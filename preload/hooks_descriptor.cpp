@@ -47,6 +47,9 @@ int track_copy(int fd, int copy) {
         return_to_kernel(file);
       }
     });
+  } else if (copy >= 0 && copy != fd && Descriptors::concerns_us(fd)) {
+    // The child of a vfork is about to pass the socket on.
+    enter([&] { return_to_kernel(Descriptors::pin(fd), Connection::Use::kByChild); });
   } else if (copy != fd) {
     forget_stale(copy);
   }

@@ -111,6 +111,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   enum class Use {
     kMeant,
     kPossible,  // Another program inherits the socket, perhaps by oversight.
+    kByChild,   // The caller shares the memory but not the descriptors, so no relay can stand in.
   };
   // Puts a local connection in the place of each of the program's descriptors.
   using Replace = std::function<void(int substitute)>;

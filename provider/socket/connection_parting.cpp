@@ -183,6 +183,8 @@ void Connection::return_to_kernel(Use use, const Replace& replace) {
   if (stream_->ended_as_anchor_did()) {
     stream_->hand_to_kernel();
     disengage();
+  } else if (use == Use::kByChild) {
+    return;
   } else if (use == Use::kMeant || meant_to_pass_on_ || !left_to_other_holders(lock, replace)) {
     hand_to_relay(replace);
   }

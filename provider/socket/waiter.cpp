@@ -58,6 +58,12 @@ void Waiter::forget_after_fork() {
   }
 }
 
+void Waiter::open_bell() {
+  if (!bell_ && !descriptors_are_scarce()) {
+    bell_ = make_bell();
+  }
+}
+
 void Waiter::wake() {
   if (this == this_thread.waiter && state_.load(std::memory_order_relaxed) == State::kRunning) {
     state_.store(State::kWoken, std::memory_order_relaxed);
@@ -158,9 +164,7 @@ Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, Deadline d
 
 Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> queues,
                               Deadline deadline) {
-  if (!bell_ && !descriptors_are_scarce()) {
-    bell_ = make_bell();
-  }
+  open_bell();
   // Unused entries count against RLIMIT_NOFILE too.
   const auto is_used = [](const pollfd& entry) { return entry.fd >= 0; };
   all_.clear();

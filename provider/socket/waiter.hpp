@@ -51,6 +51,8 @@ class Waiter final : public Watcher {
   static void forget_after_fork();
 
   void reset() { state_.store(State::kRunning, std::memory_order_relaxed); }
+  // The first sleep does this otherwise.
+  void open_bell();
   // Safe in a signal handler.
   void wake();
   // Also ends when one of `descriptors` is ready, and then sets their `revents`.

@@ -43,6 +43,7 @@ def children_of_clone_use_the_socket():
                   *(lambda fd, how=how, flags=flags: how(fd, flags)
                     for how in (lib.child_by_system_call, lib.child_by_clone_function)
                     for flags in (0, NEW_PID, VFORK)),
+                  lambda fd: lib.spawn_echo_by_clone(fd, VFORK),
                   lambda fd: lib.child_by_system_call(fd, FILES)):
         a, b = pair()
         a.sendall(b"parent, ")

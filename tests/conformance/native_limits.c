@@ -146,6 +146,19 @@ pid_t child_without_handlers(int fd) {
   return go_on_in_child(_Fork(), fd);
 }
 
+static int exec_echo(void* unused) {
+  (void)unused;
+  dup2(peer, STDOUT_FILENO);
+  return execl("/bin/echo", "echo", "-n", "child", NULL);
+}
+
+/* As posix_spawn is built, by programs that have their own. */
+pid_t spawn_echo_by_clone(int fd, int flags) {
+  static _Alignas(16) char stack[1 << 18];
+  peer = fd;
+  return clone(exec_echo, stack + sizeof stack, CLONE_VM | flags | SIGCHLD, NULL);
+}
+
 static sigjmp_buf before_fault;
 static volatile int faults;
 
