@@ -35,7 +35,8 @@ function(ibwsd_optimise_across_files)
 endfunction()
 
 if(IBWSD_SANITIZE)
-  add_compile_options(-fsanitize=${IBWSD_SANITIZE} -fno-sanitize-recover=all
+  # The check of virtual calls opens a pipe, and so fails where a test has used every descriptor.
+  add_compile_options(-fsanitize=${IBWSD_SANITIZE} -fno-sanitize=vptr -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -O1)
   add_link_options(-fsanitize=${IBWSD_SANITIZE})
 endif()

@@ -16,4 +16,6 @@ set_target_properties(ibwsd-preload PROPERTIES LINK_DEPENDS ${exports})
 target_link_options(ibwsd-preload PRIVATE -static-libstdc++ LINKER:--version-script=${exports}
   LINKER:--exclude-libs,libstdc++.a LINKER:--gc-sections LINKER:-z,defs LINKER:-z,nodelete
   LINKER:-Bsymbolic-functions LINKER:-z,now)
+# The service thread must start through a sanitizer's runtime too, which may come before the hook.
+target_link_options(ibwsd-preload PRIVATE LINKER:--export-dynamic-symbol=pthread_create)
 ibwsd_optimise_across_files(ibwsd-preload)
