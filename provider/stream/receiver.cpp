@@ -322,7 +322,7 @@ bool Receiver::on_anchor_only() const {
   const bool never_left = phase_ == Phase::kAnchor && !opened_ && !expecting_;
   const bool back =
       phase_ == Phase::kAnchorAgain && (prefer_anchor_ || replay_offset_ >= replay_end_);
-  return (never_left || back) && staged_.empty() && failure() == 0;
+  return (never_left || back) && staged_.empty() && failure() == 0 && !explains_reset();
 }
 
 bool Receiver::awaits_protocol_bytes() {
@@ -332,7 +332,7 @@ bool Receiver::awaits_protocol_bytes() {
 }
 
 bool Receiver::may_reach_anchor() const {
-  if (!staged_.empty() || failure() != 0 || vanished_) {
+  if (!staged_.empty() || failure() != 0 || vanished_ || explains_reset()) {
     return false;
   }
   if (phase_ == Phase::kAnchor) {

@@ -201,6 +201,8 @@ class Receiver {
   bool header_starts();
   void read_header();
   void skip_replay();
+  // The kernel would show the program a reset that only our own token has drawn.
+  bool explains_reset() const { return final_length_ != UINT64_MAX; }
   void end_with(int failure);
   int failure_at_anchor_end(int anchor_error) const;
 

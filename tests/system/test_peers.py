@@ -15,7 +15,7 @@ from support.workloads import PORT
 class Tests(FabricTest):
     def test_stopped_peer_only_fills_the_buffer(self):
         client, server = self.pair(QP_RETRY=0)
-        before = loopback_bytes()
+        before = server.bytes_received_by_tcp()
         server.program.signal(signal.SIGSTOP)
         # One write each, which is more than the peer has receives for.
         with self.assert_errno(errno.EAGAIN):
@@ -24,7 +24,7 @@ class Tests(FabricTest):
         self.assertGreater(total("rnr_waits"), 0)
         server.program.signal(signal.SIGCONT)
         server.receive(client.progress()[0])
-        self.assertEqual((total("retry_exceeded"), loopback_bytes()), (0, before))
+        self.assertEqual((total("retry_exceeded"), server.bytes_received_by_tcp()), (0, before))
         self.assert_on_rdma(client, server)
 
     @on_fabric("--profile", "split-port")
