@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from contenders import Link
 from hosts import Host
 from probes import await_report, probe
-from support.network import loopback_bytes
 from support.process import Process, require
 from support.workloads import Outcome
 from trial import Trial
@@ -67,7 +66,7 @@ def _await_rest(pids: Sequence[int]) -> None:
 
 
 def _set_up(client: Process, pids: Sequence[int], offloads: bool) -> float:
-    """Sweeps until the loopback is silent. Gives the milliseconds until TCP carried no data."""
+    """Sweeps until TCP carries no data. Gives the milliseconds that this took."""
     def await_sweep(number: int) -> float:
         return float(client.expect(rf"sweep {number} ended at (\S+)", CONNECT_PATIENCE)[1])
 
@@ -75,15 +74,14 @@ def _set_up(client: Process, pids: Sequence[int], offloads: bool) -> float:
         return protocol_counters(Host())["TcpExtTCPOrigDataSent"]
 
     await_sweep(0)
-    fewest, progressed, took = float("inf"), time.monotonic(), 0.0
+    fewest, progressed = float("inf"), time.monotonic()
     for number in itertools.count(1):
-        bytes_before, segments_before = loopback_bytes(), data_segments()
+        segments_before = data_segments()
         os.kill(pids[1], signal.SIGUSR1)
         ended = await_sweep(number)
+        # Keep-alive probes go on, so the loopback is never silent.
         segments = data_segments() - segments_before
-        # A delayed ACK keeps the loopback from silence for longer than a small set-up takes.
-        took = 0.0 if segments else took or ended
-        if not offloads or loopback_bytes() == bytes_before:
+        if not offloads or segments == 0:
             break
         _await_rest(pids)
         if segments < fewest * LEAST_PROGRESS:
@@ -91,7 +89,7 @@ def _set_up(client: Process, pids: Sequence[int], offloads: bool) -> float:
         require(time.monotonic() < progressed + PROGRESS_PATIENCE,
                 f"not offloaded: about {(segments + 1) // 2} connections stay on the kernel; "
                 "IBWSD_DBG_LEVEL=3 with IBWSD_LOG_FILE shows why")
-    return took or ended
+    return ended
 
 
 def _idle_costs(pids: Sequence[int], connections: int, seconds: int) -> dict[str, float]:
