@@ -13,7 +13,7 @@ from probes import await_report, probe
 from support.process import Process, require
 from support.workloads import Outcome
 from trial import Trial
-from witness import protocol_counters
+from witness import data_segments
 
 # The last of these seconds has to leave the memory as it was. Idle rings shrink after three.
 LEAST_IDLE_SECONDS = 5
@@ -70,17 +70,13 @@ def _set_up(client: Process, pids: Sequence[int], offloads: bool) -> float:
     def await_sweep(number: int) -> float:
         return float(client.expect(rf"sweep {number} ended at (\S+)", CONNECT_PATIENCE)[1])
 
-    def data_segments() -> int:
-        return protocol_counters(Host())["TcpExtTCPOrigDataSent"]
-
     await_sweep(0)
     fewest, progressed = float("inf"), time.monotonic()
     for number in itertools.count(1):
-        segments_before = data_segments()
+        segments_before = data_segments(Host())
         os.kill(pids[1], signal.SIGUSR1)
         ended = await_sweep(number)
-        # Keep-alive probes go on, so the loopback is never silent.
-        segments = data_segments() - segments_before
+        segments = data_segments(Host()) - segments_before
         if not offloads or segments == 0:
             break
         _await_rest(pids)

@@ -5,6 +5,8 @@ from hosts import Host
 from support.network import loopback_bytes
 
 LARGEST_SEGMENT = 65535
+# It leaves out acknowledgements, and the keep-alive probes of offloaded connections.
+DATA_SEGMENTS = "TcpExtTCPOrigDataSent"
 
 
 def protocol_counters(host: Host) -> dict[str, int]:
@@ -15,8 +17,12 @@ def protocol_counters(host: Host) -> dict[str, int]:
             for name, value in zip(names[1:], values[1:])}
 
 
+def data_segments(host: Host) -> int:
+    return protocol_counters(host)[DATA_SEGMENTS]
+
+
 class Witness:
-    """Counts the bytes that TCP carries from now on."""
+    """Bounds the bytes that TCP carries from now on."""
 
     def __init__(self, hosts: Sequence[Host]) -> None:
         self._remote = [host for host in hosts if host.shell]
@@ -24,8 +30,7 @@ class Witness:
 
     def restart(self) -> None:
         self._final: int | None = None
-        self._loopback = loopback_bytes()
-        self._counters = [protocol_counters(host) for host in self._remote]
+        self._before = self._bounds()
 
     def stop(self) -> None:
         self._final = self.kernel_bytes()
@@ -33,12 +38,12 @@ class Witness:
     def kernel_bytes(self) -> int:
         if self._final is not None:
             return self._final
+        return min(now - before for now, before in zip(self._bounds(), self._before))
+
+    def _bounds(self) -> tuple[int, int]:
+        """TCP counts no bytes, and IP's count includes probes and Soft-RoCE. Each is too high."""
         if not self._remote:
-            return loopback_bytes() - self._loopback
-        total = 0
-        for host, before in zip(self._remote, self._counters):
-            now = protocol_counters(host)
-            # TCP counts no bytes, and IP's count includes Soft-RoCE. Each gives an upper bound.
-            total += min((now["TcpInSegs"] - before["TcpInSegs"]) * LARGEST_SEGMENT,
-                         now["IpExtInOctets"] - before["IpExtInOctets"])
-        return total
+            return data_segments(Host()) * LARGEST_SEGMENT, loopback_bytes()
+        counters = [protocol_counters(host) for host in self._remote]
+        return (sum(each[DATA_SEGMENTS] for each in counters) * LARGEST_SEGMENT,
+                sum(each["IpExtInOctets"] for each in counters))
