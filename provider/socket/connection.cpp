@@ -371,6 +371,9 @@ void Connection::disengage() {
   if (const char* violation = stream_->take_violation()) {
     log(Level::kError, Part::kLink, label_locked(), ": the RDMA peer sent ", violation);
   }
+  if (stream_->take_lack_of_memory()) {
+    log(Level::kError, Part::kSocket, label_locked(), ": reset, as this process is out of memory");
+  }
   const bool on_link = stream_->offloaded() && !stream_->moving();
   if (!route_.empty() && on_link) {
     log(Level::kInfo, Part::kSocket, label_locked(),

@@ -54,7 +54,7 @@ size_t Connection::transfer(Lock& lock, const std::function<bool(Transfer&)>& be
     }
     if (stream_ && !moved.over) {
       stream_->stop_borrowing();
-      stream_->abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+      stream_->abort_for_lack_of_memory();
     }
   }
   if (stream_) {

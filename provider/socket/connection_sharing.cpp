@@ -18,7 +18,7 @@ void Connection::before_fork(std::vector<Share>& shares) {
     bar(IBWSD_REASON_SHARED);
   } else if (needs_share()) {
     // The child could not reach the stream, and its parent's close would be a false end.
-    stream_->abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+    stream_->abort_for_lack_of_memory();
     follow_stream();
   }
   if (share_) {

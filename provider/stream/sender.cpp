@@ -215,15 +215,15 @@ bool Sender::skip_replay_to(uint64_t offset) {
 }
 
 bool Sender::reserve_replay() {
-  return !on_link() ||
-         backlog_.reserve(ReplayHeader::kSize + (written_ - consumed_) + lender_.owed().size());
+  const size_t size = ReplayHeader::kSize + (written_ - replay_start()) + lender_.owed().size();
+  return !on_link() || backlog_.reserve(size);
 }
 
 void Sender::return_to_anchor() {
   if (!on_link()) {
     return;
   }
-  const uint64_t start = std::max(consumed_, replay_floor_);
+  const uint64_t start = replay_start();
   if (start > 0 || confirmed_) {
     const auto header = header_from(start).encode();
     inject(std::span(header).subspan(knocked_ ? ReplayHeader::kKnockSize : 0));

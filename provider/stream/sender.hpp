@@ -163,7 +163,7 @@ class Sender {
 
   // The peer needs no replay below `offset`. False if that was never sent.
   bool skip_replay_to(uint64_t offset);
-  bool needs_replay() const { return std::max(consumed_, replay_floor_) < written_ || lending(); }
+  bool needs_replay() const { return replay_start() < written_ || lending(); }
   // False if there is no memory for the replay. Otherwise return_to_anchor() needs no more.
   bool reserve_replay();
   void return_to_anchor();
@@ -178,6 +178,7 @@ class Sender {
   }
 
  private:
+  uint64_t replay_start() const { return std::max(consumed_, replay_floor_); }
   static constexpr size_t kClaim = 2048;
 
   void claim_lines_ahead();

@@ -125,6 +125,7 @@ class Stream {
   void close_link();
   // Fails the connection at both ends.
   void abort(int error, ibwsd_reason reason);
+  void abort_for_lack_of_memory();
 
   // The link's events.
   void on_data(size_t size, Stamp stamp);
@@ -167,6 +168,8 @@ class Stream {
   uint32_t take_changes() { return std::exchange(changes_, 0); }
   // What the peer did wrong, once; else null.
   const char* take_violation() { return std::exchange(violation_, nullptr); }
+  // Whether a lack of memory has reset the stream, once.
+  bool take_lack_of_memory() { return std::exchange(lacked_memory_, false); }
 
   bool has_link() const { return link_ != nullptr; }
   bool was_attached() const { return was_attached_; }
@@ -307,6 +310,7 @@ class Stream {
   std::optional<Control> peer_farewell_;
   ibwsd_reason reason_ = IBWSD_REASON_NONE;
   const char* violation_ = nullptr;
+  bool lacked_memory_ = false;
 
   uint64_t written_at_tick_ = 0;
   uint64_t consumed_at_tick_ = 0;

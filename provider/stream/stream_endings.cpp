@@ -26,15 +26,20 @@ bool Stream::reset_if_written_unseen() {
   return unseen;
 }
 
+void Stream::abort_for_lack_of_memory() {
+  lacked_memory_ = true;
+  abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+}
+
 // The rings go with the link, so what they hold must fit on the heap, or the stream fails.
 void Stream::secure_link_bytes() {
   if (!receiver_.reserve_leftover()) {
     receiver_.drop_unread();
-    abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+    abort_for_lack_of_memory();
   }
   recall_or_abort();
   if (!close_delivered_ && !last_holder_died_ && !sender_.reserve_replay()) {
-    abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+    abort_for_lack_of_memory();
   }
 }
 

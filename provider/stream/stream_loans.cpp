@@ -17,7 +17,7 @@ bool Stream::lend(std::span<const std::byte> bytes, Transfer& transfer) {
 bool Stream::recall_or_abort() {
   const Lender::Recall outcome = sender_.recall();
   if (outcome == Lender::Recall::kNoCopy) {
-    abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+    abort_for_lack_of_memory();
   }
   return outcome == Lender::Recall::kDone;
 }

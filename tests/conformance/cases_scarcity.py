@@ -88,7 +88,8 @@ def converse():
     a.sendall(data[:30_000])
     a.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
     a.close()
-    assert read_to_ending(b) == (data[:30_000], 0)
+    got, ending = read_to_ending(b)
+    assert (got, ending) == (data[:30_000], 0), (len(got), data.startswith(got), ending)
 
 
 def converse_with_ever_more_memory():
@@ -113,21 +114,67 @@ def memory_runs_out_at_each_of_the_librarys_mappings():
                    env={**os.environ, "LD_PRELOAD": preload, "IBWSD_OFFLOAD_AFTER": "0"})
 
 
+@contextlib.contextmanager
+def no_more_memory():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    if not SANITIZED:
+        resource.setrlimit(resource.RLIMIT_AS, (0, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def assert_error_or_every_byte(sock, data):
+    got, ending = read_to_ending(sock)
+    assert got == data if ending == 0 else ending == errno.ECONNRESET and data.startswith(got)
+
+
 @case(stays_offloaded=False)
 def no_memory_for_a_replay_gives_an_error_or_every_byte():
     data = os.urandom(1 << 20)
+    writer, reader = socket.socketpair()
 
     def then(a):
         a.sendall(data)
-        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        if not SANITIZED:
-            resource.setrlimit(resource.RLIMIT_AS, (size, size))
-        a.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
-        a.close()
+        with no_more_memory():
+            writer.send(b"x")
+            writer.recv(1)
+            a.close()
     pid, b = peer_in_child(then)
+    reader.recv(1)
+    # A reader that leaves the link asks for its unread bytes again.
+    b.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+    reader.send(b"x")
     join(pid)
-    got, ending = read_to_ending(b)
-    assert got == data if ending == 0 else ending == errno.ECONNRESET and data.startswith(got)
+    assert_error_or_every_byte(b, data)
+
+
+@case(stays_offloaded=False)
+def no_memory_for_unread_bytes_gives_an_error_or_every_byte():
+    data = os.urandom(1 << 20)
+    pid, b = peer_in_child(lambda a: (a.sendall(data), a.close()))
+    with no_more_memory():
+        join(pid)
+        b.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+    assert_error_or_every_byte(b, data)
+
+
+@case(stays_offloaded=False)
+def bytes_that_were_read_need_no_memory_for_a_replay():
+    a, b = pair()
+    # Unread bytes grow the ring, and the answer returns all of its credit.
+    a.sendall(bytes(1 << 20))
+    read_exactly(b, 1 << 20)
+    b.send(b"x")
+    a.recv(1)
+    # This is too little of such a ring for the reader to return credit at once.
+    for _ in range(20):
+        a.sendall(bytes(10_000))
+        read_exactly(b, 10_000)
+    with no_more_memory():
+        a.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+    a.sendall(b"rest")
+    a.close()
+    assert read_to_ending(b) == (b"rest", 0)
 
 
 converse_with_ever_more_memory() if sys.argv[1:] == ["--inside"] else main()
