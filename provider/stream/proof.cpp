@@ -29,6 +29,8 @@ bool Proof::on_propose(const Control& propose) {
   }
   challenged_ = true;
   receiver_.expect(propose.offset, secrets_.own_challenge);
+  // If this process is killed with the token unread, its kernel drops what it has yet to send.
+  sender_.push();
   link_.send({.type = Control::Type::kExpecting, .offset = propose.offset});
   return true;
 }

@@ -19,6 +19,7 @@ class Sender {
   void inject_token(const Token& token);
   // Returns the anchor's errno if it is broken, else 0.
   int drain();
+  void push() { anchor_.push(); }
   bool drained() const { return backlog_.empty(); }
   uint64_t anchor_length() const { return anchor_length_; }
   // An end of the anchor now would cut a token, a header or a replay short.

@@ -100,6 +100,10 @@ IoResult Stream::write_elsewhere(IoCursor& from, int flags) {
   const IoResult sent = sender_.write_to_anchor(from, flags);
   review_reset_guard();
   if (sent > 0) {
+    // As in Proof::on_propose().
+    if (receiver_.expecting()) {
+      sender_.push();
+    }
     tell_anchor_length();
   }
   if (sent < 0 && sent != -EAGAIN && sent != -EFAULT) {

@@ -16,6 +16,7 @@ IoResult FakeAnchor::send(IoCursor& from, int /*flags*/) {
   from.copy_to(bytes);
   outgoing_.push(bytes);
   sent += bytes.size();
+  unpushed = unpushed || !bytes.empty();
   return bytes.empty() ? -EAGAIN : static_cast<IoResult>(bytes.size());
 }
 
@@ -32,6 +33,11 @@ IoResult FakeAnchor::receive(IoCursor& into, size_t limit, bool peek) {
     return -std::exchange(error_, 0);
   }
   return got_fin_ || dead_ || read_shut_ ? 0 : -EAGAIN;
+}
+
+void FakeAnchor::push() {
+  const Hold hold(wire_);
+  unpushed = false;
 }
 
 void FakeAnchor::acknowledge() {

@@ -29,7 +29,7 @@ class FakeAnchor final : public Anchor {
 
   IoResult send(IoCursor& from, int flags) override;
   IoResult receive(IoCursor& into, size_t limit, bool peek) override;
-  void push() override {}
+  void push() override;
   void acknowledge() override;
   void shut_down(int how) override;
   void reset() override;
@@ -56,6 +56,8 @@ class FakeAnchor final : public Anchor {
   uint64_t sent = 0;
   // Bytes were read whose ACK Linux would delay.
   bool owes_ack = false;
+  // Bytes were sent that Nagle's algorithm might hold back.
+  bool unpushed = false;
   bool resets_on_close = false;
   int linger_calls = 0;
 

@@ -50,6 +50,15 @@ TEST_F(Proving, NeitherTokenNorHeaderLeavesNagleWaitingForAnAck) {
   EXPECT_FALSE(client.anchor.owes_ack || server.anchor.owes_ack);
 }
 
+TEST_F(Proving, NagleHoldsNothingBackThatAnUnreadTokenCouldCost) {
+  ASSERT_EQ(server.write(1), 1);
+  ASSERT_TRUE(server.anchor.unpushed);
+  propose_to_server();
+  EXPECT_FALSE(server.anchor.unpushed);
+  ASSERT_EQ(server.write(1), 1);
+  EXPECT_FALSE(server.anchor.unpushed);
+}
+
 TEST_F(Proving, ServerWritesAndOffersNothingUntilTheWholeTokenHasCome) {
   client.stream->start_proof();
   settle({Event::kTransmit});
