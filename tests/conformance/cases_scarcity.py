@@ -1,5 +1,5 @@
 """Programs that are short of stack, descriptors or memory."""
-import contextlib, ctypes, errno, itertools, os, resource, select, signal, socket, subprocess, sys
+import contextlib, ctypes, errno, functools, itertools, os, resource, select, signal, socket, sys
 import threading
 from harness import *
 
@@ -66,6 +66,20 @@ def large_send_from_a_handler_inside_malloc():
     join(pid)
 
 
+def with_injector(**settings):
+    """Runs a case with no_memory.c. An address-space limit would hit the simulated adapter too."""
+    def wrap(body):
+        @functools.wraps(body)
+        def run():
+            preload = os.environ.get("LD_PRELOAD", "")
+            if NO_MEMORY not in preload:
+                os.execve(sys.executable, [sys.executable, *sys.argv],
+                          {**os.environ, **settings, "LD_PRELOAD": f"{preload} {NO_MEMORY}"})
+            body()
+        return run
+    return wrap
+
+
 def converse():
     """Set-up, waits of each kind, growing rings, a fork, a move with bytes unread, and the end."""
     with listener() as server:
@@ -92,7 +106,9 @@ def converse():
     assert (got, ending) == (data[:30_000], 0), (len(got), data.startswith(got), ending)
 
 
-def converse_with_ever_more_memory():
+@case()
+@with_injector(IBWSD_OFFLOAD_AFTER="0")
+def memory_runs_out_at_each_of_the_librarys_mappings():
     injector = ctypes.CDLL(NO_MEMORY)
     for granted in itertools.count():
         def body():
@@ -107,20 +123,12 @@ def converse_with_ever_more_memory():
             return
 
 
-@case()
-def memory_runs_out_at_each_of_the_librarys_mappings():
-    preload = " ".join([os.environ.get("LD_PRELOAD", ""), NO_MEMORY])
-    subprocess.run([sys.executable, __file__, "--inside"], check=True,
-                   env={**os.environ, "LD_PRELOAD": preload, "IBWSD_OFFLOAD_AFTER": "0"})
-
-
 @contextlib.contextmanager
 def no_more_memory():
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    if not SANITIZED:
-        resource.setrlimit(resource.RLIMIT_AS, (0, before[1]))
+    injector = ctypes.CDLL(NO_MEMORY)
+    injector.refuse_mappings_after(ctypes.c_long(0))
     yield
-    resource.setrlimit(resource.RLIMIT_AS, before)
+    injector.refuse_mappings_after(ctypes.c_long(sys.maxsize))
 
 
 def assert_error_or_every_byte(sock, data):
@@ -129,6 +137,7 @@ def assert_error_or_every_byte(sock, data):
 
 
 @case(stays_offloaded=False)
+@with_injector()
 def no_memory_for_a_replay_gives_an_error_or_every_byte():
     data = os.urandom(1 << 20)
     writer, reader = socket.socketpair()
@@ -149,8 +158,10 @@ def no_memory_for_a_replay_gives_an_error_or_every_byte():
 
 
 @case(stays_offloaded=False)
+@with_injector()
 def no_memory_for_unread_bytes_gives_an_error_or_every_byte():
-    data = os.urandom(1 << 20)
+    # Where memory is short, a writer can count on no more than 1 MiB of room.
+    data = os.urandom(900_000)
     pid, b = peer_in_child(lambda a: (a.sendall(data), a.close()))
     with no_more_memory():
         join(pid)
@@ -159,6 +170,7 @@ def no_memory_for_unread_bytes_gives_an_error_or_every_byte():
 
 
 @case(stays_offloaded=False)
+@with_injector()
 def bytes_that_were_read_need_no_memory_for_a_replay():
     a, b = pair()
     # Unread bytes grow the ring, and the answer returns all of its credit.
@@ -177,4 +189,4 @@ def bytes_that_were_read_need_no_memory_for_a_replay():
     assert read_to_ending(b) == (b"rest", 0)
 
 
-converse_with_ever_more_memory() if sys.argv[1:] == ["--inside"] else main()
+main()
