@@ -74,6 +74,27 @@ class Tests(FabricTest):
         await_offload(client, server)
         self.assert_on_rdma(client, server)
 
+    def test_server_finds_out_that_its_unproven_link_is_dead(self):
+        listener = self.start("b").listen()
+        for fault in "cm hold req", "cm hold rep", "cm hold rtu", "cm drop dreq":
+            fabric(fault)
+        client = self.start("a", HOLD_DOWN="20ms", PKT_LIFE=-3).connect()
+        server = listener.accept()
+        # The door stays with the parent, which knows nothing of the child's link.
+        server.go_on_in_child()
+        ping_pong(client, server)
+        fabric("cm release req")
+        until(lambda: ping_pong(client, server) or total("rep"), "the REP")
+        for step in "loss a 1 out", "cm release rep":
+            fabric(step)
+        until(lambda: total("retry_exceeded"), "the client's link to break")
+        # A lost request is a clock that outlasts the child's claim.
+        for step in "cm drop req 1", "loss a 1 none", "cm release rtu":
+            fabric(step)
+        until(lambda: ping_pong(client, server) or client.reason() == server.reason() == Reason.NONE,
+              "offload", 30)
+        self.assert_on_rdma(client, server)
+
     def test_plain_server_is_the_reason(self):
         listener = self.start_plain("b").listen()
         client, server = self.start("a").connect(), listener.accept()
