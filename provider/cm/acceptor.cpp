@@ -93,6 +93,8 @@ void Acceptor::send_reply(const std::optional<Route>& alternate) {
     });
   } else {
     await_proof();
+    // A server has nothing else to send, and the client's DREQ may be lost.
+    probe_until_proven(kProofTimeout);
   }
 }
 

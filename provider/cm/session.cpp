@@ -149,8 +149,6 @@ void Session::await_proof() {
     } else if (contested_ || ++proof_periods_ == kMostPeriods) {
       connection_->leave(IBWSD_REASON_PROOF_FAILED);
     } else {
-      // A server has nothing else to send, and the client's DREQ may have been lost.
-      probe();
       await_proof();
     }
   });
