@@ -1,6 +1,7 @@
 add_library(ibwsd-stream STATIC
   stream/proof.cpp stream/receiver.cpp stream/records.cpp stream/sender.cpp stream/stream_io.cpp
-  stream/stream_endings.cpp stream/stream_moves.cpp stream/stream_loans.cpp stream/loans.cpp
+  stream/stream_endings.cpp stream/stream_moves.cpp stream/stream_records.cpp
+  stream/stream_loans.cpp stream/loans.cpp
   support/guarded_copy.cpp)
 target_include_directories(ibwsd-stream PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 

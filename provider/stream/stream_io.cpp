@@ -1,4 +1,4 @@
-// The stream as the program sees it. stream_moves.cpp has what the peer and the link see.
+// The stream as the program sees it.
 #include <sys/socket.h>
 
 #include "provider/stream/stream.hpp"
