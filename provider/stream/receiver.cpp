@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <limits>
+#include <utility>
 
 #include "provider/stream/token.hpp"
 
@@ -420,9 +421,8 @@ bool Receiver::on_end(uint64_t offset) {
 }
 
 void Receiver::drop_unread() {
-  received_ = consumed_;
-  has_end_ = false;
-  end_with(ECONNRESET);
+  replay_end_ = std::exchange(received_, consumed_);
+  has_end_ = quiet_ = false;
 }
 
 void Receiver::on_link_closed(Parting parting) {

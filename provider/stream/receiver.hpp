@@ -153,9 +153,11 @@ class Receiver {
     kFarewell,     // A move, or the exit that the peer announced.
   };
   // Before on_link_closed(), which moves the unread bytes to the heap. If the first gives false,
-  // there is no memory for that, and the second fails the direction.
+  // there is no memory for that. After the second, only a replay of them can end the stream
+  // cleanly.
   bool reserve_leftover() { return link_closed_ || leftover_.reserve(unread_in_ring()); }
   void drop_unread();
+  void fail(int error) { end_with(error); }
   void on_link_closed(Parting parting);
   // If the peer has exited, our own replay draws a reset. That says nothing about a stream whose
   // end the link has told.

@@ -156,6 +156,9 @@ class Stream {
   // True if bytes moved in this one.
   bool rest();
 
+  // Bytes that had come by the last rest() but one were still unread at the last.
+  bool input_ignored() const { return input_ignored_; }
+
   bool needs_tick() const;
   bool needs_rest() const {
     return offloaded() && (was_busy_ || traffic() != traffic_at_rest_ || may_shrink());
@@ -262,7 +265,9 @@ class Stream {
   bool reset_if_written_unseen();
   void tell_anchor_length();
   void tick_close();
-  uint64_t traffic() const { return sender_.written() + receiver_.consumed(); }
+  uint64_t traffic() const {
+    return sender_.written() + receiver_.received() + receiver_.consumed();
+  }
   bool may_shrink() const {
     return sender_.consumed() == sender_.written() && sender_.written() != written_at_shrink_;
   }
@@ -302,6 +307,7 @@ class Stream {
   bool closed_abortively_ = false;
   bool close_delivered_ = false;
   bool refill_ = false;
+  bool replay_skips_unread_ = false;  // Our kLeave has told the peer not to send them again.
   bool peer_left_ = false;
   bool last_holder_died_ = false;
   bool shared_ = false;
@@ -316,7 +322,10 @@ class Stream {
   uint64_t consumed_at_tick_ = 0;
   uint64_t traffic_at_rest_ = UINT64_MAX;
   uint64_t written_at_shrink_ = UINT64_MAX;
+  uint64_t written_at_rest_ = 0;
+  uint64_t received_at_rest_ = 0;
   bool was_busy_ = false;
+  bool input_ignored_ = false;
   bool growth_refused_ = false;
   int waking_ticks_ = 0;
   int stalled_ticks_ = 0;

@@ -31,11 +31,17 @@ void Stream::abort_for_lack_of_memory() {
   abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
 }
 
-// The rings go with the link, so what they hold must fit on the heap, or the stream fails.
+// The rings go with the link. What they hold must fit on the heap or come again in the peer's
+// replay, or the stream fails.
 void Stream::secure_link_bytes() {
+  const bool comes_again = peer_left_ && !replay_skips_unread_ && !peer_closed_ && !reset_ &&
+                           !peer_farewell_ && !last_holder_died_;
   if (!receiver_.reserve_leftover()) {
     receiver_.drop_unread();
-    abort_for_lack_of_memory();
+    if (!comes_again) {
+      receiver_.fail(ECONNRESET);
+      abort_for_lack_of_memory();
+    }
   }
   recall_or_abort();
   if (!close_delivered_ && !last_holder_died_ && !sender_.reserve_replay()) {

@@ -9,8 +9,13 @@ namespace {
 // Up to this size a ring grows as soon as it fills; past it, only for a reader that has stopped.
 constexpr size_t kFreelyGrownRing = 1 << 20;
 
-constexpr int kTicksBeforeUrgent = 50;
 constexpr int kLongestWaking = 5;
+
+// How long a reader may be stopped before a ring that cannot grow sends the stream to the kernel.
+// Few programs count on more room than a large ring has, and many have a reader that pauses.
+int ticks_before_urgent(size_t capacity) {
+  return capacity < kFreelyGrownRing ? 50 : 500;
+}
 
 }  // namespace
 
@@ -226,6 +231,11 @@ bool Stream::send_credit(bool quiet) {
 }
 
 bool Stream::rest() {
+  input_ignored_ = receiver_.consumed() < std::exchange(received_at_rest_, receiver_.received());
+  // Data wakes nobody in a process that does not wait for it through the library, but this does.
+  if (sender_.consumed() < std::exchange(written_at_rest_, sender_.written())) {
+    probe_peer();
+  }
   was_busy_ = std::exchange(traffic_at_rest_, traffic()) != traffic();
   if (was_busy_ || !offloaded()) {
     return was_busy_;
@@ -263,7 +273,7 @@ void Stream::tick_sender() {
   stalled_ticks_ = stalled ? stalled_ticks_ + 1 : 0;
   if (stalled_ticks_ == 1) {
     grow(0);
-  } else if (stalled_ticks_ == kTicksBeforeUrgent && sender_.capacity() < kFreelyGrownRing &&
+  } else if (stalled_ticks_ == ticks_before_urgent(sender_.capacity()) &&
              !sender_.ask_for_room(0, true)) {
     // The program may rely on that much room, which the kernel would give it.
     leave(IBWSD_REASON_NO_RESOURCES, false);
@@ -280,7 +290,7 @@ bool Stream::needs_tick() const {
       return true;
     }
     if (!sender_.writable() && sender_.capacity() < kLargestRing &&
-        stalled_ticks_ < kTicksBeforeUrgent) {
+        stalled_ticks_ < ticks_before_urgent(sender_.capacity())) {
       return true;
     }
   }

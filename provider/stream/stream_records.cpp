@@ -36,11 +36,12 @@ void Stream::pump_records() {
     send_ending(Type::kClose, closed_abortively_);
   }
   if (leave_.take_turn()) {
+    replay_skips_unread_ = !refill_ && receiver_.reserve_leftover();
     link_->send({.type = Type::kLeave,
                  .flag = !sender_.confirmed(),
                  .key = reason_ == IBWSD_REASON_NO_RESOURCES ? 1U : 0U,
                  .offset = sender_.anchor_length(),
-                 .value = refill_ ? receiver_.consumed() : receiver_.received()});
+                 .value = replay_skips_unread_ ? receiver_.received() : receiver_.consumed()});
   }
   if (leaving() && peer_left_ && link_->acknowledged()) {
     close_link();

@@ -160,13 +160,35 @@ def no_memory_for_a_replay_gives_an_error_or_every_byte():
 @case(stays_offloaded=False)
 @with_injector()
 def no_memory_for_unread_bytes_gives_an_error_or_every_byte():
-    # Where memory is short, a writer can count on no more than 1 MiB of room.
-    data = os.urandom(900_000)
+    data = os.urandom(1 << 20)
     pid, b = peer_in_child(lambda a: (a.sendall(data), a.close()))
     with no_more_memory():
         join(pid)
         b.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
     assert_error_or_every_byte(b, data)
+
+
+@case(stays_offloaded=False)
+@with_injector()
+def reader_that_cannot_grow_its_ring_takes_what_the_kernel_would():
+    data = os.urandom(2 << 20)
+    writer, reader = socket.socketpair()
+
+    def then(a):
+        a.sendall(data[:600_000])
+        writer.send(b"x")
+        writer.recv(1)
+        a.sendall(data[600_000:])
+        writer.send(b"x")
+        writer.recv(1)
+    pid, b = peer_in_child(then)
+    reader.recv(1)
+    with no_more_memory():
+        reader.send(b"x")
+        reader.recv(1)
+    assert read_exactly(b, len(data)) == data
+    reader.send(b"x")
+    join(pid)
 
 
 @case(stays_offloaded=False)
