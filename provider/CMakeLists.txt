@@ -7,7 +7,7 @@ target_include_directories(ibwsd-stream PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_S
 
 add_library(ibwsd-support STATIC
   support/endpoint.cpp support/event_loop.cpp support/log.cpp support/mappings.cpp
-  support/mutex.cpp
+  support/mutex.cpp support/proc_files.cpp
   support/private_fd.cpp support/result.cpp support/settings.cpp support/words.cpp
   support/local_socket.cpp support/shared_memory.cpp support/socket_owner.cpp
   support/rules.cpp support/rules_text.cpp support/spelling.cpp
@@ -33,7 +33,7 @@ add_library(ibwsd-provider STATIC
   socket/connection_loans.cpp socket/connection_meeting.cpp socket/connection_parting.cpp
   socket/connection_options.cpp
   socket/connection_report.cpp socket/connection_sharing.cpp socket/relay.cpp socket/services.cpp
-  socket/share.cpp socket/waiter.cpp socket/connection_splice.cpp
+  socket/share.cpp socket/waiter.cpp socket/connection_splice.cpp socket/unhooked_waits.cpp
   stats/entry.cpp stats/table.cpp)
 target_link_libraries(ibwsd-provider PUBLIC ibwsd-stream ibwsd-support ${CMAKE_DL_LIBS})
 

@@ -491,6 +491,9 @@ void Connection::rest() {
   if (stream_) {
     keep_anchor_known(stream_->rest());
     watch_window();
+    if (stream_->input_ignored() && !has_listening_watcher()) {
+      services_->look_for_unhooked_waits(weak_from_this());
+    }
     follow_stream();
   }
 }

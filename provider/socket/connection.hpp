@@ -182,6 +182,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   void tick();
   void rest();
   void flush();
+  // Ends a wait that would never see the bytes in the ring. True if one may yet begin.
+  bool answer_unhooked_waits(const UnhookedWaits& waits);
 
   Mutex& mutex() override { return mutex_; }
   void after_link_events() override;
@@ -307,6 +309,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   void on_link_wanted_in_vain(ibwsd_reason reason, const std::string& detail);
   void log_fallback(const std::string& detail);
   ibwsd_reason find_obstacle();
+  bool has_unhooked_wait();
+  bool has_listening_watcher() const;
   bool engage();
   bool watch_anchor();
   void disengage();
@@ -395,6 +399,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   int awaited_ = 0;
   bool path_awaited_ = false;  // With IBWSD_NO_IPOIB, connect has not finished until this is false.
   bool send_refused_ = false;
+  bool was_watched_ = false;  // The program has waited for it through the library.
   bool closed_ = false;
   Mutex takeover_mutex_;  // Taken before `mutex_`.
   // The record names this process, but the counts or the stream are not here yet.

@@ -466,6 +466,7 @@ void Connection::unwatch(Watcher& watcher) {
 
 void Connection::add_watcher(Watcher& watcher, uint32_t events) {
   watchers_.emplace_back(&watcher, events);
+  was_watched_ = true;
   say_if_waiting();
 }
 

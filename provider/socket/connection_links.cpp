@@ -1,5 +1,6 @@
 // What the service thread does to a connection as its links come and go.
 #include "provider/socket/connection.hpp"
+#include "provider/support/log.hpp"
 
 namespace ibwsd {
 
@@ -24,10 +25,47 @@ ibwsd_reason Connection::find_obstacle() {
   if (!counts.established) {
     return IBWSD_REASON_CLOSING;
   }
-  if (counts.sent == anchor_sent_ && counts.read == anchor_read_) {
+  if (counts.sent == anchor_sent_ && counts.read == anchor_read_ && !has_unhooked_wait()) {
     return IBWSD_REASON_NONE;
   }
   return is_anothers() ? IBWSD_REASON_SHARED : IBWSD_REASON_UNSEEN_IO;
+}
+
+// A socket that is read without blocking, and never polled, is waited for in some other way if at
+// all.
+bool Connection::has_unhooked_wait() {
+  constexpr int kRarityIfLikely = 20;
+  constexpr int kRarity = 2000;
+  if (services_ == nullptr) {
+    return false;
+  }
+  UnhookedWaits& waits = services_->unhooked_waits();
+  const bool likely = !was_watched_ && nonblocking();
+  waits.refresh(likely ? kRarityIfLikely : kRarity);
+  return waits.by_unknown_ring() ||
+         (!was_watched_ && waits.on(anchor_.fd()) != UnhookedWaits::Kind::kNone);
+}
+
+bool Connection::answer_unhooked_waits(const UnhookedWaits& waits) {
+  const Guard guard(mutex_);
+  if (link_ == nullptr || closed_ || stream_->receiver().unread_in_ring() == 0 ||
+      has_listening_watcher()) {
+    return false;
+  }
+  const UnhookedWaits::Kind kind = waits.on(anchor_.fd());
+  if (kind == UnhookedWaits::Kind::kNone && !waits.by_unknown_ring()) {
+    return true;
+  }
+  bar(IBWSD_REASON_UNSEEN_IO);
+  if (kind == UnhookedWaits::Kind::kForBytes) {
+    // The call would take the header of a replay for the program's bytes.
+    log(Level::kError, Part::kSocket, label_locked(), ": reset, as an inline system call reads it");
+    stream_->abort(ECONNRESET, IBWSD_REASON_UNSEEN_IO);
+  } else {
+    stream_->leave(IBWSD_REASON_UNSEEN_IO, true);
+  }
+  follow_stream();
+  return false;
 }
 
 ibwsd_reason Connection::obstacle() {

@@ -76,10 +76,12 @@ void Connection::review_watchers() {
   }
 }
 
+bool Connection::has_listening_watcher() const {
+  return std::ranges::any_of(watchers_, [](const auto& entry) { return entry.first->listens(); });
+}
+
 bool Connection::say_if_waiting() {
-  const bool waiting = share_ && !parting_ && std::ranges::any_of(watchers_, [](const auto& entry) {
-                         return entry.first->listens();
-                       });
+  const bool waiting = share_ && !parting_ && has_listening_watcher();
   if (share_) {
     share_->set_waiting(waiting);
   }

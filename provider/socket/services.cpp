@@ -88,6 +88,28 @@ void Services::rest_all() {
   }
 }
 
+void Services::look_for_unhooked_waits(std::weak_ptr<Connection> connection) {
+  if (ignored_.insert(std::move(connection)).second) {
+    ignored_pause_ = Stream::kRestPeriod;
+    ignored_timer_.set({}, [this] { look_at_ignored(); });
+  }
+}
+
+void Services::look_at_ignored() {
+  constexpr int kRarity = 100;
+  constexpr Duration kLongestPause = std::chrono::minutes(1);
+  if (unhooked_waits_.refresh(kRarity)) {
+    std::erase_if(ignored_, [&](const auto& listed) {
+      const Ref connection = listed.lock();
+      return !connection || !connection->answer_unhooked_waits(unhooked_waits_);
+    });
+  }
+  if (!ignored_.empty()) {
+    ignored_timer_.set(ignored_pause_, [this] { look_at_ignored(); });
+    ignored_pause_ = std::min(2 * ignored_pause_, kLongestPause);
+  }
+}
+
 void Services::flush_soon(Connection& connection, Deadline now) {
   constexpr Duration kLongestHold = std::chrono::microseconds(200);
   const Guard guard(mutex_);

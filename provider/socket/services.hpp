@@ -1,9 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <set>
 #include <unordered_set>
 
 #include "provider/socket/surge.hpp"
+#include "provider/socket/unhooked_waits.hpp"
 #include "provider/support/event_loop.hpp"
 #include "provider/support/thread_state.hpp"
 
@@ -30,6 +32,10 @@ class Services {
   void tick_soon(Ref connection);
   // Connection::rest() follows within Stream::kRestPeriod, or when a surge is over.
   void rest_later(std::weak_ptr<Connection> connection);
+  // Connection::answer_unhooked_waits() follows, and then ever more rarely while it gives true.
+  // For the service thread, as is the next.
+  void look_for_unhooked_waits(std::weak_ptr<Connection> connection);
+  UnhookedWaits& unhooked_waits() { return unhooked_waits_; }
   // Connection::flush() follows soon after `now`, or when any thread reads or waits.
   void flush_soon(Connection& connection, Deadline now);
   // Listens for other processes that ask for a connection. Needs no lock but the caller's.
@@ -49,12 +55,19 @@ class Services {
   void tick_all();
   void rest_all();
   void flush_all();
+  void look_at_ignored();
 
   static inline constinit std::atomic<Services*> gathering_ = nullptr;
 
   EventLoop& loop_;
   PrivateFd flush_timer_;
   std::unique_ptr<EventLoop::Watch> flush_watch_;
+
+  // For the service thread.
+  UnhookedWaits unhooked_waits_;
+  std::set<std::weak_ptr<Connection>, std::owner_less<>> ignored_;
+  EventLoop::Timer ignored_timer_{loop_};
+  Duration ignored_pause_{};
 
   Mutex mutex_;  // Guards the rest.
   std::unique_ptr<EventLoop::Watch> request_watch_;

@@ -1,38 +1,19 @@
 #include "provider/support/mappings.hpp"
 
-#include <fcntl.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 #include <string>
 
-#include "provider/support/private_fd.hpp"
+#include "provider/support/proc_files.hpp"
 
 namespace ibwsd {
-namespace {
-
-// Empty if any part of it cannot be read.
-std::string read_maps_file() {
-  constexpr size_t kPiece = 4096;
-  const PrivateFd file(open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC));
-  std::string text;
-  for (ssize_t count = 1; count > 0;) {
-    const size_t before = text.size();
-    text.resize(before + kPiece);
-    count = read(file.get(), text.data() + before, kPiece);
-    text.resize(count < 0 ? 0 : before + count);
-  }
-  return text;
-}
-
-}  // namespace
 
 // Each line starts with two hexadecimal addresses and a dash between them.
 std::vector<AddressRange> list_mappings() {
   constexpr int kBase = 16;
-  const std::string text = read_maps_file();
+  const std::string text = read_proc_file("/proc/thread-self/maps");
   std::vector<AddressRange> ranges;
   for (size_t line = 0, next = 0; (next = text.find('\n', line)) != std::string::npos;
        line = next + 1) {

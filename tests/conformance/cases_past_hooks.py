@@ -1,5 +1,6 @@
 """Calls that preloading alone does not catch. Every case passes on plain Linux."""
-import ctypes, fcntl, os, select, socket, struct, subprocess, sys, tempfile, termios
+import contextlib, ctypes, fcntl, os, select, socket, struct, subprocess, sys, tempfile, termios
+from concurrent.futures import ThreadPoolExecutor
 import seccomp
 from harness import *
 
@@ -260,6 +261,63 @@ def inline_close_of_one_of_two_descriptors():
     assert os.write(number, b"dropped") == 7 and copy.send(b"sent") == 4
     copy.close()
     assert read_to_eof(b) == b"sent"
+
+
+def inline_waits(sock):
+    """Ways to wait up to 20 s for input, by name. Each gives the count of ready descriptors."""
+    inline, fd = unhooked_libc(), sock.fileno()
+
+    def epoll():
+        room = ctypes.create_string_buffer(struct.pack("=IQ", select.EPOLLIN, 0), 16)
+        poller = inline.epoll_create1(0)
+        assert inline.epoll_ctl(poller, 1, fd, room) == 0
+        return lambda: inline.epoll_wait(poller, room, 1, 20_000)
+    return {"poll": lambda: lambda: inline.poll((ctypes.c_int * 2)(fd, select.POLLIN), 1, 20_000),
+            "select": lambda: lambda: inline.select(fd + 1, (ctypes.c_ulong * 16)(1 << fd), None, None,
+                                                    (ctypes.c_long * 2)(20, 0)),
+            "epoll": epoll}
+
+
+def read_after(wait, sock):
+    while True:
+        assert wait() == 1
+        with contextlib.suppress(BlockingIOError):
+            return sock.recv(100, socket.MSG_DONTWAIT)
+
+
+@case()
+def inline_wait_sees_bytes_that_are_on_a_link():
+    pairs = {name: pair() for name in ("poll", "select", "epoll")}
+    with ThreadPoolExecutor(len(pairs)) as pool:
+        reads = [pool.submit(read_after, inline_waits(b)[name](), b) for name, (_, b) in pairs.items()]
+        for a, _ in pairs.values():
+            a.send(b"late")
+        assert [read.result() for read in reads] == [b"late"] * len(pairs)
+
+
+@case()
+def socket_that_an_inline_epoll_watches_stays_on_the_kernel():
+    """As in Rust's async-io, which reads through libc and waits through rustix."""
+    with listener() as server:
+        a = socket.create_connection(server.getsockname())
+        b, _ = server.accept()
+    b.setblocking(False)
+    wait = inline_waits(b)["epoll"]()
+    for _ in range(100):
+        before = kernel_bytes()
+        later(0.001, lambda: a.send(b"x" * 100))
+        assert read_after(wait, b) == b"x" * 100 and kernel_bytes() - before >= 100
+        b.send(b"y")
+        assert a.recv(1) == b"y"
+
+
+@case()
+def inline_read_gives_the_bytes_or_an_error():
+    a, b = pair()
+    room = ctypes.create_string_buffer(100)
+    later(0.02, lambda: a.send(b"late"))
+    size = unhooked_libc().read(b.fileno(), room, len(room))
+    assert size == -1 or room.raw[:size] == b"late"
 
 
 @case()

@@ -1,0 +1,17 @@
+// Reading /proc without libc's heap, and without a descriptor that the program could close.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ibwsd {
+
+// Empty if any part of the file cannot be read.
+std::string read_proc_file(const std::string& path);
+// The entries of a directory whose names are numbers, such as descriptors or threads.
+std::vector<int> numbered_entries(const char* directory);
+// Removes the text up to the first `separator`, and that too, and gives the text.
+std::string_view take_until(std::string_view& text, char separator);
+
+}  // namespace ibwsd
