@@ -219,6 +219,7 @@ void Descriptors::finish(OpenFile& file) {
   }
   file.epoll_sets.clear();
   file.identity = nullptr;
+  file.passes_through.store(false, std::memory_order_relaxed);
   file.connection.reset();
   file.listener.reset();
   file.epoll.reset();

@@ -8,6 +8,7 @@
 
 #include "preload/epoll_membership.hpp"
 #include "provider/socket/connection.hpp"
+#include "provider/support/own_stack.hpp"
 
 namespace ibwsd {
 
@@ -21,6 +22,8 @@ struct OpenFile {
   std::atomic<uint32_t> pins = 0;
   std::shared_ptr<Connection> connection;
   std::atomic<const Connection*> identity = nullptr;  // The same, to compare without a pin.
+  // A hint: Connection::passes_through(), as of the last call that took the long way.
+  std::atomic<bool> passes_through = false;
   std::shared_ptr<Listener> listener;
   std::shared_ptr<EpollSet> epoll;
   std::vector<int> descriptors;  // Under the table's lock.
@@ -44,6 +47,10 @@ class Pin {
     Connection* connection = file_ != nullptr ? file_->connection.get() : nullptr;
     return connection != nullptr && !connection->settled() ? connection : nullptr;
   }
+  void update_hint() const {
+    file_->passes_through.store(!file_->listener && file_->connection->passes_through(),
+                                std::memory_order_relaxed);
+  }
 
  private:
   OpenFile* file_ = nullptr;
@@ -55,6 +62,10 @@ class Descriptors {
   // Whether a hook has anything to do with this call. The rest need to be inside the library.
   [[gnu::always_inline]] static bool concerns_us(int fd) {
     return peek(fd) != nullptr && !this_thread.inside;
+  }
+  [[gnu::always_inline]] static bool may_pass_through(int fd) {
+    const OpenFile* file = peek(fd);
+    return file != nullptr && file->passes_through.load(std::memory_order_relaxed);
   }
   static bool any() { return end_.load(std::memory_order_relaxed) > 0; }
   // False in the child of vfork, which shares the table but has descriptors of its own, and in a
@@ -145,7 +156,7 @@ class Descriptors {
 
 inline Pin::~Pin() {
   if (file_ != nullptr && file_->pins.fetch_sub(1, std::memory_order_acq_rel) == 1) [[unlikely]] {
-    Descriptors::finish(*file_);
+    on_own_stack([this] { Descriptors::finish(*file_); });
   }
 }
 

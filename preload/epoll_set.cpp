@@ -11,8 +11,15 @@ namespace {
 // The high half of the data of the library's own entries in the kernel's set. It is no pointer.
 constexpr uint64_t kTagMark = uint64_t{0xa5c31b5d} << 32;
 constexpr uint32_t kBellTag = 0;
+constexpr uint32_t kWakeTag = UINT32_MAX;
 constexpr int kNoNumber = -1;
 constexpr uint32_t kAlwaysReported = EPOLLERR | EPOLLHUP;
+
+// An edge wakes just one thread. But another process that shares the set could take it.
+epoll_event wake_event(bool shared) {
+  return {.events = EPOLLIN | (shared ? 0U : uint32_t{EPOLLET}),
+          .data = {.u64 = kTagMark | kWakeTag}};
+}
 
 }  // namespace
 
@@ -35,6 +42,7 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
     const Guard guard(set->mutex_);
     set->erase(*this);
   }
+  WakeMask wake_mask() override { return set->wake_mask(); }
   bool survives_fork() const override { return true; }
   bool listens() const override { return in_use; }
   bool is_ours_to_report() const { return listed && engaged; }
@@ -63,7 +71,8 @@ struct EpollSet::Batch {
   std::span<epoll_event> events;
   uint64_t moves_before;
   int count = 0;
-  bool faulted = false;  // The rest of the array is bad.
+  bool faulted = false;    // The rest of the array is bad.
+  bool took_wake = false;  // A peer's wake-up, which may have been meant for another thread.
 };
 
 // A one-shot entry goes to the kernel under a tag, since the set must know when it has fired.
@@ -97,15 +106,36 @@ int EpollSet::control(int operation, int fd, OpenFile& file, const epoll_event& 
   }
   if (found != entries_.end() && (found->second->listed || operation == EPOLL_CTL_ADD)) {
     const int result = change(operation, *found->second, event);
+    const Ref may_be_ready = found->second->listed ? found->second->queued : nullptr;
+    lock.unlock();
     if (operation != EPOLL_CTL_MOD) {
-      lock.unlock();
       connection->review_watchers();
+    }
+    if (may_be_ready) {
+      announce_change(*may_be_ready, operation == EPOLL_CTL_ADD);
     }
     return result;
   }
   lock.unlock();
   epoll_event copy = event;
   return real::epoll_ctl(fd_.load(), operation, fd, &copy) == 0 ? 0 : -errno;
+}
+
+// As on Linux, a change wakes a thread only if the entry is ready.
+void EpollSet::announce_change(Entry& entry, bool added) {
+  Lock lock(mutex_);
+  if (waiters_.empty() && linked_sleepers_ == 0 && !exposed_) {
+    return;
+  }
+  if (added) {
+    // What came before the link was routed to this set has woken nobody.
+    lock.unlock();
+    Progress::arm_and_drain();
+    lock.lock();
+  }
+  if (look_at(lock, entry) != 0) {
+    enqueue(entry);
+  }
 }
 
 void EpollSet::add_entry(int fd, const std::shared_ptr<Connection>& connection) {
@@ -148,7 +178,7 @@ int EpollSet::change(int operation, Entry& entry, const epoll_event& event) {
   entry.armed = true;
   // Even if it is engaged: after fork, all processes must know it by one tag.
   if (entry.one_shot() && entry.tag == kBellTag) {
-    entry.tag = ++last_tag_ != kBellTag ? last_tag_ : ++last_tag_;
+    entry.tag = last_tag_ = last_tag_ % (kWakeTag - 1) + 1;
     by_tag_[entry.tag] = &entry;
   }
   // An exclusive entry passes through the kernel's set even if it is engaged, for its checks.
@@ -164,7 +194,7 @@ int EpollSet::change(int operation, Entry& entry, const epoll_event& event) {
   if (adds) {
     list(entry, true);
   }
-  enqueue(entry);
+  add_to_ready_list(entry);
   return 0;
 }
 
@@ -189,11 +219,12 @@ void EpollSet::drop_tag(Entry& entry) {
 
 void EpollSet::count_engaged(bool one_more) {
   engaged_ += one_more ? 1 : -1;
-  if (one_more && kernel_waiters_ > 0) {
+  waits_with_nothing_engaged_ = 0;
+  if (one_more && sleepers_must_come_out()) {
     ring();
   }
   // A thread that waits with nothing engaged does not look after the links.
-  if (one_more) {
+  while (one_more && engaged_ == 1 && !waiters_.empty()) {
     wake_one();
   }
 }
@@ -248,19 +279,28 @@ void EpollSet::erase(Entry& entry) {
   entries_.erase({entry.fd, entry.connection.get()});
 }
 
-void EpollSet::enqueue(Entry& entry) {
-  if (entry.queued || !entry.is_ours_to_report() || !entry.armed) {
-    return;
+// False if the entry has nothing to report.
+bool EpollSet::add_to_ready_list(Entry& entry) {
+  if (!entry.is_ours_to_report() || !entry.armed) {
+    return false;
   }
-  entry.queued = entry.shared_from_this();
-  entry.next_ready = nullptr;
-  entry.ticket = ++last_ticket_;
-  (first_ready_ != nullptr ? last_ready_->next_ready : first_ready_) = &entry;
-  last_ready_ = &entry;
-  ready_.store(ready_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-  wake_one();
-  if (exposed_) [[unlikely]] {
-    ring();
+  if (!entry.queued) {
+    entry.queued = entry.shared_from_this();
+    entry.next_ready = nullptr;
+    entry.ticket = ++last_ticket_;
+    (first_ready_ != nullptr ? last_ready_->next_ready : first_ready_) = &entry;
+    last_ready_ = &entry;
+    ready_.store(ready_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
+  return true;
+}
+
+void EpollSet::enqueue(Entry& entry) {
+  if (add_to_ready_list(entry)) {
+    wake_one();
+    if (exposed_) [[unlikely]] {
+      ring();
+    }
   }
 }
 
@@ -276,23 +316,66 @@ void EpollSet::wake_one() {
   if (!waiters_.empty()) {
     waiters_.back()->wake();
     waiters_.pop_back();
+  } else if (linked_sleepers_ > 0 && (this_thread.woken_by_peer & wake_socket_.mask()) == 0) {
+    ring();
   }
 }
 
-void EpollSet::ring() {
+bool EpollSet::open_bell() {
   if (!bell_) {
-    bell_ = make_bell();
+    PrivateFd bell = make_bell();
     epoll_event event{.events = EPOLLIN, .data = {.u64 = kTagMark | kBellTag}};
-    real::epoll_ctl(fd_.load(), EPOLL_CTL_ADD, bell_.get(), &event);
+    if (real::epoll_ctl(fd_.load(), EPOLL_CTL_ADD, bell.get(), &event) == 0) {
+      bell_ = std::move(bell);
+    }
   }
-  if (!std::exchange(rung_, true)) {
+  return static_cast<bool>(bell_);
+}
+
+void EpollSet::ring() {
+  if (open_bell() && !std::exchange(rung_, true)) {
     ring_bell(bell_.get());
   }
 }
 
-int EpollSet::translate(std::span<epoll_event> events) {
-  int kept = 0;
-  for (epoll_event event : events) {
+WakeMask EpollSet::wake_mask() {
+  if (wake_mask_ != kWakeService) [[likely]] {
+    return wake_mask_;
+  }
+  const Guard guard(mutex_);
+  WakeSocket socket = wake_socket_ ? WakeSocket() : WakeSocket::borrow();
+  if (epoll_event event = wake_event(forked_);
+      socket && open_bell() &&
+      real::epoll_ctl(fd_.load(), EPOLL_CTL_ADD, socket.fd(), &event) == 0) {
+    wake_socket_ = std::move(socket);
+    wake_mask_ = wake_socket_.mask();
+    while (!waiters_.empty()) {
+      wake_one();
+    }
+  }
+  return wake_mask_;
+}
+
+void EpollSet::close_wake_socket() {
+  if (wake_socket_) {
+    real::epoll_ctl(fd_.load(), EPOLL_CTL_DEL, wake_socket_.fd(), nullptr);
+    wake_socket_ = {};
+    wake_mask_ = kWakeService;
+  }
+}
+
+// They would not see the events of a link.
+bool EpollSet::sleepers_must_come_out() const {
+  return engaged_ > 0 && (plain_sleepers_ > 0 || (linked_sleepers_ > 0 && !may_sleep_in_kernel()));
+}
+
+// The kernel has put `count` events behind the batch's. Keeps those that are the program's.
+void EpollSet::translate(Batch& batch, int count) {
+  for (epoll_event event : batch.room().first(std::max(count, 0))) {
+    if (event.data.u64 == (kTagMark | kWakeTag)) {
+      batch.took_wake = true;
+      continue;
+    }
     if ((event.data.u64 & ~uint64_t{UINT32_MAX}) == kTagMark) {
       const auto found = by_tag_.find(static_cast<uint32_t>(event.data.u64));
       if (found == by_tag_.end() || !found->second->armed) {
@@ -301,28 +384,77 @@ int EpollSet::translate(std::span<epoll_event> events) {
       found->second->armed = !found->second->one_shot();
       event.data = found->second->event.data;
     }
-    events[kept++] = event;
+    batch.events[batch.count++] = event;
   }
-  if (rung_ && (kernel_waiters_ == 0 || engaged_ == 0) && !(exposed_ && ready_ > 0)) {
+  if (const int socket = wake_socket_.fd(); batch.took_wake && socket >= 0) {
+    wake_socket_.drain();
+    if (wake_socket_.fd() < 0) [[unlikely]] {
+      real::epoll_ctl(fd_.load(), EPOLL_CTL_DEL, socket, nullptr);
+    }
+  }
+  if (engaged_ > 0) {
+    KernelPace::asked(batch.count > 0);
+  }
+  silence_if_due();
+}
+
+void EpollSet::silence_if_due() {
+  if (rung_ && !sleepers_must_come_out() && !(ready_ > 0 && (exposed_ || linked_sleepers_ > 0))) {
     silence_bell(bell_.get());
     rung_ = false;
   }
-  return kept;
 }
 
-bool EpollSet::begin_kernel_wait() {
-  if (inherited_) [[unlikely]] {
-    adopt_after_fork();
+// False if there is something to look at first.
+bool EpollSet::begin_sleep(KernelSleep& sleep) {
+  sleep.sleeper.emplace(wake_mask_);
+  Lock lock(mutex_);
+  sleep.begun = ready_ == 0 && may_sleep_in_kernel();
+  if (sleep.begun) {
+    ++linked_sleepers_;
+    sleep.moves_before = moves_;
+  } else {
+    lock.unlock();
+    sleep.sleeper.reset();
   }
-  const Guard guard(mutex_);
-  kernel_waiters_ += engaged_ == 0 ? 1 : 0;
-  return engaged_ == 0;
+  return sleep.begun;
 }
 
-int EpollSet::end_kernel_wait(std::span<epoll_event> events) {
+bool EpollSet::begin_plain_sleep(KernelSleep& sleep) {
+  // Some servers take each socket out of the set while another thread serves it.
+  constexpr int kWaitsForLinksToReturn = 64;
   const Guard guard(mutex_);
-  --kernel_waiters_;
-  return translate(events);
+  if (engaged_ > 0 || inherited_ || Services::must_flush()) {
+    return false;
+  }
+  if (wake_socket_ && waits_with_nothing_engaged_ < kWaitsForLinksToReturn) {
+    ++waits_with_nothing_engaged_;
+    return false;
+  }
+  ++this_thread.turns;
+  ++plain_sleepers_;
+  sleep.moves_before = moves_;
+  return sleep.begun = true;
+}
+
+int EpollSet::end_sleep(KernelSleep& sleep, std::span<epoll_event> events, int count) {
+  Batch batch{events, sleep.moves_before};
+  const bool linked = sleep.sleeper.has_value();
+  {
+    const Guard guard(mutex_);
+    int& sleepers = linked ? linked_sleepers_ : plain_sleepers_;
+    sleepers = std::max(sleepers - 1, 0);
+    translate(batch, count);
+  }
+  batch.took_wake = batch.took_wake && !linked;
+  sleep.begun = false;
+  if (linked || batch.took_wake || ready_.load(std::memory_order_relaxed) > 0) {
+    on_own_stack([&] {
+      sleep.sleeper.reset();
+      collect(batch);
+    });
+  }
+  return batch.count;
 }
 
 // An entry that has moved may be in the batch already, and no call may report one twice. What is
@@ -340,9 +472,8 @@ void EpollSet::ask_kernel(Batch& batch) {
   }
   const int count =
       real::epoll_pwait(fd_.load(), room.data(), static_cast<int>(room.size()), 0, nullptr);
-  KernelPace::asked(count > 0);
   batch.faulted = batch.faulted || (count < 0 && errno == EFAULT);
-  batch.count += count > 0 ? translate(room.first(count)) : 0;
+  translate(batch, count);
 }
 
 // The events to report for an entry that has left the ready list. Lets go of the lock meanwhile.
@@ -350,8 +481,9 @@ uint32_t EpollSet::look_at(Lock& lock, Entry& entry) {
   if (!entry.is_ours_to_report()) {
     return 0;
   }
+  const uint32_t wanted = entry.event.events;
   lock.unlock();
-  const uint32_t ready = entry.connection->events().value_or(0);
+  const uint32_t ready = entry.connection->events(wanted).value_or(0);
   lock.lock();
   return entry.is_ours_to_report() && entry.armed ? ready & (entry.event.events | kAlwaysReported)
                                                   : 0;
@@ -359,6 +491,10 @@ uint32_t EpollSet::look_at(Lock& lock, Entry& entry) {
 
 // Costs as much as there are entries that may be ready, however many the set has.
 void EpollSet::collect(Batch& batch) {
+  // The peer wakes nobody again until a sleeper has asked anew, and those that are left will not.
+  if (std::exchange(batch.took_wake, false)) {
+    const Progress::Sleeper ask_anew(wake_mask_);
+  }
   if (ready_.load(std::memory_order_relaxed) == 0) {
     return;
   }
@@ -386,31 +522,44 @@ void EpollSet::collect(Batch& batch) {
   if (ready_ > 0) {
     wake_one();
   } else if (rung_) [[unlikely]] {
-    translate({});
+    silence_if_due();
   }
 }
 
-int EpollSet::wait(std::span<epoll_event> events, Deadline deadline) {
+// Gives a count, or -EFAULT.
+int EpollSet::look(std::span<epoll_event> events, bool kernel_due, bool last) {
+  // They take turns at going first, so that neither can fill the array every time.
+  const bool kernel_first = kernel_due && !kernel_goes_first_.load(std::memory_order_relaxed);
+  if (kernel_due) {
+    kernel_goes_first_.store(kernel_first, std::memory_order_relaxed);
+  }
+  Batch batch{events, moves_};
+  if (kernel_first) {
+    ask_kernel(batch);
+  }
+  collect(batch);
+  if (!kernel_first && (kernel_due || (last && batch.count == 0))) {
+    ask_kernel(batch);
+  }
+  // A second pass through the ready list could report an entry twice, so this one has no room.
+  if (batch.took_wake) {
+    Batch none{.took_wake = true};
+    collect(none);
+  }
+  return batch.count == 0 && batch.faulted ? -EFAULT : batch.count;
+}
+
+int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep& sleep) {
+  if (inherited_) [[unlikely]] {
+    adopt_after_fork();
+  }
   Services::take_turn();
   Progress::poll();
   Waiter& waiter = Waiter::current();
   bool kernel_due = KernelPace::due();
   for (bool last = deadline == Deadline();;) {
-    // They take turns at going first, so that neither can fill the array every time.
-    const bool kernel_first = kernel_due && !kernel_goes_first_.load(std::memory_order_relaxed);
-    if (kernel_due) {
-      kernel_goes_first_.store(kernel_first, std::memory_order_relaxed);
-    }
-    Batch batch{events, moves_};
-    if (kernel_first) {
-      ask_kernel(batch);
-    }
-    collect(batch);
-    if (!kernel_first && (kernel_due || (last && batch.count == 0))) {
-      ask_kernel(batch);
-    }
-    if (batch.count > 0 || batch.faulted || last) {
-      return batch.count == 0 && batch.faulted ? -EFAULT : batch.count;
+    if (const int count = look(events, kernel_due, last); count != 0 || last) {
+      return count;
     }
 
     Lock lock(mutex_);
@@ -420,20 +569,31 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline) {
     if (ready_ > 0) {
       continue;
     }
+    if (engaged_ == 0 && may_sleep_in_kernel()) {
+      lock.unlock();
+      if (begin_sleep(sleep)) {
+        return static_cast<int>(kAskKernel);
+      }
+      continue;
+    }
     waiter.reset();
     waiters_.push_back(&waiter);
-    const bool on_links = engaged_ > 0;
+    const Waiter::Options how{.deadline = deadline,
+                              .on_links = engaged_ > 0,
+                              .sleeps = !may_sleep_in_kernel(),
+                              .socket = wake_mask_};
     lock.unlock();
     pollfd kernel{fd_, POLLIN, 0};
-    const auto stop_waiting = [&] {
+    const Waiter::Outcome outcome = waiter.wait_then(std::span(&kernel, 1), how, [&] {
       const Guard guard(mutex_);
       std::erase(waiters_, &waiter);
-    };
-    const Waiter::Outcome outcome = waiter.wait_then(
-        std::span(&kernel, 1), {.deadline = deadline, .on_links = on_links}, stop_waiting);
+    });
+    if (outcome == Waiter::Outcome::kWouldSleep && begin_sleep(sleep)) {
+      return static_cast<int>(kAskKernel);
+    }
     if (outcome == Waiter::Outcome::kInterrupted) {
-      collect(batch);
-      return batch.count > 0 ? batch.count : -EINTR;
+      const int count = look(events, false, false);
+      return count > 0 ? count : -EINTR;
     }
     if ((kernel.revents & POLLNVAL) != 0) {
       return -EBADF;
@@ -461,7 +621,7 @@ void EpollSet::expose() {
       enqueue(*entry);
     }
   }
-  translate({});
+  silence_if_due();
 }
 
 std::vector<EpollSet::Ref> EpollSet::all_entries() {
@@ -490,6 +650,7 @@ void EpollSet::hand_to_kernel() {
   }
   const Guard guard(mutex_);
   handed_to_kernel_ = true;
+  close_wake_socket();
   while (!waiters_.empty()) {
     wake_one();
   }
@@ -505,15 +666,25 @@ void EpollSet::close() {
   while (dequeue()) {
   }
   exposed_.reset();
+  close_wake_socket();
   bell_ = {};
   kept_ = {};
 }
 
 void EpollSet::after_fork(bool in_child) {
   forked_ = true;
-  if (in_child) {
+  if (!in_child && wake_socket_.fd() >= 0) {
+    // The child could not drain it, and would see it as ready for as long as no thread waits here.
+    if (linked_sleepers_ == 0 && waiters_.empty()) {
+      wake_socket_.drain();
+    }
+    epoll_event event = wake_event(true);
+    real::epoll_ctl(fd_.load(), EPOLL_CTL_MOD, wake_socket_.fd(), &event);
+  } else if (in_child) {
     waiters_.clear();
-    kernel_waiters_ = 0;
+    linked_sleepers_ = plain_sleepers_ = 0;
+    wake_socket_.forget();
+    wake_mask_ = kWakeService;
     rung_ = false;
     bell_ = {};
     exposed_.reset();

@@ -20,15 +20,22 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
 
   explicit EpollSet(int fd) : fd_(fd) {}
 
-  // These give a count or a negated errno value; the second gives kAskKernel after
-  // hand_to_kernel().
-  int control(int operation, int fd, OpenFile& file, const epoll_event& event);
-  int wait(std::span<epoll_event> events, Deadline deadline);
+  // A thread's sleep in the kernel's set, outside the library.
+  struct KernelSleep {
+    bool begun = false;
+    std::optional<Progress::Sleeper> sleeper;  // If peers can end it.
+    uint64_t moves_before = 0;
+  };
 
-  // While the set has nothing engaged, a thread may wait in the kernel, outside the library. It
-  // then gives what it got to end_kernel_wait(), which returns how many events are the program's.
-  bool begin_kernel_wait();
-  int end_kernel_wait(std::span<epoll_event> events);
+  // These give a count or a negated errno value. The second gives kAskKernel if the thread is to
+  // wait in the kernel's set: after hand_to_kernel(), or with `sleep` begun.
+  int control(int operation, int fd, OpenFile& file, const epoll_event& event);
+  int wait(std::span<epoll_event> events, Deadline deadline, KernelSleep& sleep);
+  // In the place of wait(), for a set that has nothing engaged; false if that is needed. Like the
+  // next, it may be called on the program's stack.
+  bool begin_plain_sleep(KernelSleep& sleep);
+  // The kernel has put `count` events into the array. Returns how many it then has for the program.
+  int end_sleep(KernelSleep& sleep, std::span<epoll_event> events, int count);
 
   // The epoll descriptor itself is being polled, so it must be readable whenever wait() would not
   // block. That takes the service thread's help from now on.
@@ -65,17 +72,27 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   void count_engaged(bool one_more);
   void place(Entry& entry, bool engaged);
   void erase(Entry& entry);
+  bool add_to_ready_list(Entry& entry);
   void enqueue(Entry& entry);
   Ref dequeue();
   void wake_one();
   void ring();
-  int translate(std::span<epoll_event> events);
+  bool open_bell();
+  WakeMask wake_mask();
+  void close_wake_socket();
+  bool may_sleep_in_kernel() const { return wake_socket_ && !Progress::needs_lead(); }
+  bool sleepers_must_come_out() const;
+  void translate(Batch& batch, int count);
+  void silence_if_due();
 
   std::vector<Ref> all_entries();
   void adopt_after_fork();
   void adopt(Entry& entry);
   uint32_t look_at(Lock& lock, Entry& entry);
   bool might_repeat(const Batch& batch) const;
+  void announce_change(Entry& entry, bool added);
+  bool begin_sleep(KernelSleep& sleep);
+  int look(std::span<epoll_event> events, bool kernel_due, bool last);
   void collect(Batch& batch);
   void ask_kernel(Batch& batch);
 
@@ -102,7 +119,13 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   // In the kernel's set, to bring out the threads that wait there and to show outer polls.
   PrivateFd bell_;
   bool rung_ = false;
-  int kernel_waiters_ = 0;
+  // In the kernel's set too, from the first link over shared memory.
+  WakeSocket wake_socket_;
+  std::atomic<WakeMask> wake_mask_ = kWakeService;  // Its mask, to be read without the lock.
+  // Threads in the kernel's set that peers can wake, and those that they cannot.
+  int linked_sleepers_ = 0;
+  int plain_sleepers_ = 0;
+  int waits_with_nothing_engaged_ = 0;
   std::unique_ptr<Progress::Interest> exposed_;
 };
 

@@ -18,28 +18,37 @@ int track_epoll(int fd) {
   return fd;
 }
 
-// A thread's wait in the kernel's set, which ends even if the thread is cancelled there.
-class KernelWait {
+// A thread's wait on a set, whose sleep in the kernel ends even if the thread is cancelled there.
+class SetWait {
  public:
-  KernelWait() = default;
-  KernelWait(const KernelWait&) = delete;
-  ~KernelWait() {
-    if (set_) {
-      end({});
+  explicit SetWait(std::span<epoll_event> events) : events_(events) {}
+  SetWait(const SetWait&) = delete;
+  ~SetWait() {
+    if (sleeps()) {
+      events_ = {};
+      end_sleep(0);
     }
   }
 
-  bool begin(const std::shared_ptr<EpollSet>& set) {
-    set_ = set->begin_kernel_wait() ? set : nullptr;
-    return began();
+  // Only inside the library. As EpollSet::wait().
+  int begin(const std::shared_ptr<EpollSet>& set, Deadline deadline) {
+    const int result = set->begin_plain_sleep(sleep_)
+                           ? static_cast<int>(kAskKernel)
+                           : on_own_stack([&] { return set->wait(events_, deadline, sleep_); });
+    set_ = sleeps() ? set : nullptr;
+    return result;
   }
-  bool began() const { return set_ != nullptr; }
-  int end(std::span<epoll_event> events) {
-    return enter(0, [&] { return std::exchange(set_, nullptr)->end_kernel_wait(events); });
+  bool sleeps() const { return sleep_.begun; }
+  bool is_plain() const { return sleeps() && !sleep_.sleeper; }
+  int end_sleep(int count) {
+    return enter_on_this_stack(
+        0, [&] { return std::exchange(set_, nullptr)->end_sleep(sleep_, events_, count); });
   }
 
  private:
+  std::span<epoll_event> events_;
   std::shared_ptr<EpollSet> set_;
+  EpollSet::KernelSleep sleep_;
 };
 
 // `kernel` waits in the kernel for as long as it is given; no time at all means for ever.
@@ -55,41 +64,34 @@ int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duratio
   if (timeout > Duration::zero()) {
     deadline = Clock::now() + *timeout;
   }
-  for (;;) {
-    KernelWait in_kernel;
-    const auto wait_here = [&](const TemporaryMask& temporary) {
-      return enter(std::optional(-ENOMEM), [&]() -> std::optional<int> {
+  bool first = true;
+  for (const uint32_t handled = this_thread_signals.handled;;) {
+    SetWait wait(std::span(events, most));
+    const auto interrupted = [&] { return this_thread_signals.handled != handled; };
+    {
+      const TemporaryMask temporary(mask);
+      const auto result = enter_on_this_stack(std::optional(-ENOMEM), [&]() -> std::optional<int> {
         const Pin file = Descriptors::pin(fd);
         if (!file || !file->epoll) {
           return std::nullopt;
         }
-        if (in_kernel.begin(file->epoll)) {
-          Services::take_turn();
-          return std::nullopt;
-        }
-        return temporary.interrupted() ? -EINTR
-                                       : file->epoll->wait(std::span(events, most), deadline);
+        return interrupted() ? -EINTR : wait.begin(file->epoll, deadline);
       });
-    };
-    bool interrupted = false;
-    {
-      const TemporaryMask temporary(mask);
-      const std::optional<int> result = wait_here(temporary);
       if (result && *result != kAskKernel) {
         return with_errno(*result);
       }
-      timeout = result && timeout ? std::optional(time_left(deadline)) : timeout;
-      interrupted = temporary.interrupted();
     }
-    const int count = interrupted ? with_errno(-EINTR) : kernel(timeout);
-    if (!in_kernel.began()) {
+    const bool is_prompt = std::exchange(first, false) && wait.is_plain();
+    const auto left =
+        timeout > Duration::zero() && !is_prompt ? std::optional(time_left(deadline)) : timeout;
+    const int count = interrupted() ? with_errno(-EINTR) : kernel(left);
+    if (!wait.sleeps()) {
       return count;
     }
-    const int kept = in_kernel.end(std::span(events, std::max(count, 0)));
-    if (count <= 0 || kept > 0) {
-      return count <= 0 ? count : kept;
+    // Zero events after a wake-up of the library's own are no time-out.
+    if (const int kept = wait.end_sleep(count); kept > 0 || count <= 0) {
+      return kept > 0 ? kept : count;
     }
-    timeout = timeout ? std::optional(time_left(deadline)) : std::nullopt;
   }
 }
 
@@ -116,7 +118,7 @@ IBWSD_HOOK int epoll_create1(int flags) noexcept {
 
 IBWSD_HOOK int epoll_ctl(int set, int operation, int fd, epoll_event* event) noexcept {
   const auto kernel = [&] { return real::epoll_ctl(set, operation, fd, event); };
-  if (operation == EPOLL_CTL_ADD) {
+  if (operation == EPOLL_CTL_ADD && !Descriptors::may_pass_through(fd)) {
     attend_listener(fd);
   }
   if (!Descriptors::concerns_us(fd) ||

@@ -4,6 +4,7 @@
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/kernel_pace.hpp"
+#include "preload/pass_through.hpp"
 #include "preload/transfer.hpp"
 
 extern "C" [[noreturn]] void __chk_fail();
@@ -100,6 +101,14 @@ template <typename Kernel>
 
 template <typename Kernel>
 ssize_t send_bytes(int fd, const void* data, size_t size, int flags, Kernel kernel) {
+  if ((flags & kSendsOnlyByKernel) == 0) {
+    const auto at_once = [&] {
+      return real::sendto.get()(fd, data, size, flags | MSG_DONTWAIT, nullptr, 0);
+    };
+    if (const auto sent = pass_through(fd, Direction::kSend, at_once, kernel)) {
+      return *sent;
+    }
+  }
   const ssize_t sent = send_at_once(fd, data, size, flags);
   return sent != 0 ? sent : send_buffers(fd, buffers_of(data, size), flags, kernel);
 }
@@ -135,10 +144,15 @@ ssize_t read_buffers(int fd, const Buffers& buffers, int flags, Kernel kernel) {
 // Apart from their hooks, so that those need no frame, and pass a file's call on by a jump: a
 // return that follows a system call is mispredicted.
 [[gnu::noinline]] ssize_t read_socket(int fd, void* data, size_t size) {
+  const auto kernel = [=] { return real::read(fd, data, size); };
+  const auto at_once = [=] {
+    return size > 0 ? real::recvfrom.get()(fd, data, size, MSG_DONTWAIT, nullptr, nullptr) : 0;
+  };
+  if (const auto got = pass_through(fd, Direction::kReceive, at_once, kernel)) {
+    return *got;
+  }
   const ssize_t got = receive_at_once(fd, data, size, 0);
-  return got != 0 ? got : read_buffers(fd, buffers_of(data, size), 0, [=] {
-    return real::read(fd, data, size);
-  });
+  return got != 0 ? got : read_buffers(fd, buffers_of(data, size), 0, kernel);
 }
 
 ssize_t write_by_kernel(int fd, const void* data, size_t size) {
@@ -234,6 +248,14 @@ IBWSD_HOOK ssize_t recvfrom(int fd, void* data, size_t size, int flags, sockaddr
   if (!Descriptors::concerns_us(fd)) {
     return kernel();
   }
+  if ((flags & ~(MSG_DONTWAIT | MSG_NOSIGNAL)) == 0) {
+    const auto at_once = [=] {
+      return real::recvfrom.get()(fd, data, size, flags | MSG_DONTWAIT, address, address_size);
+    };
+    if (const auto got = pass_through(fd, Direction::kReceive, at_once, kernel)) {
+      return *got;
+    }
+  }
   const auto give_no_address = [=] {
     return address == nullptr || guarded_store(address_size, socklen_t{0});
   };
@@ -317,7 +339,15 @@ IBWSD_HOOK ssize_t writev(int fd, const iovec* parts, int count) {
     return kernel();
   }
   const Buffers buffers = buffers_of(parts, count, EINVAL);
-  return buffers.cursor.remaining() == 0 ? kernel() : send_buffers(fd, buffers, 0, kernel);
+  if (buffers.cursor.remaining() == 0) {
+    return kernel();
+  }
+  const auto at_once = [&] {
+    const msghdr message{.msg_iov = const_cast<iovec*>(parts), .msg_iovlen = size_t(count)};
+    return real::sendmsg.get()(fd, &message, MSG_DONTWAIT);
+  };
+  const auto sent = pass_through(fd, Direction::kSend, at_once, kernel);
+  return sent ? *sent : send_buffers(fd, buffers, 0, kernel);
 }
 
 IBWSD_HOOK ssize_t pwritev2(int fd, const iovec* parts, int count, off_t offset, int rwf) {

@@ -51,7 +51,9 @@ void note_timeout(const Pin& file, int name, const void* value) {
 }  // namespace
 
 IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, socklen_t size) noexcept {
-  if (!Descriptors::concerns_us(fd)) {
+  // Web servers set these two for each response.
+  const bool is_harmless = level == IPPROTO_TCP && (name == TCP_CORK || name == TCP_NODELAY);
+  if (is_harmless || !Descriptors::concerns_us(fd)) {
     return real::setsockopt(fd, level, name, value, size);
   }
   if (needs_the_kernel(level, name)) {

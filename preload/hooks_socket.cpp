@@ -51,6 +51,7 @@ void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblockin
       file->connection->set_negative_timeouts(parent->connection->negative_timeouts());
     }
     file->connection->on_accept(peer, listener);
+    file.update_hint();
     settle_if_unseen(fd, file);
   }
 }
@@ -94,7 +95,12 @@ IBWSD_HOOK int connect(int fd, const sockaddr* address, socklen_t size) {
       return 0;
     }
     const auto peer = Endpoint::from(address, size);
-    return peer && file && file->connection ? file->connection->on_connect(*peer, result != 0) : 0;
+    if (!peer || !file || !file->connection) {
+      return 0;
+    }
+    const int failure = file->connection->on_connect(*peer, result != 0);
+    file.update_hint();
+    return failure;
   });
   return error != 0 ? with_errno(-error) : result;
 }

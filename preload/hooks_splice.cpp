@@ -2,6 +2,7 @@
 #include <sys/stat.h>
 
 #include "preload/kernel_pace.hpp"
+#include "preload/pass_through.hpp"
 #include "preload/staging_pipe.hpp"
 #include "preload/transfer.hpp"
 #include "provider/support/poll_now.hpp"
@@ -177,9 +178,15 @@ std::optional<int> flags_of_pipe(int fd, int wrong_way) {
 
 IBWSD_HOOK ssize_t sendfile(int fd, int file, off_t* offset, size_t count) noexcept {
   const auto kernel = [&] { return real::sendfile(fd, file, offset, count); };
-  lose_sight_of(file);
+  if (Descriptors::concerns_us(file)) [[unlikely]] {
+    lose_sight_of(file);
+  }
   if (!Descriptors::concerns_us(fd)) {
     return kernel();
+  }
+  const auto at_once = [&] { return real::sendfile.get()(fd, file, offset, count); };
+  if (const auto sent = pass_through(fd, Direction::kSend, at_once, kernel)) {
+    return *sent;
   }
   if (offset != nullptr && !is_writable(offset, sizeof *offset)) {
     return with_errno(-EFAULT);

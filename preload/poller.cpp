@@ -30,9 +30,32 @@ Poller::Poller(std::span<pollfd> entries) : entries_(entries) {
 }
 
 Poller::~Poller() {
-  for (const Socket& socket : std::span(sockets_).first(watching_ ? sockets_.size() : 0)) {
-    socket.file->connection->unwatch(Waiter::current());
+  unwatch();
+}
+
+void Poller::watch(Waiter& waiter) {
+  if (entries_.size() == 1 && futex_until_ == Deadline()) {
+    futex_ = sockets_.front().file->connection->futex();
+    futex_until_ = futex_ ? Clock::now() + ShmFutex::kLongestSleep : Deadline();
   }
+  if (any_engaged_ && entries_.size() > 1) {
+    waiter.be_woken_by_socket();
+  } else {
+    waiter.be_woken_by(futex_.get());
+  }
+  for (const Socket& socket : sockets_) {
+    socket.file->connection->watch(waiter, reported_events(entries_[socket.index]));
+  }
+  watching_ = true;
+}
+
+void Poller::unwatch() {
+  if (std::exchange(watching_, false)) {
+    for (const Socket& socket : sockets_) {
+      socket.file->connection->unwatch(Waiter::current());
+    }
+  }
+  futex_.reset();
 }
 
 // Answers for the engaged connections, and leaves all else in `for_kernel_`.
@@ -44,7 +67,7 @@ int Poller::look_at_engaged() {
   int ready = 0;
   size_t engaged = 0;
   for (Socket& socket : sockets_) {
-    const auto events = socket.file->connection->events();
+    const auto events = socket.file->connection->events(reported_events(entries_[socket.index]));
     socket.engaged = events.has_value();
     if (events) {
       pollfd& entry = entries_[socket.index];
@@ -90,21 +113,26 @@ int Poller::wait(Deadline deadline) {
         return ready;
       }
       poll_now(for_kernel_);
-    } else if (!std::exchange(watching_, true)) {
-      for (const Socket& socket : sockets_) {
-        socket.file->connection->watch(waiter, reported_events(entries_[socket.index]));
-      }
+    } else if (!watching_) {
+      watch(waiter);
+      continue;
+    } else if (futex_ && futex_ != sockets_.front().file->connection->futex()) {
+      unwatch();
       continue;
     } else if (!any_engaged_ && Withdrawal::begun()) {
       return static_cast<int>(kAskKernel);
     } else {
+      const Deadline until = futex_ ? std::min(deadline, futex_until_) : deadline;
       const Waiter::Outcome outcome =
           waiter.wait(std::span(for_kernel_).first(any_for_kernel_ ? for_kernel_.size() : 0),
-                      {.deadline = deadline, .on_links = any_engaged_});
+                      {.deadline = until, .on_links = any_engaged_});
       if (outcome == Waiter::Outcome::kInterrupted) {
         return -EINTR;
       }
-      last = outcome == Waiter::Outcome::kTimedOut;
+      last = outcome == Waiter::Outcome::kTimedOut && until == deadline;
+      if (outcome == Waiter::Outcome::kTimedOut) {
+        unwatch();
+      }
       if (outcome != Waiter::Outcome::kKernelReady) {
         continue;
       }

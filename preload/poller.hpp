@@ -28,6 +28,8 @@ class Poller {
     bool engaged = false;
   };
 
+  void watch(Waiter& waiter);
+  void unwatch();
   int look_at_engaged();
   bool engagement_changed() const;
   int merge_kernel_results();
@@ -41,6 +43,8 @@ class Poller {
   bool any_engaged_ = false;
   bool any_for_kernel_ = false;
   bool watching_ = false;
+  std::shared_ptr<ShmFutex> futex_;
+  Deadline futex_until_;
 };
 
 }  // namespace ibwsd

@@ -18,6 +18,9 @@ IoResult on_connection(int fd, Call call) {
     const uint32_t without_restart = this_thread_signals.without_restart;
     const IoResult result = enter(IoResult{-ENOMEM}, [&] {
       const Pin file = Descriptors::pin(fd);
+      if (file && file->connection) {
+        file.update_hint();
+      }
       Connection* connection = file.unsettled();
       return connection != nullptr ? call(*connection) : kAskKernel;
     });

@@ -7,7 +7,7 @@ target_include_directories(ibwsd-stream PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_S
 
 add_library(ibwsd-support STATIC
   support/endpoint.cpp support/event_loop.cpp support/log.cpp support/mappings.cpp
-  support/mutex.cpp support/proc_files.cpp
+  support/mutex.cpp support/futex.cpp support/proc_files.cpp
   support/private_fd.cpp support/result.cpp support/settings.cpp support/words.cpp
   support/local_socket.cpp support/shared_memory.cpp support/socket_owner.cpp
   support/rules.cpp support/rules_text.cpp support/spelling.cpp
@@ -28,7 +28,7 @@ add_library(ibwsd-provider STATIC
   link/adapters.cpp link/anchor_options.cpp
   link/completion_queue.cpp link/kernel_anchor.cpp link/memory_pool.cpp
   link/progress.cpp link/rdma_link.cpp link/ring_filler.cpp
-  link/shm_channel.cpp link/shm_hub.cpp link/shm_link.cpp
+  link/shm_channel.cpp link/shm_hub.cpp link/shm_link.cpp link/peer_waker.cpp link/wake_socket.cpp
   socket/connection.cpp socket/connection_io.cpp socket/connection_links.cpp
   socket/connection_loans.cpp socket/connection_meeting.cpp socket/connection_parting.cpp
   socket/connection_options.cpp

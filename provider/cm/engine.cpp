@@ -290,6 +290,8 @@ void Engine::let_go_of_descriptors() {
   Progress::forget_after_fork();
   Services::forget_after_fork();
   Waiter::forget_after_fork();
+  WakeSocket::forget_after_fork();
+  PeerWaker::forget_after_fork();
   close_private_after_fork();
 }
 

@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "provider/link/wake_socket.hpp"
 #include "provider/support/event_loop.hpp"
 
 namespace ibwsd {
@@ -20,9 +21,12 @@ class EventSource {
     Mutex& mutex;
     // Counts those who want to be woken by every event, not only by urgent ones.
     const std::atomic<int>& interest;
+    // Counts the sleepers, who want that only of a source that does not wake them directly.
+    const std::atomic<int>& sleepers;
   };
 
-  explicit EventSource(const Seat& seat) : mutex_(seat.mutex), interest_(seat.interest) {}
+  explicit EventSource(const Seat& seat)
+      : mutex_(seat.mutex), interest_(seat.interest), sleepers_(seat.sleepers) {}
   EventSource(const EventSource&) = delete;
   virtual ~EventSource() = default;
 
@@ -34,7 +38,12 @@ class EventSource {
   virtual void on_event() = 0;
   virtual int event_fd() const = 0;
   // While muted, the service thread leaves event_fd() to a thread that sleeps on it.
-  virtual void mute(bool muted) { watch_->mute(muted); }
+  void mute(bool muted) { watch_->mute(muted); }
+  // Whether the sender of an event wakes the very thread that waits for it. If not, one of the
+  // sleepers takes the events for all.
+  virtual bool wakes_directly() const { return false; }
+  // A thread begins or ends a sleep on that WakeSocket.
+  virtual void count_sleeper(WakeMask /*socket*/, int /*change*/) {}
   void stop_events() { watch_.reset(); }
 
  protected:
@@ -49,12 +58,16 @@ class EventSource {
     watch_ = std::move(*watch);
     return kOk;
   }
-  Armed wanted() const { return interest_.load() > 0 ? Armed::kForAll : Armed::kForUrgent; }
+  Armed wanted() const {
+    const bool all = interest_.load() > 0 || (sleepers_.load() > 0 && !wakes_directly());
+    return all ? Armed::kForAll : Armed::kForUrgent;
+  }
 
   Mutex& mutex_;
 
  private:
   const std::atomic<int>& interest_;
+  const std::atomic<int>& sleepers_;
   std::unique_ptr<EventLoop::Watch> watch_;
 };
 

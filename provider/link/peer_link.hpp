@@ -1,7 +1,8 @@
 #pragma once
 
 #include "ibwsd/ibwsd.h"
-#include "provider/link/nap.hpp"
+#include "provider/link/shm_futex.hpp"
+#include "provider/link/wake_socket.hpp"
 #include "provider/stream/stream.hpp"
 #include "provider/support/mutex.hpp"
 
@@ -27,8 +28,12 @@ class PeerLink : public Link {
   virtual ibwsd_link kind() const = 0;
   virtual void deliver_to(Stream* stream) = 0;
   virtual void add_counters(ibwsd_counters& /*counters*/) const {}
+  // About how many it has carried, in both directions.
+  virtual uint64_t messages() const = 0;
   // It may be kept past the link's end.
-  virtual std::shared_ptr<Nap> nap() const { return nullptr; }
+  virtual std::shared_ptr<ShmFutex> futex() const { return nullptr; }
+  // For a link that has a futex: whom else its data is to wake from now on.
+  virtual void route_wakes(WakeMask /*whom*/) {}
 };
 
 }  // namespace ibwsd

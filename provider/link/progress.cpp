@@ -1,39 +1,57 @@
 #include "provider/link/progress.hpp"
 
+#include <bit>
+
 namespace ibwsd {
 
 constinit std::array<Progress::Slot, Progress::kMostQueues> Progress::slots_{};
 
-Progress::Lead::Lead() : leads_(!led_.exchange(true)) {
-  muted_ = leads_ ? slots().size() : 0;
-  for (Slot& slot : slots().first(muted_)) {
-    slot.with_queue([](EventSource& queue) { queue.mute(true); });
+void Progress::each_of(uint32_t chosen, const auto& action) {
+  for (; chosen != 0; chosen &= chosen - 1) {
+    action(slots_[std::countr_zero(chosen)]);
   }
 }
 
-Progress::Lead::~Lead() {
-  for (Slot& slot : slots().first(muted_)) {
-    slot.with_queue([](EventSource& queue) { queue.mute(false); });
+void Progress::count_sleeper(WakeMask socket, int change) {
+  each_of(direct_, [&](Slot& slot) {
+    slot.with_queue([&](EventSource& queue) { queue.count_sleeper(socket, change); });
+  });
+}
+
+Progress::Lead::Lead() {
+  ++sleepers_;
+  if (const uint32_t indirect = indirect_; indirect != 0 && !led_.exchange(true)) {
+    muted_ = indirect;
   }
-  if (leads_) {
+  each_of(muted_,
+          [](Slot& slot) { slot.with_queue([](EventSource& queue) { queue.mute(true); }); });
+}
+
+Progress::Lead::~Lead() {
+  --sleepers_;
+  each_of(muted_,
+          [](Slot& slot) { slot.with_queue([](EventSource& queue) { queue.mute(false); }); });
+  if (muted_ != 0) {
     led_ = false;
   }
 }
 
 size_t Progress::Lead::describe(std::span<pollfd, kMostQueues> into) const {
-  for (size_t i = 0; i < muted_; ++i) {
-    into[i] = {-1, POLLIN, 0};
-    slots_[i].with_queue([&](EventSource& queue) { into[i].fd = queue.event_fd(); });
-  }
-  return muted_;
+  size_t count = 0;
+  each_of(muted_, [&](Slot& slot) {
+    pollfd& entry = into[count++] = {-1, POLLIN, 0};
+    slot.with_queue([&](EventSource& queue) { entry.fd = queue.event_fd(); });
+  });
+  return count;
 }
 
 void Progress::Lead::take_events(std::span<const pollfd> polled) const {
-  for (size_t i = 0; i < muted_; ++i) {
-    if (polled[i].revents != 0) {
-      slots_[i].with_queue([](EventSource& queue) { queue.on_event(); });
+  auto entry = polled.begin();
+  each_of(muted_, [&](Slot& slot) {
+    if ((entry++)->revents != 0) {
+      slot.with_queue([](EventSource& queue) { queue.on_event(); });
     }
-  }
+  });
 }
 
 Progress::Slot* Progress::free_slot() {
@@ -46,6 +64,7 @@ void Progress::fill(Slot& slot, EventSource& source) {
   const Guard guard(slot.mutex);
   slot.queue = &source;
   count_ = std::max<size_t>(count_, &slot - slots_.data() + 1);
+  (source.wakes_directly() ? direct_ : indirect_) |= 1U << (&slot - slots_.data());
   source.arm_and_drain();
 }
 
@@ -54,6 +73,7 @@ void Progress::remove(const EventSource& source) {
     if (slot.queue == &source) {
       const Guard guard(slot.mutex);
       std::exchange(slot.queue, nullptr)->stop_events();
+      (source.wakes_directly() ? direct_ : indirect_) &= ~(1U << (&slot - slots_.data()));
     }
   }
 }
@@ -64,7 +84,8 @@ void Progress::forget_after_fork() {
     slot.queue = nullptr;
   }
   count_ = 0;
-  interest_ = 0;
+  interest_ = sleepers_ = 0;
+  direct_ = indirect_ = 0;
   led_ = false;
 }
 

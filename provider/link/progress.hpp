@@ -11,9 +11,9 @@ namespace ibwsd {
 
 // All the queues of link events in the process, for the threads that wait for a connection.
 //
-// The queues are always armed for urgent records, and the service thread takes their events. While
-// a thread sleeps they are armed for everything, and one sleeper takes the events itself, so that
-// a message wakes one thread and not two.
+// The queues are always armed for urgent records, and the service thread takes their events. For
+// data, a shared-memory peer wakes the very thread that waits. A completion queue cannot: while a
+// thread sleeps it is armed for everything, and one sleeper takes the events itself.
 class Progress {
  public:
   static constexpr size_t kMostQueues = 32;
@@ -26,7 +26,20 @@ class Progress {
     ~Interest() { --interest_; }
   };
 
-  // A turn at taking the events, if no other thread has it.
+  // While one exists, peers wake its WakeSocket for the data of the links that are routed there.
+  // Its making takes the events that came before.
+  class Sleeper {
+   public:
+    explicit Sleeper(WakeMask socket) : socket_(socket) { count_sleeper(socket_, 1); }
+    Sleeper(const Sleeper&) = delete;
+    ~Sleeper() { count_sleeper(socket_, -1); }
+
+   private:
+    WakeMask socket_;
+  };
+
+  // A sleep on the queues that wake nobody directly, with a turn at taking their events if no other
+  // thread has that. Follow its making with arm_and_drain().
   class Lead {
    public:
     Lead();
@@ -37,9 +50,10 @@ class Progress {
     void take_events(std::span<const pollfd> polled) const;
 
    private:
-    size_t muted_ = 0;
-    bool leads_;
+    uint32_t muted_ = 0;  // A bit for each slot.
   };
+  static bool needs_lead() { return indirect_.load() != 0; }
+  static bool has_direct_source() { return direct_.load() != 0; }
 
   // These two are for the service thread. A source must be removed before it is destroyed.
   template <typename Source, typename Open>
@@ -48,7 +62,8 @@ class Progress {
     if (slot == nullptr) {
       return Error{EMFILE, "the process uses too many devices"};
     }
-    auto source = std::make_unique<Source>(EventSource::Seat{slot->mutex, interest_}, arguments...);
+    auto source = std::make_unique<Source>(EventSource::Seat{slot->mutex, interest_, sleepers_},
+                                           arguments...);
     if (const Status opened = open(*source); !opened) {
       return opened.error();
     }
@@ -84,6 +99,8 @@ class Progress {
     }
   };
 
+  static void count_sleeper(WakeMask socket, int change);
+  static void each_of(uint32_t chosen, const auto& action);
   static Slot* free_slot();
   static void fill(Slot& slot, EventSource& source);
   static std::span<Slot> slots() { return {slots_.data(), count_.load(std::memory_order_acquire)}; }
@@ -91,6 +108,10 @@ class Progress {
   static std::array<Slot, kMostQueues> slots_;
   static inline constinit std::atomic<size_t> count_ = 0;
   static inline constinit std::atomic<int> interest_ = 0;
+  static inline constinit std::atomic<int> sleepers_ = 0;
+  // A bit for each slot whose source wakes directly, and for each of the others.
+  static inline constinit std::atomic<uint32_t> direct_ = 0;
+  static inline constinit std::atomic<uint32_t> indirect_ = 0;
   static inline constinit std::atomic<bool> led_ = false;
 };
 

@@ -47,6 +47,8 @@ class RdmaLink final : public PeerLink {
   ibwsd_link kind() const override { return IBWSD_LINK_RDMA; }
   void deliver_to(Stream* stream) override;
   void add_counters(ibwsd_counters& counters) const override;
+  // Most sends have an answer, and receives are not counted.
+  uint64_t messages() const override { return 2 * posted_; }
 
   size_t first_ring_size() const override;
   size_t inline_limit() const override { return inline_limit_; }

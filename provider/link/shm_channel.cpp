@@ -1,9 +1,10 @@
 #include "provider/link/shm_channel.hpp"
 
-#include <sys/socket.h>
+#include <bit>
 
 #include "provider/link/shm_link.hpp"
 #include "provider/support/cancellation.hpp"
+#include "provider/support/local_socket.hpp"
 
 namespace ibwsd {
 
@@ -12,14 +13,35 @@ using Queues = std::array<ShmQueue, 2>;
 ShmChannel::ShmChannel(SharedMemory memory, int side, PrivateFd bell)
     : memory_(std::move(memory)),
       side_(side),
-      bell_(std::move(bell)),
+      waker_(std::make_shared<PeerWaker>(std::move(bell))),
       in_(memory_.as<Queues>()[side]),
       out_(memory_.as<Queues>()[1 - side]) {}
 
 void ShmChannel::ring() {
   if (out_.armed.exchange(Armed::kNo) != Armed::kNo) {
-    const NoCancellation no_cancellation;
-    send(bell(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    DeferredWake::wake(waker_, kWakeService);
+  }
+}
+
+// The bit of a socket that this process lacks stays set, so that the peer wakes that sleeper
+// itself.
+void ShmChannel::wake(WakeMask whom) {
+  const WakeMask known = whom & waker_->known();
+  if (const WakeMask due = known != 0 ? out_.sleepers.fetch_and(~known) & known : 0) {
+    DeferredWake::wake(waker_, due);
+  }
+  if (known != whom) {
+    ring();
+  }
+}
+
+// Each goes with one byte, its number.
+void ShmChannel::pass_sockets(WakeMask sockets) {
+  const NoCancellation no_cancellation;
+  for (sockets &= ~introduced_.fetch_or(sockets); sockets != 0; sockets &= sockets - 1) {
+    const int index = std::countr_zero(sockets);
+    send_parcel(bell(), std::array{static_cast<std::byte>(index)},
+                {WakeSocket::end_for_peers(index)});
   }
 }
 
@@ -101,8 +123,12 @@ void ShmChannel::drain() {
 bool ShmChannel::answer_bell() {
   const NoCancellation no_cancellation;
   std::array<std::byte, 64> rings;
-  const ssize_t got = recv(bell(), rings.data(), rings.size(), MSG_DONTWAIT);
-  peer_gone_ = got == 0 || (got < 0 && errno != EAGAIN);
+  Parcel got = receive_parcel(bell(), rings);
+  peer_gone_ = got.size == 0 || (got.size < 0 && errno != EAGAIN);
+  // A read ends with the byte that brought a descriptor.
+  if (got.size > 0 && !got.descriptors.empty()) {
+    waker_->adopt(std::to_integer<int>(rings[got.size - 1]), std::move(got.descriptors[0]));
+  }
   if (peer_gone_) {
     for (const auto& [id, link] : links_) {
       link->on_peer_gone();

@@ -3,6 +3,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "provider/link/peer_waker.hpp"
 #include "provider/link/shm_queue.hpp"
 #include "provider/support/shared_memory.hpp"
 
@@ -11,7 +12,8 @@ namespace ibwsd {
 class ShmLink;
 
 // What all the shared-memory links between two processes have in common: a queue of events each
-// way, and a socket, the bell. That wakes a sleeping reader, and hangs up when its process dies.
+// way, and a socket, the bell. That wakes the service thread, passes WakeSockets, and hangs up when
+// its process dies.
 class ShmChannel {
  public:
   static constexpr size_t kMemorySize = 2 * sizeof(ShmQueue);
@@ -20,7 +22,7 @@ class ShmChannel {
   ShmChannel(SharedMemory memory, int side, PrivateFd bell);
 
   int side() const { return side_; }
-  int bell() const { return bell_.get(); }
+  int bell() const { return waker_->service(); }
 
   // For any thread. False if the queue is full; ShmLink::on_room follows. Else the event is in
   // the queue before any later load.
@@ -39,6 +41,21 @@ class ShmChannel {
     lock.unlock();
     wake_peer(urgent);
     return true;
+  }
+  // After a post of data. `route` names those who want to be woken for it.
+  void wake_sleepers(const std::atomic<WakeMask>& route) {
+    if (const WakeMask sleepers = out_.sleepers.load(); sleepers != 0) [[unlikely]] {
+      wake(sleepers & route.load());
+    }
+  }
+  // Wakes the peer's service thread, unless that has been done since it last looked.
+  [[gnu::noinline]] void ring();
+  // Gives the peer those of this process's WakeSockets that it lacks.
+  void introduce(WakeMask sockets) {
+    if (const WakeMask unknown = sockets & ~introduced_.load(std::memory_order_relaxed))
+        [[unlikely]] {
+      pass_sockets(unknown);
+    }
   }
   // Needs no link, and is never refused.
   void tell_closed(uint32_t link);
@@ -60,11 +77,17 @@ class ShmChannel {
       in_.armed = level;
     }
   }
-  // Leaves a bell that has been rung to whoever will answer it.
-  void calm_down() {
-    if (Armed all = Armed::kForAll; in_.armed.load(std::memory_order_relaxed) == all) {
-      in_.armed.compare_exchange_strong(all, Armed::kForUrgent);
+  void show_sleepers(WakeMask sockets, bool asleep) {
+    shown_asleep_ = asleep ? shown_asleep_ | sockets : shown_asleep_ & ~sockets;
+    if (const WakeMask shown = in_.sleepers.load() & sockets; asleep && shown != sockets) {
+      in_.sleepers |= sockets;
+    } else if (!asleep && shown != 0) {
+      in_.sleepers &= ~sockets;
     }
+  }
+  // Those of the sleeping sockets that the peer has woken.
+  WakeMask woken_by_peer() const {
+    return shown_asleep_ != 0 ? shown_asleep_ & ~in_.sleepers.load() & ~WakeSocket::broken() : 0;
   }
   void drain();
   bool peer_gone() const { return peer_gone_; }
@@ -81,7 +104,8 @@ class ShmChannel {
       ring();
     }
   }
-  [[gnu::noinline]] void ring();
+  [[gnu::noinline]] void wake(WakeMask whom);
+  [[gnu::noinline]] void pass_sockets(WakeMask sockets);
   [[gnu::noinline]] bool find_room(uint32_t link);
   [[gnu::noinline]] void unblock();
   void deliver(uint32_t most);
@@ -89,7 +113,7 @@ class ShmChannel {
 
   SharedMemory memory_;
   int side_;
-  PrivateFd bell_;
+  std::shared_ptr<PeerWaker> waker_;
   ShmQueue& in_;
   ShmQueue& out_;
 
@@ -97,6 +121,8 @@ class ShmChannel {
   std::unordered_map<uint32_t, ShmLink*> links_;
   std::pair<uint32_t, ShmLink*> last_found_{};
   bool peer_gone_ = false;
+  WakeMask shown_asleep_ = 0;
+  std::atomic<WakeMask> introduced_ = 0;
   std::atomic<bool> any_blocked_ = false;
 
   alignas(64) Mutex posting_;  // Guards the rest. Nothing is locked under it.

@@ -1,5 +1,7 @@
 #include "provider/link/shm_hub.hpp"
 
+#include <bit>
+
 #include "provider/support/cancellation.hpp"
 
 namespace ibwsd {
@@ -35,11 +37,13 @@ void ShmHub::poll_from_now_on(ShmChannel& channel) {
   if (std::find(polled_.begin(), polled_.end(), &channel) != polled_.end()) {
     return;
   }
+  channel.show_sleepers(asleep_, true);
   if (polled_.size() < kMostPolled) {
     polled_.push_back(&channel);
     return;
   }
   ShmChannel* evicted = std::exchange(polled_[evictions_++ % kMostPolled], &channel);
+  evicted->show_sleepers(asleep_, false);
   evicted->arm(Armed::kForAll);
   evicted->drain();
 }
@@ -74,14 +78,17 @@ void ShmHub::on_event() {
   arm_and_drain();
 }
 
-// Else each peer would wake the service thread once for a sleeper that is up again.
-void ShmHub::mute(bool muted) {
-  if (!muted && wanted() != Armed::kForAll) {
+// A sleeper that is left on the socket needs its bit again, which the last wake-up has cleared.
+void ShmHub::count_sleeper(WakeMask socket, int change) {
+  if (socket != kWakeService) {
+    int& count = sleepers_by_socket_[std::countr_zero(socket)];
+    count = std::max(count + change, 0);
+    asleep_ = count > 0 ? asleep_ | socket : asleep_ & ~socket;
     for (ShmChannel* channel : polled_) {
-      channel->calm_down();
+      channel->show_sleepers(socket, count > 0);
     }
   }
-  EventSource::mute(muted);
+  arm_and_drain();
 }
 
 }  // namespace ibwsd

@@ -24,7 +24,8 @@ class ShmHub final : public EventSource {
   void arm_and_drain() override;
   void on_event() override;
   int event_fd() const override { return bells_.get(); }
-  void mute(bool muted) override;
+  bool wakes_directly() const override { return true; }
+  void count_sleeper(WakeMask socket, int change) override;
 
  private:
   void poll_from_now_on(ShmChannel& channel);
@@ -33,6 +34,8 @@ class ShmHub final : public EventSource {
   PrivateFd bells_;
   std::vector<ShmChannel*> polled_;
   size_t evictions_ = 0;
+  std::array<int, kWakeSockets> sleepers_by_socket_{};
+  WakeMask asleep_ = 0;  // The sockets whose count is not 0.
 };
 
 }  // namespace ibwsd

@@ -14,7 +14,6 @@ ShmLink::ShmLink(ShmHub& hub, std::shared_ptr<ShmChannel> channel, uint32_t id, 
       peer_(memory_->as<std::array<Side, 2>>()[1 - channel_->side()]),
       user_(user),
       on_end_(std::move(on_end)) {
-  peer_.nap.attend();
   hub_.locked([&] { channel_->add(id_, *this); });
 }
 
@@ -41,7 +40,7 @@ void ShmLink::stop() {
     ended_ = true;
   }
   own_.stopped = 1;
-  own_.nap.end();
+  own_.futex.wake();
   const bool peer_gone = hub_.locked([&] {
     channel_->drain();
     channel_->remove(id_);
@@ -104,8 +103,29 @@ bool ShmLink::post(const ShmEvent& event) {
   if (ended_ || !channel_->post(event)) [[unlikely]] {
     return false;
   }
-  peer_.nap.on_posted();
+  if (std::atomic<uint32_t>* futex = peer_.futex.void_tickets()) [[unlikely]] {
+    DeferredWake::wake(futex);
+  }
+  // A record wakes the service thread in any case.
+  if (event.kind == ShmEvent::Kind::kData) [[likely]] {
+    ++messages_;
+    channel_->wake_sleepers(peer_.route);
+    if (peer_.wakes_service.load() != 0) [[unlikely]] {
+      channel_->ring();
+    }
+  }
   return true;
+}
+
+void ShmLink::route_wakes(WakeMask whom) {
+  const WakeMask changed = std::exchange(route_, whom) ^ whom;
+  if ((changed & kWakeService) != 0) [[unlikely]] {
+    own_.wakes_service = (whom & kWakeService) != 0 ? 1 : 0;
+  }
+  if ((changed & ~kWakeService) != 0) {
+    channel_->introduce(whom & ~kWakeService);
+    own_.route.store(whom & ~kWakeService, std::memory_order_release);
+  }
 }
 
 bool ShmLink::write(std::span<const std::byte> bytes, uint32_t /*key*/, RemoteRing /*ring*/,
@@ -152,17 +172,21 @@ void ShmLink::on_event(const ShmEvent& event) {
     return;
   }
   if (event.kind == ShmEvent::Kind::kData) [[likely]] {
+    ++messages_;
     const Stamp stamp = Stamp::unpack(event.stamp);
     if (user_.serve_spinning_read(event.size, stamp)) {
       return;
     }
     stream_->on_data(event.size, stamp);
+    this_thread.woken_by_peer =
+        (channel_->woken_by_peer() & route_) | (own_.futex.has_sleepers() ? 0 : kWakeFutex);
   } else if (event.kind == ShmEvent::Kind::kRecord) {
     stream_->on_control(Control::decode(event.record).value_or(Control{}));
   } else {
     close();
   }
   user_.after_link_events();
+  this_thread.woken_by_peer = 0;
 }
 
 void ShmLink::on_room() {

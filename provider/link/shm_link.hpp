@@ -25,7 +25,9 @@ class ShmLink final : public PeerLink {
 
   ibwsd_link kind() const override { return IBWSD_LINK_SHM; }
   void deliver_to(Stream* stream) override;
-  std::shared_ptr<Nap> nap() const override { return {memory_, &own_.nap}; }
+  uint64_t messages() const override { return messages_; }
+  std::shared_ptr<ShmFutex> futex() const override { return {memory_, &own_.futex}; }
+  void route_wakes(WakeMask whom) override;
 
   size_t first_ring_size() const override { return 64 << 10; }
   size_t resting_ring_size() const override { return first_ring_size(); }
@@ -54,7 +56,10 @@ class ShmLink final : public PeerLink {
   // What one end shows the other, at the start of the memory.
   struct Side {
     alignas(128) std::atomic<uint32_t> stopped;
-    Nap nap;
+    ShmFutex futex;
+    std::atomic<uint32_t> wakes_service;
+    // The WakeSockets that its data is to wake. The peer reads it only while a thread sleeps.
+    alignas(128) std::atomic<WakeMask> route;
     // How far its ring is filled, or kUnknown.
     alignas(128) std::atomic<uint64_t> tail;
     // One more than its last on_anchor_length(), or 0.
@@ -79,6 +84,8 @@ class ShmLink final : public PeerLink {
   Stream* stream_ = nullptr;
   std::list<Control> waiting_;
   RingFiller filler_;
+  WakeMask route_ = 0;
+  uint64_t messages_ = 0;
   uint64_t accepted_ = 0;
   size_t sizes_used_ = 0;  // The sum of the sizes of the rings for sending, each once.
   bool tail_known_ = true;

@@ -34,6 +34,8 @@ struct ShmQueue {
   alignas(128) std::atomic<uint32_t> taken;
   alignas(128) std::atomic<Armed> armed;
   std::atomic<uint32_t> writer_waits;
+  // The reader's WakeSockets on which a thread sleeps. The writer clears those that it wakes.
+  std::atomic<WakeMask> sleepers;
   alignas(128) std::array<Entry, kDepth> entries;
 };
 

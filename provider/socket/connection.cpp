@@ -3,7 +3,6 @@
 
 #include <sys/epoll.h>
 
-#include "provider/socket/thrift.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/rules.hpp"
 
@@ -54,11 +53,13 @@ int Connection::on_connect(const Endpoint& peer, bool in_progress) {
   }
   connected_at_ = Clock::now();
   offload_at_ = connected_at_ + (settings().no_ipoib ? Duration{} : settings().offload_after);
-  if (offload_at_ > connected_at_ && Thrift::is_wary(connected_at_)) {
-    offload_at_ = std::max(offload_at_, connected_at_ + Thrift::kAge);
-    calls_to_earn_link_ = Thrift::kCalls;
+  worth_to_earn_link_ = offload_at_ > connected_at_ ? short_flows.threshold(connected_at_) : 0;
+  if (earning()) {
+    offload_at_ = kNever;
+    meeting_.close();
+  } else {
+    open_meeting(offload_at_);
   }
-  open_meeting(offload_at_);
   if (!settings().no_ipoib) {
     if (settings().offload_after.count() == 0) {
       prepare_for_use(lock);
@@ -111,11 +112,17 @@ void Connection::on_accept(const Endpoint& peer, const std::shared_ptr<Listener>
     return;
   }
   lock.unlock();
-  const bool claims_later = !offloader_.hold_door(*listener) && offloader_.services(true) &&
-                            !settings().no_ipoib && settings().offload_after.count() > 0;
-  lock.lock();
+  const Duration delay = settings().no_ipoib ? Duration{} : settings().offload_after;
   const Deadline now = Clock::now();
-  offload_at_ = now + (settings().no_ipoib ? Duration{} : settings().offload_after);
+  // A client may make only one connection, and learn nothing from it. Its server can, but holds
+  // back only for a while, since the client may know better.
+  const int64_t threshold = delay > Duration{} ? short_flows.threshold(now) : 0;
+  const bool claims_later = !offloader_.hold_door(*listener) && delay > Duration{} &&
+                            (threshold > 0 || offloader_.services(true));
+  lock.lock();
+  connected_at_ = now;
+  worth_to_earn_link_ = threshold;
+  offload_at_ = now + delay + std::chrono::seconds(earning() ? 1 : 0);
   open_meeting(offload_at_);
   // A claim wakes another process, which a short connection should not cost.
   if (!claims_later) {
@@ -137,15 +144,28 @@ void Connection::await_request(bool holds_door) {
   claims_ = std::min(claims_ + 1, kMostDoublings);
 }
 
+void Connection::on_link_earned() {
+  worth_to_earn_link_ = 0;
+  const Deadline due = connected_at_ + settings().offload_after;
+  if (role_ == Role::kClient && stage_ == Stage::kYoung) {
+    offload_at_ = due;
+    open_meeting(due);
+  } else if (role_ == Role::kServer && meeting_.looks() == 0 && claims_ == 0) {
+    offload_at_ = due;
+    if (meeting_.is_open()) {
+      meeting_.open(due);
+    }
+  }
+}
+
 void Connection::claim_and_ask(Lock& lock) {
   make_mine(lock);
-  if (calls_to_earn_link_ > 0 &&
-      (--calls_to_earn_link_ == 0 || anchor_sent_ + anchor_read_ >= Thrift::kBytes)) {
-    calls_to_earn_link_ = 0;
-    if (stage_ == Stage::kYoung) {
-      offload_at_ = connected_at_ + settings().offload_after;
-      open_meeting(offload_at_);
-    }
+  if (earning() && worth_on_kernel() >= worth_to_earn_link_) {
+    on_link_earned();
+  }
+  // A short connection spends its whole life here, so it is spared the clock.
+  if (offload_at_ == kNever) {
+    return;
   }
   const Deadline now = Clock::now();
   if (stage_ == Stage::kYoung && now >= offload_at_) {

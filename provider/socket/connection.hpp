@@ -10,6 +10,7 @@
 #include "provider/socket/liveness.hpp"
 #include "provider/socket/offloader.hpp"
 #include "provider/socket/share.hpp"
+#include "provider/socket/short_flow_filter.hpp"
 #include "provider/socket/waiter.hpp"
 #include "provider/stats/entry.hpp"
 #include "provider/support/cancellation.hpp"
@@ -26,6 +27,8 @@ inline constexpr Duration kFirstClaimPeriod = std::chrono::milliseconds(200);
 // Results of Connection::send and Connection::receive besides a count or an errno value.
 inline constexpr IoResult kAskKernel = -1000;  // Nothing was done: the kernel has it for good.
 inline constexpr IoResult kRestart = -1001;    // A signal came first; SA_RESTART applies.
+
+enum class Direction { kSend, kReceive };
 
 // One of the program's TCP sockets, and the blocking calls on it.
 //
@@ -49,6 +52,23 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   // descriptor. They give 0 if the full call is needed.
   IoResult send_at_once(std::span<const std::byte> bytes);
   IoResult receive_at_once(std::span<std::byte> bytes);
+  // Whether the bytes go to the kernel and need next to no attention: for good, or until the
+  // connection has earned a link.
+  bool passes_through() const { return settled() || (earning() && nonblocking()); }
+  // For one that is not settled: runs a system call that does not block, and counts its bytes.
+  // Empty if the full call is needed, as it is now and then to see whether a link has been earned.
+  template <typename Call>
+  [[gnu::always_inline]] std::optional<IoResult> pass_through(Direction direction, Call call) {
+    constexpr uint64_t kMessagesPerLook = 16;
+    const Guard guard(mutex_);
+    if (!earning() || !nonblocking() || stream_ || share_ || parting_ ||
+        (kernel_messages_ + 1) % kMessagesPerLook == 0) {
+      return std::nullopt;
+    }
+    const ssize_t moved = call();
+    count_on_kernel(direction == Direction::kSend ? anchor_sent_ : anchor_read_, moved);
+    return moved >= 0 ? moved : -this_thread.error_number();
+  }
   // Runs a write that only the kernel can do, such as sendfile, if the connection is plain and the
   // call would not block.
   std::optional<IoResult> send_by_kernel(const std::function<ssize_t()>& call);
@@ -60,6 +80,10 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   IoResult offer(std::span<std::byte> buffer, const std::function<IoResult(size_t)>& take);
   // These are empty where the kernel has the answer.
   std::optional<uint32_t> events();
+  // The same, but perhaps only those that are `wanted`, and the errors.
+  std::optional<uint32_t> events(uint32_t wanted) {
+    return (wanted & kWritable) == 0 && reader_waits_.load() ? 0 : events();
+  }
   std::optional<int> shut_down(int how);
   std::optional<size_t> unread();
   std::optional<size_t> unsent();
@@ -69,6 +93,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   // The watcher hears of `events`, and of engagement.
   void watch(Watcher& watcher, uint32_t events);
   void unwatch(Watcher& watcher);
+  // For a thread that waits for nothing else. Null unless the connection is on shared memory.
+  std::shared_ptr<ShmFutex> futex();
   // Runs `action(engaged)` while that cannot change.
   template <typename Action>
   auto with_engagement(Action action) {
@@ -204,9 +230,12 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
     std::optional<Deadline> deadline;
     bool for_hold = false;
     bool anchor_failed = false;
+    bool slept_long = false;
   };
   // No poll has this event, so it wakes only a thread in await().
   static constexpr uint32_t kAnyStep = 1U << 20;
+
+  bool earning() const { return worth_to_earn_link_.load(std::memory_order_relaxed) > 0; }
 
   // All of these need the lock.
   bool is_anothers() const { return share_ && (!share_->mine() || taking_over_); }
@@ -225,8 +254,15 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
     prepare_for_use(lock);
     return share_ && !stream_ ? hold_plain_socket(lock) : nullptr;
   }
+  void count_on_kernel(uint64_t& total, IoResult moved) {
+    if (moved > 0) {
+      total += moved;
+      ++kernel_messages_;
+    }
+  }
   Share::Call hold_plain_socket(Lock& lock);
   void claim_and_ask(Lock& lock);
+  void on_link_earned();
   void ask_for_link(Lock& lock);
   bool link_must_wait();
   void ask_for_queue_pair();
@@ -280,6 +316,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   bool await(Lock& lock, Deadline deadline, Done done);
   void add_watcher(Watcher& watcher, uint32_t events);
   void remove_watcher(Watcher& watcher);
+  void route_wakes();
   void notify(uint32_t events);
 
   bool reads_from_ring() const {
@@ -291,6 +328,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   }
   [[gnu::always_inline]] void follow_stream() {
     if (const uint32_t changes = stream_->take_changes()) {
+      // Whoever is woken may read this without the lock.
+      reader_waits_.store(false, std::memory_order_relaxed);
       notify(changes);
     }
     unread_hint_.store(stream_->receiver().unread_in_ring(), std::memory_order_relaxed);
@@ -321,7 +360,10 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   void await_handover(Lock& lock, bool last);
   void leave_link_for_late_send(Lock& lock);
   void release_anchor();
-  uint64_t bytes_moved() const;
+  int64_t worth_on_kernel() const {
+    return worth_of(kernel_messages_, anchor_sent_ + anchor_read_);
+  }
+  int64_t worth_on_links() const;
   bool find_ends();
   std::string label_locked();
   void hand_to_relay(const Replace& replace);
@@ -349,6 +391,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   std::atomic<bool> settled_ = false;
   bool ticking_ = false;
   bool resting_ = false;
+  bool on_shared_memory_ = false;
   bool steady_ = false;  // Offloaded, and nothing but the program's I/O is going on.
   Stage stage_ = Stage::kUnconnected;
   std::atomic<size_t> unread_hint_ = 0;
@@ -377,7 +420,9 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   std::optional<Ends> ends_;
   Deadline connected_at_;
   Deadline offload_at_;
-  int calls_to_earn_link_ = 0;
+  std::atomic<int64_t> worth_to_earn_link_ = 0;  // See ShortFlowFilter.
+  uint64_t kernel_messages_ = 0;
+  uint64_t link_messages_ = 0;  // On the links that have ended.
   Meeting meeting_;
   std::optional<Venue> shown_at_;
   struct Refusal {
@@ -428,6 +473,7 @@ template <typename Done>
 bool Connection::await(Lock& lock, Deadline deadline, Done done) {
   const NoCancellation no_cancellation;
   Waiter& waiter = Waiter::current();
+  waiter.be_woken_by(nullptr);
   ++awaited_;
   steady_ = false;
   add_watcher(waiter, kAnyEvent);

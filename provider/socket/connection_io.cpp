@@ -1,6 +1,7 @@
 // The program's reads, writes and waits on a connection.
 #include <sys/socket.h>
 
+#include "provider/link/peer_waker.hpp"
 #include "provider/socket/connection.hpp"
 #include "provider/support/own_stack.hpp"
 #include "provider/support/settings.hpp"
@@ -23,7 +24,7 @@ struct SpinningRead {
 IoResult Connection::try_send(IoCursor& from, int flags) {
   if (!stream_) {
     const IoResult sent = anchor_.send(from, flags);
-    anchor_sent_ += std::max<IoResult>(sent, 0);
+    count_on_kernel(anchor_sent_, sent);
     return sent;
   }
   const auto verdict =
@@ -63,6 +64,7 @@ IoResult Connection::send_at_once(std::span<const std::byte> bytes) {
 
 // Takes over the caller's hold of the lock.
 IoResult Connection::post_at_once(std::span<const std::byte> bytes) {
+  DeferredWake wake;
   Lock lock(mutex_, std::adopt_lock);
   // The read or wait that ended the last turn has polled.
   if (burst_.starts_turn(this_thread.turns) && stream_->write_inline(bytes)) [[likely]] {
@@ -73,6 +75,7 @@ IoResult Connection::post_at_once(std::span<const std::byte> bytes) {
   try_send(from, 0);
   if (stream_ && polls_after_send()) {
     lock.unlock();
+    wake.finish();
     Progress::poll();
   }
   return static_cast<IoResult>(bytes.size() - from.remaining());
@@ -179,6 +182,8 @@ IoResult Connection::send_in_pieces(Lock& lock, IoCursor& from, int flags, size_
     if (from.remaining() < wanted && (stream_ ? stream_->has_error() : blocking.anchor_failed)) {
       return so_far(0);
     }
+    // The peer is to copy the first piece of a long send out while the next is copied in.
+    DeferredWake wake(from.remaining() <= Sender::kPiece);
     const IoResult sent = try_send(from, flags);
     call.reset();
     if (sent < 0 && sent != -EAGAIN) {
@@ -187,6 +192,7 @@ IoResult Connection::send_in_pieces(Lock& lock, IoCursor& from, int flags, size_
     const bool done = sent >= 0 && from.remaining() == 0;
     if (stream_ && (done ? polls_after_send() : !polled)) {
       lock.unlock();
+      wake.finish();
       Progress::poll();
       if (done) {
         return so_far(0);
@@ -198,6 +204,7 @@ IoResult Connection::send_in_pieces(Lock& lock, IoCursor& from, int flags, size_
       return so_far(0);
     }
 
+    wake.finish();
     watch_window();
     // A program may count on a small write to an empty socket, so a hold is no reason for EAGAIN.
     blocking.for_hold = stream_ && stream_->briefly_held();
@@ -218,14 +225,14 @@ std::optional<IoResult> Connection::send_by_kernel(const std::function<ssize_t()
     return std::nullopt;
   }
   const ssize_t sent = call();
-  anchor_sent_ += std::max<IoResult>(sent, 0);
+  count_on_kernel(anchor_sent_, sent);
   return sent >= 0 ? sent : -errno;
 }
 
 IoResult Connection::try_receive(IoCursor& into, bool peek) {
   if (!stream_) {
     const IoResult got = anchor_.receive(into, into.remaining(), peek);
-    anchor_read_ += peek ? 0 : std::max<IoResult>(got, 0);
+    count_on_kernel(anchor_read_, peek ? 0 : got);
     return got;
   }
   const bool moving = !stream_->receiver().on_ring();
@@ -261,6 +268,10 @@ IoResult Connection::receive(IoCursor& into, int flags) {
   Services::take_turn();
   if (engaged() && unread_hint_.load(std::memory_order_relaxed) < wanted) {
     Progress::poll();
+    if (reader_waits_.load(std::memory_order_relaxed) &&
+        (nonblocking() || (flags & MSG_DONTWAIT) != 0)) {
+      return -EAGAIN;
+    }
   }
 
   Blocking blocking{.events = kReadable | POLLRDHUP};
@@ -331,18 +342,21 @@ IoResult Connection::block(Lock& lock, Blocking& blocking) {
   if (!blocking.deadline) {
     blocking.deadline = timeout ? Clock::now() + *timeout : kNever;
   }
-  const std::shared_ptr<Nap> nap = steady_ && link_ != nullptr ? link_->nap() : nullptr;
+  const std::shared_ptr<ShmFutex> futex =
+      on_shared_memory_ && !blocking.slept_long ? link_->futex() : nullptr;
   Waiter::Options how{.deadline = blocking.for_hold ? kNever : *blocking.deadline,
                       .on_links = stream_ != nullptr,
-                      .interruptible = !blocking.for_hold,
-                      .nap = nap.get()};
+                      .interruptible = !blocking.for_hold};
   // A thread that blocks in a call is using the socket when it comes of age. It does not wake
   // for ever to claim a request that may never come.
   const Deadline next_step =
       std::min(stage_ == Stage::kYoung && claims_ < 2 ? offload_at_ : kNever,
                seeks_neighbour() && meeting_.looks() < 3 ? meeting_.due() : kNever);
-  const bool ages = next_step < how.deadline && !others_wait();
-  how.deadline = ages ? next_step : how.deadline;
+  const Deadline next_look = futex           ? Clock::now() + ShmFutex::kLongestSleep
+                             : others_wait() ? kNever
+                                             : next_step;
+  const bool ages = next_look < how.deadline;
+  how.deadline = ages ? next_look : how.deadline;
 
   pollfd anchor{anchor_.fd(), static_cast<short>(blocking.events), 0};
   const auto program_low_water = static_cast<int>(options().low_water);
@@ -357,6 +371,7 @@ IoResult Connection::block(Lock& lock, Blocking& blocking) {
   if (steady_) {
     make_recent();
   }
+  waiter.be_woken_by(futex.get());
   waiter.reset();
   add_watcher(waiter, blocking.events | POLLERR | POLLHUP);
   if (is_anothers() && !settled()) [[unlikely]] {
@@ -378,6 +393,7 @@ IoResult Connection::block(Lock& lock, Blocking& blocking) {
   }
 
   blocking.anchor_failed = (anchor.revents & POLLERR) != 0;
+  blocking.slept_long = futex && outcome == Waiter::Outcome::kTimedOut;
   if (outcome == Waiter::Outcome::kInterrupted && how.interruptible) {
     return timeout ? -EINTR : kRestart;
   }
@@ -468,6 +484,7 @@ void Connection::add_watcher(Watcher& watcher, uint32_t events) {
   watchers_.emplace_back(&watcher, events);
   was_watched_ = true;
   say_if_waiting();
+  route_wakes();
 }
 
 void Connection::remove_watcher(Watcher& watcher) {
@@ -476,9 +493,26 @@ void Connection::remove_watcher(Watcher& watcher) {
       entry = watchers_.back();
       watchers_.pop_back();
       say_if_waiting();
+      route_wakes();
       return;
     }
   }
+}
+
+void Connection::route_wakes() {
+  if (!on_shared_memory_) {
+    return;
+  }
+  WakeMask whom = 0;
+  for (const auto& entry : watchers_) {
+    whom |= entry.first->listens() ? entry.first->wake_mask() : 0;
+  }
+  link_->route_wakes(whom);
+}
+
+std::shared_ptr<ShmFutex> Connection::futex() {
+  const Guard guard(mutex_);
+  return on_shared_memory_ ? link_->futex() : nullptr;
 }
 
 void Connection::notify(uint32_t events) {

@@ -98,10 +98,15 @@ ibwsd_reason Connection::attach(PeerLink& link, const Secrets& secrets, std::str
   if (link.kind() == IBWSD_LINK_SHM && !seeks_neighbour()) {
     return IBWSD_REASON_SETTING_UP;
   }
-  if (!stream_ && !engage()) {
+  // Those who wait already may have to do so in another way for this kind of link.
+  if (stream_) {
+    notify(kAnyEvent);
+  } else if (!engage()) {
     return is_anothers() ? IBWSD_REASON_SHARED : IBWSD_REASON_NO_RESOURCES;
   }
   link_ = &link;
+  on_shared_memory_ = link.kind() == IBWSD_LINK_SHM;
+  route_wakes();
   stage_ = Stage::kAsking;
   withdraw();
   claims_ = 0;
@@ -222,7 +227,9 @@ void Connection::give_up(ibwsd_reason reason, const std::string& detail) {
 
 void Connection::let_go_of_link(uint32_t migrations) {
   link_->add_counters(counters_);
+  link_messages_ += link_->messages();
   counters_.migrations += migrations;
+  on_shared_memory_ = false;
   std::exchange(link_, nullptr)->deliver_to(nullptr);
 }
 

@@ -44,12 +44,12 @@ void Connection::seek_neighbour_if_due(Lock& lock, Deadline now) {
   if (in_signal_handler()) {
     return;
   }
-  if (descriptors_are_scarce()) {
-    return end_meeting(IBWSD_REASON_NO_RESOURCES);
-  }
   const bool client = role_ == Role::kClient;
   const bool sends_wait_for_rdma = settings().no_ipoib && client && !no_queue_pair_;
-  if (meeting_.looks() >= (sends_wait_for_rdma ? kEarlyLooks : kMostLooks)) {
+  // At the other end, the connection may have yet to earn its link.
+  const bool peer_may_come =
+      !settings().no_ipoib && worth_on_kernel() < 4 * ShortFlowFilter::kHighestThreshold;
+  if (meeting_.looks() >= (sends_wait_for_rdma ? kEarlyLooks : kMostLooks) && !peer_may_come) {
     return end_meeting(client ? IBWSD_REASON_SETUP_TIMED_OUT : IBWSD_REASON_NO_REQUEST);
   }
   meeting_.count_look(now);
@@ -64,6 +64,9 @@ void Connection::seek_neighbour_if_due(Lock& lock, Deadline now) {
                      (settings().offload_after.count() == 0 && meeting_.looks() < kEarlyLooks);
   if (!found && !eager) {
     return;
+  }
+  if (descriptors_are_scarce()) {
+    return end_meeting(IBWSD_REASON_NO_RESOURCES);
   }
 
   lock.unlock();

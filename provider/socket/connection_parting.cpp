@@ -1,7 +1,6 @@
 // The ways in which a connection leaves the library's hands: close, exit, exec, unseen use.
 #include "provider/socket/connection.hpp"
 #include "provider/socket/relay.hpp"
-#include "provider/socket/thrift.hpp"
 #include "provider/support/log.hpp"
 
 namespace ibwsd {
@@ -20,8 +19,10 @@ void Connection::close() {
   if ((stage_ == Stage::kAsking || links_ > 0) && link_ == nullptr) {
     offloader_.review(shared_from_this());
   }
-  if (role_ == Role::kClient && (stage_ == Stage::kAsking || shown_at_ || links_ > 0)) {
-    Thrift::note(connected_at_, bytes_moved());
+  if (stage_ == Stage::kAsking || links_ > 0) {
+    short_flows.on_closed(Clock::now(), worth_on_kernel() + worth_on_links(), worth_on_links());
+  } else if (!earning() && kernel_messages_ > 0 && !settled()) {
+    short_flows.on_closed(Clock::now(), worth_on_kernel(), ShortFlowFilter::kSpared);
   }
   closed_ = true;
   report_closed(last);
@@ -100,10 +101,15 @@ void Connection::await_handover(Lock& lock, bool last) {
   }
 }
 
-uint64_t Connection::bytes_moved() const {
-  return anchor_sent_ + anchor_read_ + shm_bytes_sent_ + shm_bytes_received_ +
-         counters_.rdma_bytes_sent + counters_.rdma_bytes_received +
-         (link_ != nullptr ? stream_->sender().written() + stream_->receiver().received() : 0);
+int64_t Connection::worth_on_links() const {
+  const int64_t on_former =
+      worth_of(link_messages_, shm_bytes_sent_ + shm_bytes_received_ + counters_.rdma_bytes_sent +
+                                   counters_.rdma_bytes_received);
+  if (link_ == nullptr) {
+    return on_former;
+  }
+  return on_former +
+         worth_of(link_->messages(), stream_->sender().written() + stream_->receiver().received());
 }
 
 void Connection::release_anchor() {
@@ -152,6 +158,8 @@ void Connection::on_disconnect() {
   meeting_.close();
   counters_ = {};
   anchor_sent_ = anchor_read_ = shm_bytes_sent_ = shm_bytes_received_ = links_ = 0;
+  kernel_messages_ = link_messages_ = 0;
+  worth_to_earn_link_ = 0;
   settled_ = false;
 }
 

@@ -43,6 +43,7 @@ void Connection::after_fork_in_child() {
   liveness_due_ = kNever;
   services_ = nullptr;
   link_ = nullptr;
+  on_shared_memory_ = false;
   engaged_ = reader_waits_ = carried_ = parting_ = ticking_ = resting_ = steady_ = yielding_ =
       path_awaited_ = false;
   shown_at_.reset();
@@ -71,6 +72,7 @@ void Connection::claim() {
 
 void Connection::review_watchers() {
   Lock lock(mutex_);
+  route_wakes();
   if (say_if_waiting()) {
     make_mine(lock);
   }

@@ -37,10 +37,13 @@ class Meeting {
   Deadline due() const { return due_; }
   int looks() const { return looks_; }
   void put_off(Deadline until) { due_ = std::max(due_, until); }
-  void count_look(Deadline now) { due_ = now + kFirstPause * (1 << looks_++); }
+  void count_look(Deadline now) {
+    due_ = now + kFirstPause * (1 << std::min(looks_++, kMostDoublings));
+  }
 
  private:
   static constexpr Duration kFirstPause = std::chrono::milliseconds(2);
+  static constexpr int kMostDoublings = 11;
 
   Deadline due_ = kNever;
   int looks_ = 0;

@@ -10,6 +10,7 @@
 
 #include "provider/stream/ring.hpp"
 #include "provider/support/bell.hpp"
+#include "provider/support/cancellation.hpp"
 #include "provider/support/clock.hpp"
 #include "provider/support/futex.hpp"
 #include "provider/support/private_fd.hpp"
@@ -107,7 +108,7 @@ void Share::publish(uint32_t word) {
 
 void Share::wake_if_wanted(uint32_t former_word) {
   if ((former_word & kWanted) != 0) {
-    futex_wake_all(record_->word);
+    futex_wake_all(&record_->word);
   }
 }
 
@@ -150,6 +151,7 @@ Share::Found Share::take_over() {
       }
       // A killed owner wakes nobody.
       constexpr Duration kLookForOwner = std::chrono::milliseconds(50);
+      const NoCancellation no_cancellation;
       futex_wait(record_->word, word | kWanted, kLookForOwner);
     }
   }

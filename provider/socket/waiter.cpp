@@ -1,6 +1,8 @@
 #include "provider/socket/waiter.hpp"
 
 #include <pthread.h>
+#include <sched.h>
+#include <sys/resource.h>
 
 #include "provider/link/progress.hpp"
 #include "provider/support/bell.hpp"
@@ -55,6 +57,7 @@ Waiter& Waiter::current() {
 void Waiter::forget_after_fork() {
   if (this_thread.waiter != nullptr) {
     this_thread.waiter->bell_ = {};
+    this_thread.waiter->socket_.forget();
   }
 }
 
@@ -64,13 +67,37 @@ void Waiter::open_bell() {
   }
 }
 
+void Waiter::be_woken_by_socket() {
+  futex_ = nullptr;
+  if (!socket_ && Progress::has_direct_source() && Clock::now() >= next_try_for_socket_) {
+    socket_ = WakeSocket::borrow();
+    next_try_for_socket_ = Clock::now() + std::chrono::seconds(1);
+  }
+}
+
 void Waiter::wake() {
-  if (this == this_thread.waiter && state_.load(std::memory_order_relaxed) == State::kRunning) {
+  const bool is_own = this == this_thread.waiter;
+  if (is_own && state_.load(std::memory_order_relaxed) == State::kRunning) {
     state_.store(State::kWoken, std::memory_order_relaxed);
-  } else if (const State before = state_.exchange(State::kWoken); before == State::kSleeping) {
+    return;
+  }
+  const WakeMask by_peer = is_own ? 0 : this_thread.woken_by_peer;
+  State seen = State::kSleeping;
+  if ((by_peer & socket_.mask()) != 0 &&
+      (state_.compare_exchange_strong(seen, State::kRungByPeer) || seen == State::kRungByPeer)) {
+    return;
+  }
+  const State before = state_.exchange(State::kWoken);
+  if (before == State::kSleeping || before == State::kRungByPeer) {
     ring_bell(bell_.get());
-  } else if (before == State::kNapping) {
-    nap_->wake();
+  } else if (before == State::kOnFutex && (by_peer & kWakeFutex) == 0) {
+    futex_->wake();
+  }
+}
+
+void Waiter::get_up(State from) {
+  if (!state_.compare_exchange_strong(from, State::kRunning)) {
+    state_.store(State::kWoken, std::memory_order_relaxed);
   }
 }
 
@@ -82,15 +109,20 @@ Waiter::Outcome Waiter::wait(std::span<pollfd> descriptors, const Options& optio
   Outcome outcome = Outcome::kWoken;
   if (!options.on_links) {
     outcome = sleep(descriptors, {}, options.deadline);
-  } else if (!spin(descriptors, options.deadline, outcome) &&
-             (options.nap == nullptr || !nap(*options.nap, options.deadline, outcome))) {
-    outcome = sleep_on_links(descriptors, options.deadline);
+  } else if (const auto spun = spin(descriptors, options.deadline)) {
+    outcome = *spun;
+  } else if (!options.sleeps) {
+    return interrupted() ? Outcome::kInterrupted : Outcome::kWouldSleep;
+  } else {
+    outcome = futex_ != nullptr && !options.socket ? sleep_on_futex(options.deadline)
+                                                   : sleep_on_links(descriptors, options);
   }
   return outcome == Outcome::kWoken && interrupted() ? Outcome::kInterrupted : outcome;
 }
 
-bool Waiter::spin(std::span<pollfd> descriptors, Deadline deadline, Outcome& outcome) {
+std::optional<Waiter::Outcome> Waiter::spin(std::span<pollfd> descriptors, Deadline deadline) {
   constexpr int kPollsPerLook = 64;
+  Outcome outcome = Outcome::kWoken;
   const auto done = [&](int polls) {
     // Most answers come before the first look, whose system call would only delay them.
     if (woken() || polls % kPollsPerLook != 0 || polls == kPollsPerLook) {
@@ -103,61 +135,60 @@ bool Waiter::spin(std::span<pollfd> descriptors, Deadline deadline, Outcome& out
     }
     return outcome != Outcome::kWoken;
   };
-  int yields = 2;
-  const auto done_after_yield = [&] {
-    constexpr int kYieldsPerLook = 4;
-    Progress::poll();
-    return done(++yields * (kPollsPerLook / kYieldsPerLook));
-  };
-  const bool ended = (!spun_in_vain_ && spin_until(done)) ||
-                     (settings().poll > 0 && yield_policy_.yield_until(done_after_yield));
+  const bool ended = !spun_in_vain_ && spin_until(done);
   spun_in_vain_ = false;
-  return ended;
+  return ended ? std::optional(outcome) : std::nullopt;
 }
 
-bool Waiter::nap(Nap& nap, Deadline deadline, Outcome& outcome) {
-  nap_ = &nap;
-  Deadline now = Clock::now();
-  for (const Deadline until = std::min(deadline, now + Nap::kLongest); now < until;
-       now = Clock::now()) {
-    const Nap::Ticket ticket = nap.announce();
-    if (!nap.attended()) {
-      return false;
-    }
+bool Waiter::cpu_is_wanted() {
+  sched_yield();
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return std::exchange(involuntary_switches_, usage.ru_nivcsw) != usage.ru_nivcsw;
+}
+
+Waiter::Outcome Waiter::sleep_on_futex(Deadline deadline) {
+  for (Deadline now = Clock::now(); now < deadline; now = Clock::now()) {
+    const ShmFutex::Ticket ticket = futex_->announce();
     Progress::arm_and_drain();
-    State running = State::kRunning;
-    if (!state_.compare_exchange_strong(running, State::kNapping)) {
-      return true;
+    if (!fall_asleep(State::kOnFutex)) {
+      return Outcome::kWoken;
     }
-    const bool interrupted = !nap.sleep(ticket, until - now);
-    State napping = State::kNapping;
-    state_.compare_exchange_strong(napping, State::kRunning);
-    // A futex is no cancellation point, and a cancelled thread must not take the bytes.
-    pthread_testcancel();
-    if (interrupted) {
-      outcome = Outcome::kInterrupted;
-      return true;
+    {
+      const Finally awake([this] { get_up(State::kOnFutex); });
+      if (!futex_->sleep(ticket, deadline - now)) {
+        return Outcome::kInterrupted;
+      }
     }
     Progress::poll();
     if (woken()) {
-      return true;
+      return Outcome::kWoken;
     }
   }
-  return false;
+  return Outcome::kTimedOut;
 }
 
-Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, Deadline deadline) {
+Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, const Options& options) {
   const Progress::Lead lead;
-  std::array<pollfd, Progress::kMostQueues> storage{};
+  const bool on_own_socket = !options.socket && socket_;
+  std::array<pollfd, Progress::kMostQueues + 1> storage;
+  const auto queues = std::span(storage).first<Progress::kMostQueues>();
   Outcome outcome = Outcome::kWoken;
   do {
-    const std::span<pollfd> queues = std::span(storage).first(lead.describe(storage));
+    const size_t count = lead.describe(queues);
+    pollfd& socket = storage[count] = {socket_.fd(), POLLIN, 0};
     {
-      const Progress::Interest interest;
-      Progress::arm_and_drain();
-      outcome = sleep(descriptors, queues, deadline);
+      const Progress::Sleeper sleeper(options.socket.value_or(socket_.mask()));
+      if (Progress::needs_lead()) {
+        Progress::arm_and_drain();
+      }
+      outcome = sleep(descriptors, std::span(storage).first(count + (on_own_socket ? 1 : 0)),
+                      options.deadline);
     }
     lead.take_events(queues);
+    if (socket.revents != 0) {
+      socket_.drain();
+    }
   } while (outcome == Outcome::kWoken && !woken());
   return outcome;
 }
@@ -171,15 +202,13 @@ Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> q
   std::ranges::copy_if(descriptors, std::back_inserter(all_), is_used);
   all_.insert(all_.end(), queues.begin(), queues.end());
   all_.push_back({bell_.get(), POLLIN, 0});
-  State running = State::kRunning;
-  if (!state_.compare_exchange_strong(running, State::kSleeping)) {
+  if (!fall_asleep(State::kSleeping)) {
     return Outcome::kWoken;
   }
 
   // There is no bell if no descriptor was left for one.
   const int ready = poll_until(all_, bell_ ? deadline : next_look(deadline));
-  State sleeping = State::kSleeping;
-  state_.compare_exchange_strong(sleeping, State::kRunning);
+  get_up(State::kSleeping);
   if (ready < 0) {
     return Outcome::kInterrupted;
   }

@@ -6,10 +6,11 @@
 #include <span>
 #include <vector>
 
-#include "provider/link/nap.hpp"
 #include "provider/link/progress.hpp"
+#include "provider/link/shm_futex.hpp"
 #include "provider/socket/wait_policy.hpp"
 #include "provider/support/clock.hpp"
+#include "provider/support/finally.hpp"
 #include "provider/support/private_fd.hpp"
 #include "provider/support/settings.hpp"
 #include "provider/support/thread_state.hpp"
@@ -27,6 +28,8 @@ class Watcher {
   virtual void on_engagement(bool engaged) = 0;
   // The connection has forgotten this watcher.
   virtual void on_closed() {}
+  // Whom a shared-memory peer is to wake for this watcher. With 0 that is the link's futex.
+  virtual WakeMask wake_mask() = 0;
   virtual bool listens() const { return true; }
   virtual bool survives_fork() const { return false; }
 
@@ -34,23 +37,32 @@ class Watcher {
   ~Watcher() = default;
 };
 
-// How one thread waits: reset(), watch the connections, look at them, then wait().
+// How one thread waits: choose how to be woken, reset(), watch the connections, look at them, then
+// wait().
 class Waiter final : public Watcher {
  public:
-  enum class Outcome { kWoken, kKernelReady, kTimedOut, kInterrupted };
+  enum class Outcome { kWoken, kKernelReady, kTimedOut, kInterrupted, kWouldSleep };
   struct Options {
     Deadline deadline = kNever;
     // Something watched is on a link, so the thread looks after the completion queues.
     bool on_links = false;
     bool interruptible = true;
-    // For a wait on one link and no descriptor. It must last until nothing can call wake().
-    Nap* nap = nullptr;
+    bool sleeps = true;  // Or else the caller does, after kWouldSleep.
+    // The links are routed to this socket, which one of the descriptors covers, and not to the
+    // waiter's own choice.
+    std::optional<WakeMask> socket;
   };
 
   static Waiter& current();
   static void forget_after_fork();
 
-  void reset() { state_.store(State::kRunning, std::memory_order_relaxed); }
+  // The choices. The futex is for one link and no descriptor, and must last until nothing can call
+  // wake(). With a null one the thread uses its socket, or else the service thread. The second gets
+  // it a socket.
+  void be_woken_by(ShmFutex* futex) { futex_ = futex; }
+  void be_woken_by_socket();
+
+  void reset() { state_.store(State::kRunning); }
   // The first sleep does this otherwise.
   void open_bell();
   // Safe in a signal handler.
@@ -60,10 +72,7 @@ class Waiter final : public Watcher {
   // The same, followed by `clean_up`, even if the thread is cancelled while it sleeps.
   template <typename CleanUp>
   Outcome wait_then(std::span<pollfd> descriptors, const Options& options, CleanUp clean_up) {
-    const struct Finally {
-      CleanUp& run;
-      ~Finally() { run(); }
-    } finally{clean_up};
+    const Finally finally(clean_up);
     return wait(descriptors, options);
   }
 
@@ -78,21 +87,38 @@ class Waiter final : public Watcher {
 
   void on_events(uint32_t /*events*/) override { wake(); }
   void on_engagement(bool /*engaged*/) override { wake(); }
+  WakeMask wake_mask() override { return futex_ != nullptr ? 0 : socket_.mask(); }
 
  private:
-  enum class State { kRunning, kNapping, kSleeping, kWoken };
+  enum class State {
+    kRunning,
+    kOnFutex,
+    kSleeping,
+    kRungByPeer,  // Still asleep, but a peer is waking it, unless that is stopped or killed first.
+    kWoken,
+  };
 
   bool woken() const { return state_.load(std::memory_order_acquire) == State::kWoken; }
-  // These two give false if the wait must go on.
-  bool spin(std::span<pollfd> descriptors, Deadline deadline, Outcome& outcome);
-  bool nap(Nap& nap, Deadline deadline, Outcome& outcome);
-  Outcome sleep_on_links(std::span<pollfd> descriptors, Deadline deadline);
+  // False if the thread has been woken already.
+  bool fall_asleep(State how) {
+    State running = State::kRunning;
+    return state_.compare_exchange_strong(running, how);
+  }
+  void get_up(State from);
+  // Offers the CPU to other threads. True if one has taken it, now or since the last call.
+  bool cpu_is_wanted();
+  // Empty if the wait must go on.
+  std::optional<Outcome> spin(std::span<pollfd> descriptors, Deadline deadline);
+  Outcome sleep_on_futex(Deadline deadline);
+  Outcome sleep_on_links(std::span<pollfd> descriptors, const Options& options);
   Outcome sleep(std::span<pollfd> descriptors, std::span<pollfd> queues, Deadline deadline);
 
   std::atomic<State> state_ = State::kRunning;
-  Nap* nap_ = nullptr;
+  ShmFutex* futex_ = nullptr;
+  WakeSocket socket_;
+  Deadline next_try_for_socket_;
   SpinPolicy policy_;
-  YieldPolicy yield_policy_;
+  long involuntary_switches_ = 0;
   bool spun_in_vain_ = false;
   PrivateFd bell_;
   std::vector<pollfd> all_;
@@ -106,6 +132,8 @@ bool Waiter::spin_until(Done done) {
   constexpr int kClosePolls = 320;
   constexpr int kPollsPerPause = 6;
   constexpr int kMostPauses = 32;
+  constexpr int kPollsPerOffer = 48;
+  constexpr int kDefaultPolls = 500;
   spun_in_vain_ = true;
   if (settings().poll == 0 || !policy_.should_spin()) {
     return false;
@@ -116,6 +144,11 @@ bool Waiter::spin_until(Done done) {
       policy_.ended_after(polls);
       spun_in_vain_ = false;
       return true;
+    }
+    // Whoever has asked for longer spins has given the thread a CPU, and one visit must not end them.
+    if (polls % kPollsPerOffer == 0 && cpu_is_wanted() && settings().poll <= kDefaultPolls) [[unlikely]] {
+      policy_.crowded();
+      return false;
     }
     for (int pauses = std::clamp((polls - kClosePolls) / kPollsPerPause, 1, kMostPauses);
          pauses > 0; --pauses) {

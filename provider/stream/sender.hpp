@@ -9,6 +9,9 @@ namespace ibwsd {
 // peer's program has read them, so that any move can replay them.
 class Sender {
  public:
+  // A write is accepted in pieces, so that the peer copies one out while the next is copied in.
+  static constexpr size_t kPiece = (64 << 10) - kOddMargin;
+
   Sender(Anchor& anchor, uint64_t anchor_length) : anchor_(anchor), anchor_length_(anchor_length) {}
 
   // On the anchor.
@@ -53,8 +56,6 @@ class Sender {
   bool writable() const { return room() >= kept_.capacity() / 4; }
   // Gives 0 if the buffers are bad, or if there is no room.
   size_t accept(IoCursor& from) {
-    // In pieces, so that the peer copies one out while the next is copied in.
-    constexpr size_t kPiece = (64 << 10) - kOddMargin;
     const size_t size = std::min({from.remaining(), room(), kPiece});
     const auto fill = [&](std::span<std::byte> part) { return link_->fill(part, from); };
     if (size > inline_limit_ && shares_ring_ ? !kept_.copy_runs(written_, size, from, fill)

@@ -7,6 +7,7 @@
 
 namespace ibwsd {
 
+class DeferredWake;
 class Waiter;
 struct FaultRecovery;
 struct SpinningRead;
@@ -24,6 +25,9 @@ struct ThreadState {
   uint32_t turns = 0;
   Waiter* waiter = nullptr;
   SpinningRead* spinning_read = nullptr;
+  DeferredWake* deferred_wake = nullptr;
+  // While a peer's data is delivered: the WakeMask of those whom the peer has woken for it itself.
+  uint64_t woken_by_peer = 0;
   int* errno_address = nullptr;
   std::byte* own_stack = nullptr;
   FaultRecovery* fault_recovery = nullptr;

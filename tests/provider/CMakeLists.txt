@@ -7,7 +7,8 @@ gtest_discover_tests(stream_tests TEST_PREFIX stream. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS stream TIMEOUT 300)
 
 add_executable(provider_tests failover_test.cpp formats_test.cpp gate_test.cpp
-               nap_test.cpp parts_test.cpp rules_test.cpp safety_test.cpp share_test.cpp
+               parts_test.cpp rules_test.cpp safety_test.cpp share_test.cpp
+               short_flow_filter_test.cpp wake_test.cpp
                ${PROJECT_SOURCE_DIR}/preload/seccomp_filter.cpp)
 target_link_libraries(provider_tests PRIVATE ibwsd-provider GTest::gtest_main)
 gtest_discover_tests(provider_tests TEST_PREFIX provider. DISCOVERY_MODE PRE_TEST

@@ -272,7 +272,7 @@ TEST(Spinning, OneSuccessForgivesAll) {
     policy.wasted();
   }
   waits_until_next_spin(policy);
-  policy.paid();
+  policy.ended_after(2);
   policy.wasted();
   EXPECT_TRUE(policy.should_spin());
 }
@@ -288,6 +288,22 @@ TEST(Spinning, AnAnswerThatWasAlreadyThereForgivesNothing) {
   EXPECT_EQ(waits_until_next_spin(policy), 256);
   policy.ended_after(2);
   policy.wasted();
+  EXPECT_TRUE(policy.should_spin());
+}
+
+TEST(Spinning, ACrowdedCpuIsForgivenOnlyByManySuccesses) {
+  SpinPolicy policy;
+  for (int i = 0; i < 40; ++i) {
+    policy.crowded();
+  }
+  EXPECT_EQ(waits_until_next_spin(policy), 1024);
+  policy.ended_after(2);
+  policy.crowded();
+  EXPECT_GT(waits_until_next_spin(policy), 900);
+  for (int i = 0; i < 200; ++i) {
+    policy.ended_after(2);
+  }
+  policy.crowded();
   EXPECT_TRUE(policy.should_spin());
 }
 

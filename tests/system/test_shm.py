@@ -114,7 +114,7 @@ class Tests(FabricTest):
             ping_pong(*ends)
             young = ends[0].reason() == Reason.TOO_YOUNG
             if young:
-                ping_pong(*ends, 8)
+                ping_pong(*ends, 100)
                 self.assertNotEqual(ends[0].reason(), Reason.TOO_YOUNG)
                 self.await_link_under_traffic(*ends)
                 self.assert_on_shm(*ends)

@@ -1,0 +1,172 @@
+// How a shared-memory peer wakes a sleeping thread. No thread answers the channels' bells here.
+#include <gtest/gtest.h>
+#include <sys/socket.h>
+
+#include <bit>
+#include <latch>
+#include <thread>
+
+#include "provider/link/shm_link.hpp"
+
+namespace ibwsd {
+namespace {
+
+constexpr Duration kForEver = std::chrono::hours(1);
+
+// The two ends of a link, each with its own mapping.
+class Waking : public testing::Test, LinkUser {
+ protected:
+  void SetUp() override {
+    ASSERT_TRUE(unstarted_.open());
+    ASSERT_TRUE(hub_.open(unstarted_));
+    std::array<int, 2> bells{};
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, bells.data()), 0);
+    const auto file = SharedMemory::create("channel", ShmChannel::kMemorySize);
+    for (const int side : {0, 1}) {
+      channels_[side] = *hub_.add(std::move(*SharedMemory::map(*file, ShmChannel::kMemorySize)),
+                                  side, PrivateFd(bells[side]));
+    }
+    reader_ = make_end(0);
+    writer_ = make_end(1);
+    futex_ = reader_->futex();
+  }
+
+  std::unique_ptr<ShmLink> make_end(int side) {
+    return std::make_unique<ShmLink>(hub_, channels_[side], 1,
+                                     std::move(*SharedMemory::map(file_, ShmLink::kMemorySize)),
+                                     static_cast<LinkUser&>(*this), [] {});
+  }
+  void expect_to_wake_all(const auto& action) {
+    constexpr int kSleepers = 3;
+    std::latch announced(kSleepers);
+    std::array<std::jthread, kSleepers> sleepers;
+    for (std::jthread& sleeper : sleepers) {
+      sleeper = std::jthread([&] {
+        const ShmFutex::Ticket ticket = futex_->announce();
+        announced.count_down();
+        EXPECT_TRUE(futex_->sleep(ticket, kForEver));
+      });
+    }
+    announced.wait();
+    action();
+  }
+
+  void write() {
+    const std::array<std::byte, 1> byte{};
+    EXPECT_TRUE(writer_->write(byte, 0, {}, 0, {}));
+  }
+  WakeSocket route_to_new_socket() {
+    WakeSocket socket = WakeSocket::borrow();
+    reader_->route_wakes(socket.mask());
+    hub_.locked([&] { hub_.on_event(); });
+    return socket;
+  }
+  void count_sleeper(const WakeSocket& socket, int change) {
+    hub_.locked([&] { hub_.count_sleeper(socket.mask(), change); });
+  }
+  static ssize_t take_bytes(int fd) {
+    std::array<std::byte, 16> bytes{};
+    return std::max<ssize_t>(recv(fd, bytes.data(), bytes.size(), MSG_DONTWAIT), 0);
+  }
+  static ssize_t take_rings(const WakeSocket& socket) { return take_bytes(socket.fd()); }
+  bool service_is_rung() { return take_bytes(channels_[0]->bell()) > 0; }
+
+  Mutex& mutex() override { return user_mutex_; }
+  void after_link_events() override {}
+  bool serve_spinning_read(size_t /*size*/, Stamp /*stamp*/) override { return false; }
+
+  Mutex user_mutex_;
+  Mutex hub_mutex_;
+  std::atomic<int> interest_ = 0;
+  std::atomic<int> sleepers_ = 0;
+  EventLoop unstarted_;
+  ShmHub hub_{{hub_mutex_, interest_, sleepers_}};
+  std::array<std::shared_ptr<ShmChannel>, 2> channels_;
+  PrivateFd file_ = std::move(*SharedMemory::create("link", ShmLink::kMemorySize));
+  std::unique_ptr<ShmLink> reader_;
+  std::unique_ptr<ShmLink> writer_;
+  std::shared_ptr<ShmFutex> futex_;
+};
+
+TEST_F(Waking, FutexSleepEndsWithTheLink) {
+  expect_to_wake_all([&] {
+    reader_->stop();
+    reader_.reset();
+  });
+}
+
+TEST_F(Waking, FutexSleepEndsAtDataAndAtARecord) {
+  for (int round = 0; round < 50; ++round) {
+    expect_to_wake_all([&] { write(); });
+    expect_to_wake_all([&] { writer_->send({}); });
+  }
+}
+
+TEST_F(Waking, ALaterSleeperDoesNotReviveATicket) {
+  const std::array<std::function<void()>, 2> ways{[&] { write(); }, [&] { futex_->wake(); }};
+  for (const auto& wake : ways) {
+    const ShmFutex::Ticket ticket = futex_->announce();
+    wake();
+    EXPECT_NE(futex_->announce(), ticket);
+    EXPECT_TRUE(futex_->sleep(ticket, kForEver));
+  }
+}
+
+TEST_F(Waking, DataWakesOnlyTheSocketThatSleepsOnItsLink) {
+  const WakeSocket routed = route_to_new_socket();
+  const WakeSocket other = WakeSocket::borrow();
+  count_sleeper(other, 1);
+  write();
+  EXPECT_EQ(take_rings(routed), 0) << "nobody sleeps on it";
+
+  count_sleeper(routed, 1);
+  write();
+  write();
+  EXPECT_EQ(take_rings(routed), 1);
+  EXPECT_EQ(take_rings(other), 0);
+  EXPECT_FALSE(service_is_rung());
+}
+
+TEST_F(Waking, ASleeperThatIsLeftIsWokenByTheNextMessage) {
+  const WakeSocket socket = route_to_new_socket();
+  count_sleeper(socket, 1);
+  count_sleeper(socket, 1);
+  for (const int rings : {1, 1, 0}) {
+    write();
+    EXPECT_EQ(take_rings(socket), rings);
+    count_sleeper(socket, -1);
+  }
+}
+
+TEST_F(Waking, ThePeerWakesTheServiceThreadUntilItHasTheSocket) {
+  const WakeSocket socket = WakeSocket::borrow();
+  reader_->route_wakes(socket.mask());
+  count_sleeper(socket, 1);
+  write();
+  EXPECT_EQ(take_rings(socket), 0);
+  EXPECT_TRUE(service_is_rung());
+}
+
+TEST_F(Waking, ASocketThatAPeerHasShutDownIsLeftToTheServiceThread) {
+  const WakeSocket socket = route_to_new_socket();
+  shutdown(WakeSocket::end_for_peers(std::countr_zero(socket.mask())), SHUT_WR);
+  socket.drain();
+  EXPECT_EQ(socket.fd(), -1);
+  count_sleeper(socket, 1);
+  write();
+  EXPECT_TRUE(service_is_rung());
+  EXPECT_EQ(hub_.locked([&] { return channels_[0]->woken_by_peer(); }), 0);
+}
+
+TEST_F(Waking, ADeferredWakeUpWaitsForItsEnd) {
+  const WakeSocket socket = route_to_new_socket();
+  count_sleeper(socket, 1);
+  DeferredWake wake;
+  write();
+  EXPECT_EQ(take_rings(socket), 0);
+  wake.finish();
+  EXPECT_EQ(take_rings(socket), 1);
+}
+
+}  // namespace
+}  // namespace ibwsd
