@@ -5,6 +5,7 @@ pkg_check_modules(verbs REQUIRED IMPORTED_TARGET libibverbs)
 pkg_check_modules(rdmacm REQUIRED IMPORTED_TARGET librdmacm)
 pkg_check_modules(umad REQUIRED IMPORTED_TARGET libibumad)
 pkg_check_modules(uv REQUIRED IMPORTED_TARGET libuv)
+pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing>=2.3)
 pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson)
 
 if(IBWSD_BUILD_TESTS)

@@ -1,7 +1,7 @@
 add_library(ibwsd-preload MODULE
   epoll_membership.cpp hooks_open.cpp
   hooks_aio.cpp hooks_loader.cpp interposer_lookup.cpp libc_redirects.cpp loaded_object.cpp
-  hooks_pidfd.cpp sanitizers.cpp
+  hooks_io_uring.cpp ring_requests.cpp submission_queue.cpp hooks_pidfd.cpp sanitizers.cpp
   allocator.cpp descriptors.cpp epoll_set.cpp hooks_descriptor.cpp hooks_epoll.cpp
   hooks_identity.cpp hooks_io.cpp hooks_poll.cpp hooks_process.cpp hooks_socket.cpp hooks_splice.cpp
   hooks_options.cpp faults.cpp hooks_clone.cpp hooks_sandbox.cpp seccomp_filter.cpp
@@ -10,6 +10,8 @@ add_library(ibwsd-preload MODULE
 # The fortified headers would define some of the hooks inline.
 target_compile_options(ibwsd-preload PRIVATE -U_FORTIFY_SOURCE -fno-semantic-interposition)
 target_link_libraries(ibwsd-preload PRIVATE ibwsd-provider)
+# liburing's header only, for the layout of its rings.
+target_include_directories(ibwsd-preload SYSTEM PRIVATE ${uring_INCLUDE_DIRS})
 # The program may bring a libstdc++ of its own, of any version.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(ibwsd-preload PROPERTIES LINK_DEPENDS ${exports})

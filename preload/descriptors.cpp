@@ -120,6 +120,8 @@ Pin Descriptors::add(int fd, Roles roles) {
   file.identity = file.connection.get();
   file.listener = std::move(roles.listener);
   file.epoll = std::move(roles.epoll);
+  file.ring = std::move(roles.ring);
+  file.is_ring.store(roles.is_ring, std::memory_order_relaxed);
   file.pins = 2;
   const Guard guard(table_mutex);
   if (peek(fd) == nullptr && !Withdrawal::begun()) {
@@ -223,6 +225,7 @@ void Descriptors::finish(OpenFile& file) {
   file.connection.reset();
   file.listener.reset();
   file.epoll.reset();
+  file.ring.reset();
   const Guard guard(free_mutex);
   file.next = std::exchange(free_files, &file);
 }
@@ -290,6 +293,12 @@ FILE* forget_stale(FILE* stream) {
     forget_stale(fileno(stream));
   }
   return stream;
+}
+
+void before_closing(int fd) {
+  if (Descriptors::concerns_us(fd) && Descriptors::belong_to_this_process()) {
+    enter([&] { Descriptors::remove(fd); });
+  }
 }
 
 void lose_sight_of(int fd) {

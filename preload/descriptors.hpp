@@ -14,6 +14,7 @@ namespace ibwsd {
 
 class EpollSet;
 class Listener;
+class SubmissionQueue;
 
 // What the library knows of one open file of the program's, which several descriptors may name.
 // The objects are reused and never freed, so that a look-up needs no lock.
@@ -26,9 +27,11 @@ struct OpenFile {
   std::atomic<bool> passes_through = false;
   std::shared_ptr<Listener> listener;
   std::shared_ptr<EpollSet> epoll;
-  std::vector<int> descriptors;  // Under the table's lock.
-  EpollMembership epoll_sets;    // Under the table's lock.
-  OpenFile* next = nullptr;      // In the list of free files, or of those that a fork copies.
+  std::atomic<bool> is_ring = false;
+  std::shared_ptr<SubmissionQueue> ring;  // Null if liburing shows the ring's requests.
+  std::vector<int> descriptors;           // Under the table's lock.
+  EpollMembership epoll_sets;             // Under the table's lock.
+  OpenFile* next = nullptr;  // In the list of free files, or of those that a fork copies.
 };
 
 // Keeps a file open for the length of a call, as the kernel does. Only inside the library.
@@ -56,7 +59,8 @@ class Pin {
   OpenFile* file_ = nullptr;
 };
 
-// The program's TCP sockets and epoll sets, by descriptor. Its lock comes before a connection's.
+// The program's TCP sockets, epoll sets and io_urings, by descriptor. Its lock comes before a
+// connection's.
 class Descriptors {
  public:
   // Whether a hook has anything to do with this call. The rest need to be inside the library.
@@ -66,6 +70,10 @@ class Descriptors {
   [[gnu::always_inline]] static bool may_pass_through(int fd) {
     const OpenFile* file = peek(fd);
     return file != nullptr && file->passes_through.load(std::memory_order_relaxed);
+  }
+  static bool is_ring(int fd) {
+    const OpenFile* file = peek(fd);
+    return file != nullptr && file->is_ring.load(std::memory_order_relaxed);
   }
   static bool any() { return end_.load(std::memory_order_relaxed) > 0; }
   // False in the child of vfork, which shares the table but has descriptors of its own, and in a
@@ -106,6 +114,8 @@ class Descriptors {
     std::shared_ptr<Connection> connection;
     std::shared_ptr<Listener> listener;
     std::shared_ptr<EpollSet> epoll;
+    std::shared_ptr<SubmissionQueue> ring;
+    bool is_ring = false;
   };
   // For a descriptor that the kernel has just made. Empty if its number is too high to track.
   static Pin add(int fd, Roles roles);
@@ -166,6 +176,8 @@ void return_to_kernel(const Pin& file, Connection::Use use = Connection::Use::kM
 void return_to_kernel(const Connection& connection);
 // The same for a hook, and for any descriptor.
 void lose_sight_of(int fd);
+// For a hook whose call will close the descriptor.
+void before_closing(int fd);
 
 // For a hook whose call has made a descriptor that the library does not track, or has failed.
 // They give their argument back.

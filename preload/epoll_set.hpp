@@ -46,6 +46,12 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   bool release_number(const Key& key, Number number);
   bool renumber(const Key& key, int duplicate);
 
+  // A descriptor of the library's that is in the kernel's set.
+  std::optional<int> own_member() {
+    const Guard guard(mutex_);
+    return open_bell() ? std::optional(bell_.get()) : std::nullopt;
+  }
+
   void use_descriptor(int fd) { fd_ = fd; }
   void outlive_descriptor();
   // Leaves the kernel's set as the program believes it to be. No connection may be engaged.

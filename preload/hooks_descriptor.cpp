@@ -27,12 +27,6 @@ bool may_change_table(int fd) {
   return Descriptors::concerns_us(fd) && Descriptors::belong_to_this_process();
 }
 
-void before_closing(int fd) {
-  if (may_change_table(fd)) {
-    enter([&] { Descriptors::remove(fd); });
-  }
-}
-
 // The program did not open them, so to it they are not open.
 bool is_ours(int fd) {
   return is_private(fd) && !this_thread.inside;
@@ -207,7 +201,7 @@ IBWSD_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {
   va_start(rest, request);
   int* argument = va_arg(rest, int*);
   va_end(rest);
-  if (request == FIOASYNC) {
+  if (request == FIOASYNC && Descriptors::concerns_us(fd) && guarded_load(argument) != 0) {
     lose_sight_of(fd);
   }
   const int result = real::ioctl(fd, request, argument);

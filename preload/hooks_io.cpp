@@ -1,4 +1,6 @@
 // The read, write, send and recv families.
+#include <netinet/tcp.h>
+
 #include <climits>
 
 #include "preload/descriptors.hpp"
@@ -25,7 +27,7 @@ IBWSD_NEXT(writev)
 namespace ibwsd {
 namespace {
 
-constexpr int kSendsOnlyByKernel = MSG_OOB | MSG_FASTOPEN;
+constexpr int kSendsOnlyByKernel = MSG_OOB | MSG_FASTOPEN | MSG_ZEROCOPY;
 constexpr int kReadsNoStream = MSG_OOB | MSG_ERRQUEUE;
 
 // The program's buffers, or the errno that the kernel has for them.
@@ -183,12 +185,26 @@ void each_passed_descriptor(const msghdr& message, Visit visit) {
   }
 }
 
-void before_sending(const msghdr* message) {
-  if (Descriptors::any() && !this_thread.inside && is_readable(message, sizeof *message) &&
-      message->msg_control != nullptr && message->msg_controllen <= INT_MAX &&
-      is_readable(message->msg_control, message->msg_controllen)) [[unlikely]] {
-    each_passed_descriptor(*message, lose_sight_of);
+// Fills in the control messages, of which TCP_INQ's is the only one. False for a bad address.
+bool report_unread(int fd, msghdr& message) {
+  const size_t room = message.msg_control != nullptr ? message.msg_controllen : 0;
+  message.msg_controllen = 0;
+  const auto unread = enter(std::optional<int>(), [&] {
+    const Pin file = Descriptors::pin(fd);
+    return file && file->connection ? file->connection->unread_to_report() : std::nullopt;
+  });
+  if (!unread) {
+    return true;
   }
+  const cmsghdr header{std::min(room, CMSG_LEN(sizeof(int))), SOL_TCP, TCP_CM_INQ};
+  message.msg_flags |= room < CMSG_LEN(sizeof(int)) ? MSG_CTRUNC : 0;
+  if (room < sizeof(cmsghdr)) {
+    return true;
+  }
+  message.msg_controllen = std::min(room, CMSG_SPACE(sizeof(int)));
+  auto* const first = static_cast<cmsghdr*>(message.msg_control);
+  return guarded_copy(first, &header, sizeof header) &&
+         guarded_copy(CMSG_DATA(first), &*unread, header.cmsg_len - sizeof header);
 }
 
 void after_receiving(const msghdr& message) {
@@ -223,6 +239,14 @@ int flags_of_rwf(int rwf) {
 }
 
 }  // namespace
+
+void before_sending(const msghdr* message) {
+  if (Descriptors::any() && !this_thread.inside && is_readable(message, sizeof *message) &&
+      message->msg_control != nullptr && message->msg_controllen <= INT_MAX &&
+      is_readable(message->msg_control, message->msg_controllen)) [[unlikely]] {
+    each_passed_descriptor(*message, lose_sight_of);
+  }
+}
 
 IBWSD_HOOK ssize_t read(int fd, void* data, size_t size) {
   return Descriptors::concerns_us(fd) ? read_socket(fd, data, size) : real::read(fd, data, size);
@@ -288,9 +312,8 @@ IBWSD_HOOK ssize_t recvmsg(int fd, msghdr* message, int flags) {
   const Buffers buffers = buffers_of(message->msg_iov, message->msg_iovlen, EMSGSIZE);
   return receive_buffers(fd, buffers, flags, kernel, [&] {
     message->msg_namelen = message->msg_name != nullptr ? 0 : message->msg_namelen;
-    message->msg_controllen = 0;
     message->msg_flags = flags & MSG_CMSG_CLOEXEC;
-    return true;
+    return report_unread(fd, *message);
   });
 }
 

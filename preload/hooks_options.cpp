@@ -11,13 +11,27 @@ IBWSD_NEXT(setsockopt)
 namespace ibwsd {
 namespace {
 
-// Options under which the kernel's socket does something to the bytes that a link would not.
-bool needs_the_kernel(int level, int name) {
+bool names_tls(const void* value, socklen_t size) {
+  std::array<char, 4> name{};
+  return guarded_copy(name.data(), value, std::min<size_t>(size, name.size())) &&
+         name == std::to_array("tls");
+}
+
+// Whether the kernel's socket will do something to the bytes that a link would not.
+bool needs_the_kernel(int level, int name, const void* value, socklen_t size) {
+  const auto number = [&] {
+    return size >= sizeof(int) ? guarded_load(static_cast<const int*>(value)) : std::nullopt;
+  };
   if (level == SOL_SOCKET) {
-    return name == SO_ZEROCOPY || name == SO_TIMESTAMPING || name == SO_PEEK_OFF;
+    const bool stamps = name == SO_TIMESTAMPING_OLD || name == SO_TIMESTAMPING_NEW;
+    return (stamps && number().value_or(0) != 0) ||
+           (name == SO_PEEK_OFF && number().value_or(-1) >= 0);
   }
+  // A strict connection sends nothing before its link is up, and this connects by sending.
+  const bool only_by_link = name == TCP_FASTOPEN_CONNECT && settings().no_ipoib;
   return level == IPPROTO_TCP &&
-         (name == TCP_ULP || name == TCP_REPAIR || name == TCP_INQ || name == TCP_FASTOPEN_CONNECT);
+         ((name == TCP_ULP && !names_tls(value, size)) ||
+          ((name == TCP_REPAIR || only_by_link) && number().value_or(0) != 0));
 }
 
 // Gives `otherwise` if the kernel has the socket for good.
@@ -56,7 +70,7 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
   if (is_harmless || !Descriptors::concerns_us(fd)) {
     return real::setsockopt(fd, level, name, value, size);
   }
-  if (needs_the_kernel(level, name)) {
+  if (needs_the_kernel(level, name, value, size)) {
     lose_sight_of(fd);
   }
   const bool is_linger =
@@ -68,6 +82,10 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
   });
   if (done || real::setsockopt(fd, level, name, value, size) != 0) {
     return done ? 0 : -1;
+  }
+  // TLS leaves the bytes alone until it has keys, and programs try it on kernels that have none.
+  if (level == IPPROTO_TCP && name == TCP_ULP) {
+    lose_sight_of(fd);
   }
   enter([&] {
     const Pin file = Descriptors::pin(fd);
@@ -86,6 +104,9 @@ IBWSD_HOOK int getsockopt(int fd, int level, int name, void* value, socklen_t* s
   if (!Descriptors::concerns_us(fd) || is_null(value) || !is_writable(size, sizeof *size) ||
       int(*size) < 0) {
     return kernel();
+  }
+  if (level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE) {
+    lose_sight_of(fd);
   }
   const auto answer = [&](auto ask) {
     using Answer = std::optional<std::remove_cvref_t<decltype(*ask(std::declval<Connection&>()))>>;

@@ -3,9 +3,8 @@
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
-#include "preload/hooks_socket.hpp"
-#include "preload/lifecycle.hpp"
 #include "preload/listeners.hpp"
+#include "preload/ring_requests.hpp"
 #include "provider/cm/engine.hpp"
 #include "provider/cm/listener.hpp"
 #include "provider/support/settings.hpp"
@@ -19,8 +18,6 @@ IBWSD_NEXT(socket)
 
 namespace ibwsd {
 namespace {
-
-constinit std::atomic<bool> uses_io_uring = false;
 
 bool is_tcp(int domain, int type, int protocol) {
   return (domain == AF_INET || domain == AF_INET6) &&
@@ -36,7 +33,7 @@ Pin track_socket(int fd, bool nonblocking) {
 
 // stdio reads and writes descriptors 0 to 2 past the hooks.
 void settle_if_unseen(int fd, const Pin& file) {
-  if (fd <= STDERR_FILENO || uses_io_uring) {
+  if (fd <= STDERR_FILENO || rings_are_out_of_sight()) {
     return_to_kernel(file);
   }
 }
@@ -56,6 +53,21 @@ void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblockin
   }
 }
 
+// shutdown makes a listener give up a port that the kernel chose, and listen gives it another.
+// Other threads may be using the old file, so its descriptors get a new one.
+void follow_new_port(int fd, const OpenFile& old, int backlog) {
+  if (Endpoint::local_of(fd).value_or(Endpoint{}).port == old.listener->address().endpoint.port) {
+    return;
+  }
+  const std::vector<int> descriptors = Descriptors::descriptors_of(old);
+  const Pin file = Descriptors::add(fd, {.listener = Listener::create(fd, backlog)});
+  for (const int other : descriptors) {
+    if (file && other != fd) {
+      Descriptors::add_copy(other, *file);
+    }
+  }
+}
+
 // The kernel has the answer for a bad size.
 bool follows_accept(const sockaddr* address, socklen_t* size) {
   return !this_thread.inside && Descriptors::belong_to_this_process() &&
@@ -63,13 +75,6 @@ bool follows_accept(const sockaddr* address, socklen_t* size) {
 }
 
 }  // namespace
-
-void on_io_uring_setup() {
-  uses_io_uring = true;
-  if (Descriptors::any()) {
-    enter(return_all_sockets);
-  }
-}
 
 IBWSD_HOOK int socket(int domain, int type, int protocol) noexcept {
   const int fd = real::socket(domain, type, protocol);
@@ -124,6 +129,8 @@ IBWSD_HOOK int listen(int fd, int backlog) noexcept {
     if (is_new) {
       file->listener = bound ? std::move(listener) : Listener::create(fd, backlog);
       file->connection->on_listen();
+    } else if (file && file->listener) {
+      follow_new_port(fd, *file, backlog);
     }
     return 0;
   }));

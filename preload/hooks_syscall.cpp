@@ -6,8 +6,8 @@
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/faults.hpp"
+#include "preload/hooks_io_uring.hpp"
 #include "preload/hooks_sandbox.hpp"
-#include "preload/hooks_socket.hpp"
 
 namespace ibwsd {
 namespace {
@@ -101,8 +101,9 @@ std::optional<long> through_hook(long number, const Words& words) {
       _exit(static_cast<int>(words[0]));
       return 0;
     case SYS_io_uring_setup:
-      on_io_uring_setup();
-      return std::nullopt;
+    case SYS_io_uring_enter:
+    case SYS_io_uring_register:
+      return make_ring_call(number, words);
     case SYS_epoll_ctl:
       return Descriptors::concerns_us(static_cast<int>(words[2]))
                  ? std::optional(forward(epoll_ctl, words))

@@ -34,6 +34,9 @@ IoResult on_connection(int fd, Call call) {
   }
 }
 
+// Returns the sockets that the message passes on to the kernel.
+void before_sending(const msghdr* message);
+
 inline ssize_t finish_send(IoResult result, int flags) {
   if (result == -EPIPE && (flags & MSG_NOSIGNAL) == 0) [[unlikely]] {
     raise(SIGPIPE);

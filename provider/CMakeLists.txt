@@ -7,7 +7,7 @@ target_include_directories(ibwsd-stream PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_S
 
 add_library(ibwsd-support STATIC
   support/endpoint.cpp support/event_loop.cpp support/log.cpp support/mappings.cpp
-  support/mutex.cpp support/futex.cpp support/proc_files.cpp
+  support/mutex.cpp support/cpu_quota.cpp support/futex.cpp support/proc_files.cpp
   support/private_fd.cpp support/result.cpp support/settings.cpp support/words.cpp
   support/local_socket.cpp support/shared_memory.cpp support/socket_owner.cpp
   support/rules.cpp support/rules_text.cpp support/spelling.cpp

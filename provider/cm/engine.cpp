@@ -7,6 +7,7 @@
 #include "provider/cm/listener.hpp"
 #include "provider/cm/navigator.hpp"
 #include "provider/cm/shared_key.hpp"
+#include "provider/support/cpu_quota.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/rules.hpp"
 #include "provider/support/threads.hpp"
@@ -292,6 +293,7 @@ void Engine::let_go_of_descriptors() {
   Waiter::forget_after_fork();
   WakeSocket::forget_after_fork();
   PeerWaker::forget_after_fork();
+  SpinLimiter::forget_after_fork();
   close_private_after_fork();
 }
 

@@ -3,6 +3,7 @@
 
 #include <sys/epoll.h>
 
+#include "provider/socket/ring_watch.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/rules.hpp"
 
@@ -213,10 +214,11 @@ void Connection::ask_for_link(Lock& lock) {
   }
 }
 
-// The kernel is still connecting, a stream that another process spilled is not yet plain, or
-// another process waits on the kernel's socket.
+// The kernel is still connecting, a stream that another process spilled is not yet plain, another
+// process waits on the kernel's socket, or a new io_uring could use it unseen.
 bool Connection::link_must_wait() {
-  return !find_ends() || (stream_ && stream_->was_attached()) || others_wait();
+  return !find_ends() || (stream_ && stream_->was_attached()) || others_wait() ||
+         (RingWatch::installed != nullptr && Clock::now() < RingWatch::polled_until.load());
 }
 
 void Connection::ask_for_queue_pair() {

@@ -87,6 +87,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   std::optional<int> shut_down(int how);
   std::optional<size_t> unread();
   std::optional<size_t> unsent();
+  // What TCP_INQ adds to the result of a read. Empty if that option is off.
+  std::optional<int> unread_to_report();
   void set_nonblocking(bool nonblocking) { nonblocking_ = nonblocking; }
   bool nonblocking() const { return nonblocking_; }
 
@@ -460,7 +462,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
     size_t low_water = 1;
   };
   const Options& options();
-  std::optional<Options> options_;  // Read from the kernel when first needed.
+  std::optional<Options> options_;      // Read from the kernel when first needed.
+  std::optional<bool> reports_unread_;  // TCP_INQ, likewise.
   NegativeTimeouts negative_timeouts_;
   Liveness liveness_;
   Deadline liveness_due_ = kNever;

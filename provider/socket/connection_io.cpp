@@ -25,7 +25,8 @@ IoResult Connection::try_send(IoCursor& from, int flags) {
   if (!stream_) {
     const IoResult sent = anchor_.send(from, flags);
     count_on_kernel(anchor_sent_, sent);
-    return sent;
+    // With TCP_FASTOPEN_CONNECT the first send connects, and a blocking one waits for that.
+    return sent == -EINPROGRESS && !nonblocking() ? -EAGAIN : sent;
   }
   const auto verdict =
       burst_.on_send(from.remaining(), stream_->sender().unposted(), this_thread.turns);

@@ -1,5 +1,6 @@
 // What the service thread does to a connection as its links come and go.
 #include "provider/socket/connection.hpp"
+#include "provider/socket/ring_watch.hpp"
 #include "provider/support/log.hpp"
 
 namespace ibwsd {
@@ -16,6 +17,12 @@ ibwsd_reason Connection::find_obstacle() {
   }
   if (is_anothers() || others_wait() || parting_) {
     return IBWSD_REASON_SHARED;
+  }
+  const RingWatch* rings = RingWatch::installed;
+  if (rings != nullptr && rings->is_polled()) {
+    // The first of these has the peer ask again.
+    return Clock::now() < RingWatch::polled_until.load() ? IBWSD_REASON_SHARED
+                                                         : IBWSD_REASON_UNSEEN_IO;
   }
   if (stream_) {
     return stream_->was_attached() ? IBWSD_REASON_SETTING_UP : IBWSD_REASON_NONE;
@@ -90,6 +97,7 @@ void Connection::on_path_found() {
 }
 
 ibwsd_reason Connection::attach(PeerLink& link, const Secrets& secrets, std::string route) {
+  SpinLimiter::refresh();
   const Guard guard(mutex_);
   if (const ibwsd_reason found = find_obstacle(); found != IBWSD_REASON_NONE) {
     return found;

@@ -58,6 +58,23 @@ std::optional<int> Connection::take_error() {
   return error;
 }
 
+std::optional<int> Connection::unread_to_report() {
+  const Guard guard(mutex_);
+  if (!reports_unread_) {
+    reports_unread_ = anchor_.option(IPPROTO_TCP, TCP_INQ) != 0;
+  }
+  if (!*reports_unread_) {
+    return std::nullopt;
+  }
+  const size_t unread = stream_ ? stream_->available(2 * kLargestRing) : anchor_.unread();
+  // The end of the stream counts as a byte, so that the program reads again and finds it.
+  const bool ended = stream_ ? stream_->input_ended() : (anchor_.events() & POLLRDHUP) != 0;
+  if (stream_) {
+    follow_stream();
+  }
+  return static_cast<int>(unread) + (ended ? 1 : 0);
+}
+
 linger Connection::lingering() {
   Lock lock(mutex_);
   make_mine(lock);
@@ -83,6 +100,7 @@ void Connection::on_option_set(int level, int name) {
     options_.reset();
     simple_reads_ = reader_waits_ = false;
   }
+  reports_unread_.reset();
   const auto hidden = AnchorOptions::name_of(level, name);
   if (!stream_ || (!hidden && (level != IPPROTO_TCP || name != TCP_KEEPCNT))) {
     return;

@@ -5,6 +5,7 @@
 
 #include "provider/link/progress.hpp"
 #include "provider/socket/connection.hpp"
+#include "provider/support/cpu_quota.hpp"
 
 namespace ibwsd {
 
@@ -72,6 +73,7 @@ void Services::rest_later(std::weak_ptr<Connection> connection) {
 }
 
 void Services::rest_all() {
+  SpinLimiter::refresh();
   Progress::poll();
   Lock lock(mutex_);
   if (surge_.goes_on(engaged_.size())) {

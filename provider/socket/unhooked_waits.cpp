@@ -1,14 +1,19 @@
 #include "provider/socket/unhooked_waits.hpp"
 
 #include <fcntl.h>
+#include <linux/io_uring.h>
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
+#include <span>
 
+#include "provider/socket/ring_watch.hpp"
+#include "provider/support/finally.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/private_fd.hpp"
 #include "provider/support/proc_files.hpp"
@@ -38,6 +43,12 @@ std::vector<Item> copy_of_array(uint64_t address, uint64_t count) {
       pread(memory.get(), items.data(), items.size() * sizeof(Item), static_cast<off_t>(address));
   items.resize(std::max<ssize_t>(size, 0) / sizeof(Item));
   return items;
+}
+
+bool reads(const io_uring_sqe& request) {
+  constexpr std::array kReads{IORING_OP_READ, IORING_OP_READV, IORING_OP_READ_FIXED, IORING_OP_RECV,
+                              IORING_OP_RECVMSG};
+  return std::ranges::find(kReads, request.opcode) != kReads.end();
 }
 
 Duration cpu_time_of_thread() {
@@ -85,7 +96,7 @@ void UnhookedWaits::look_at_descriptors() {
     if (const std::string_view target = text.data(); target == "anon_inode:[eventpoll]") {
       look_at_epoll_set(fd);
     } else if (target == "anon_inode:[io_uring]") {
-      by_unknown_ring_ |= describe_descriptor(fd).find("PollList:\n  op=") != std::string::npos;
+      look_at_ring(fd);
     }
   }
 }
@@ -99,6 +110,34 @@ void UnhookedWaits::look_at_epoll_set(int fd) {
     rest.remove_prefix(at + kLabel.size());
     if (const auto inode = whole_number(take_until(rest, ' '), kHexadecimal)) {
       by_inode_.try_emplace(*inode, Kind::kForReadiness);
+    }
+  }
+}
+
+// The description lists the requests that wait, but not their descriptors. The last requests are
+// still in the ring's memory.
+void UnhookedWaits::look_at_ring(int fd) {
+  constexpr std::string_view kMaskLabel = "SqMask:\t0x";
+  const RingWatch* rings = RingWatch::installed;
+  const std::string description =
+      rings == nullptr || !rings->follows(fd) ? describe_descriptor(fd) : "";
+  if (description.find("PollList:\n  op=") == std::string::npos) {
+    return;
+  }
+  by_unknown_ring_ = true;
+  const size_t label = description.find(kMaskLabel);
+  std::string_view rest = label != std::string::npos ? &description[label + kMaskLabel.size()] : "";
+  const size_t count = whole_number(take_until(rest, '\n'), kHexadecimal).value_or(0) + 1;
+  const size_t size = count * sizeof(io_uring_sqe);
+  void* const requests =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, IORING_OFF_SQES);
+  if (requests == MAP_FAILED) {
+    return;
+  }
+  const Finally unmap([&] { munmap(requests, size); });
+  for (const io_uring_sqe& request : std::span(static_cast<const io_uring_sqe*>(requests), count)) {
+    if (reads(request) && (request.flags & IOSQE_FIXED_FILE) == 0) {
+      note(request.fd, Kind::kForBytes);
     }
   }
 }

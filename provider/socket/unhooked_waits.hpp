@@ -22,13 +22,14 @@ class UnhookedWaits {
   bool refresh(int rarity);
   // As of the last look. Ask only about a socket on which the library was not waiting itself.
   Kind on(int socket) const;
-  // An io_uring that the library does not follow has waited for a descriptor, which /proc does not
-  // name. It may use any socket next.
+  // An io_uring that the library does not follow has waited for a descriptor, and may use any
+  // socket next.
   bool by_unknown_ring() const { return by_unknown_ring_; }
 
  private:
   void look_at_descriptors();
   void look_at_epoll_set(int fd);
+  void look_at_ring(int fd);
   void look_at_thread(int thread);
   void look_at_poll(uint64_t entries, uint64_t count);
   void look_at_select(uint64_t count, uint64_t set);

@@ -10,6 +10,7 @@
 #include "provider/link/shm_futex.hpp"
 #include "provider/socket/wait_policy.hpp"
 #include "provider/support/clock.hpp"
+#include "provider/support/cpu_quota.hpp"
 #include "provider/support/finally.hpp"
 #include "provider/support/private_fd.hpp"
 #include "provider/support/settings.hpp"
@@ -135,7 +136,7 @@ bool Waiter::spin_until(Done done) {
   constexpr int kPollsPerOffer = 48;
   constexpr int kDefaultPolls = 500;
   spun_in_vain_ = true;
-  if (settings().poll == 0 || !policy_.should_spin()) {
+  if (settings().poll == 0 || !policy_.should_spin() || !SpinLimiter::allows_spinning()) {
     return false;
   }
   for (int polls = 1; polls <= settings().poll; ++polls) {
@@ -145,8 +146,10 @@ bool Waiter::spin_until(Done done) {
       spun_in_vain_ = false;
       return true;
     }
-    // Whoever has asked for longer spins has given the thread a CPU, and one visit must not end them.
-    if (polls % kPollsPerOffer == 0 && cpu_is_wanted() && settings().poll <= kDefaultPolls) [[unlikely]] {
+    // Whoever has asked for longer spins has given the thread a CPU, and one visit must not end
+    // them.
+    if (polls % kPollsPerOffer == 0 && cpu_is_wanted() && settings().poll <= kDefaultPolls)
+        [[unlikely]] {
       policy_.crowded();
       return false;
     }

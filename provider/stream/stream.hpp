@@ -67,6 +67,7 @@ class Stream {
   size_t available(size_t enough) { return receiver_.available(enough); }
   uint32_t events(size_t low_water);
   int shut_down(int how);
+  bool input_ended() { return reset_ || receiver_.ended(); }
   bool has_error() const { return error_ != 0; }
   // It was reset, or the peer has closed.
   bool over() const { return reset_ || peer_closed_; }

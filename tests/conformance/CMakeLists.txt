@@ -14,12 +14,13 @@ target_compile_options(conformance-native PRIVATE -fno-sanitize=all)
 # Binding a symbol at its first call takes more stack than a small coroutine has.
 target_link_options(conformance-native PRIVATE -fno-sanitize=all LINKER:-z,now)
 
-foreach(name plugin interposer no_memory)
+foreach(name plugin interposer no_memory io_uring)
   add_library(conformance-${name} MODULE native_${name}.c)
   target_compile_options(conformance-${name} PRIVATE -fno-sanitize=all -U_FORTIFY_SOURCE)
   target_link_options(conformance-${name} PRIVATE -fno-sanitize=all)
   add_dependencies(conformance-native conformance-${name})
 endforeach()
+target_link_libraries(conformance-io_uring PRIVATE PkgConfig::uring)
 
 if(NOT IBWSD_SANITIZE)
   foreach(name echo echo-asan echo-asan-options)

@@ -88,7 +88,7 @@ def read_into_a_bad_buffer_keeps_the_bytes():
 def read_into_a_bad_buffer_after_a_move():
     a, b = pair()
     a.sendall(b"kept")
-    a.setsockopt(socket.SOL_SOCKET, 60, 1)  # SO_ZEROCOPY, which only the kernel can serve.
+    a.setsockopt(socket.SOL_SOCKET, 37, 1)  # SO_TIMESTAMPING, which only the kernel can serve.
     faults(libc.recv, b.fileno(), unreadable(), c_size_t(4), 0)
     assert read_exactly(b, 4) == b"kept"
 

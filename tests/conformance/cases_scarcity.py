@@ -4,7 +4,7 @@ import threading
 from harness import *
 
 NO_MEMORY = str(BUILD / "lib" / "libconformance-no_memory.so")
-SO_ZEROCOPY = 60
+SO_TIMESTAMPING = 37  # Only the kernel can serve it.
 
 
 @case()
@@ -100,7 +100,7 @@ def converse():
     sender.join()
     join(in_child(lambda: None))
     a.sendall(data[:30_000])
-    a.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+    a.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPING, 1)
     a.close()
     got, ending = read_to_ending(b)
     assert (got, ending) == (data[:30_000], 0), (len(got), data.startswith(got), ending)
@@ -151,7 +151,7 @@ def no_memory_for_a_replay_gives_an_error_or_every_byte():
     pid, b = peer_in_child(then)
     reader.recv(1)
     # A reader that leaves the link asks for its unread bytes again.
-    b.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+    b.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPING, 1)
     reader.send(b"x")
     join(pid)
     assert_error_or_every_byte(b, data)
@@ -164,7 +164,7 @@ def no_memory_for_unread_bytes_gives_an_error_or_every_byte():
     pid, b = peer_in_child(lambda a: (a.sendall(data), a.close()))
     with no_more_memory():
         join(pid)
-        b.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+        b.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPING, 1)
     assert_error_or_every_byte(b, data)
 
 
@@ -205,7 +205,7 @@ def bytes_that_were_read_need_no_memory_for_a_replay():
         a.sendall(bytes(10_000))
         read_exactly(b, 10_000)
     with no_more_memory():
-        a.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+        a.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPING, 1)
     a.sendall(b"rest")
     a.close()
     assert read_to_ending(b) == (b"rest", 0)

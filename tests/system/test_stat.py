@@ -21,7 +21,7 @@ from support.product import ADDRESSES, on_host, preloaded, program
 from support.workloads import PORT
 
 RECORD = 512
-SO_ZEROCOPY = 60
+SO_TIMESTAMPING = 37  # Only the kernel can serve it.
 SAMPLE = re.compile(r'(ibwsd_\w+)\{(\w+="(?:[^"\\\n]|\\["\\])*",?)+\} \d+')
 # With 200 bytes each way, and then it waits for its end.
 TALKER = """if True:
@@ -210,7 +210,7 @@ class Tests(FabricTest):
         expect(client, Reason.SETTING_UP)
         server = listener.accept()
         expect(client, Reason.NONE)
-        client.set_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+        client.set_option(socket.SOL_SOCKET, SO_TIMESTAMPING, 1)
         expect(client, Reason.UNSEEN_IO)
         expect(server, Reason.PEER_LEFT)
 
