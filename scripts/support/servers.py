@@ -1,5 +1,6 @@
-"""How to start Debian's nginx, Redis and PostgreSQL in a directory of their own."""
+"""How to start Debian's servers, each in a directory of their own."""
 import pathlib
+from collections.abc import Sequence
 
 POSTGRESQL = "/usr/lib/postgresql/15/bin"
 NOBODY = 65534
@@ -28,6 +29,41 @@ def nginx_configuration(prefix: pathlib.Path, workers: int, http: str) -> str:
 
 def nginx_command(configuration: pathlib.Path) -> list[object]:
     return ["/usr/sbin/nginx", "-e", "stderr", "-c", configuration]
+
+
+def apache_configuration(directory: pathlib.Path, address: str, port: int) -> str:
+    """The event module with its defaults, serving the files of `directory`."""
+    modules = "\n".join(f"LoadModule {name}_module /usr/lib/apache2/modules/mod_{name}.so"
+                        for name in ("mpm_event", "authz_core"))
+    return f"""{modules}
+        ServerName test
+        Listen {address}:{port}
+        DocumentRoot {directory}
+        PidFile {directory}/apache.pid
+        ErrorLog "|/bin/cat"
+        User #{NOBODY}
+        Group #{NOBODY}
+        """
+
+
+def apache_command(configuration: pathlib.Path) -> list[object]:
+    return ["/usr/sbin/apache2", "-D", "FOREGROUND", "-f", configuration]
+
+
+def mariadb_install_command(data: pathlib.Path) -> list[object]:
+    return ["mariadb-install-db", "--no-defaults", f"--datadir={data}", "--skip-test-db",
+            "--auth-root-authentication-method=normal"]
+
+
+def mariadb_command(address: str, port: int, data: pathlib.Path) -> list[object]:
+    """It asks for no password, so it is only for a private network namespace."""
+    return ["/usr/sbin/mariadbd", "--no-defaults", f"--datadir={data}", f"--socket={data}/socket",
+            f"--bind-address={address}", f"--port={port}", "--skip-grant-tables",
+            "--max-connections=1000"]
+
+
+def sysbench_command(script: str, where: Sequence[str]) -> list[object]:
+    return ["sysbench", script, "--mysql-user=root", "--mysql-db=mysql", *where]
 
 
 def redis_command(address: str, port: int, directory: pathlib.Path) -> list[object]:

@@ -1,4 +1,4 @@
-"""Redis, memcached and PostgreSQL."""
+"""Redis, memcached, PostgreSQL and MariaDB."""
 import concurrent.futures
 import contextlib
 import os
@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from stage import MIB, PROGRAMS, SERVER, Stage, require_equal
 from support.process import Process, require, run, until
 from support.product import ADDRESSES
-from support.servers import (NOBODY, POSTGRESQL, as_user, initdb_command, postgres_command,
-                             redis_command)
+from support.servers import (NOBODY, POSTGRESQL, as_user, initdb_command, mariadb_command,
+                             mariadb_install_command, postgres_command, redis_command,
+                             sysbench_command)
 from support.workloads import PORT
 
 
@@ -142,4 +143,23 @@ def postgresql(stage: Stage) -> None:
     stage.stop(server, signal.SIGINT)
 
 
-APPLICATIONS = (redis, memcached, postgresql)
+def mariadb(stage: Stage) -> None:
+    """It makes an io_uring for its files, through liburing."""
+    transactions, rows = 4000, 10_000
+    shortest_transaction = 3 * 100 * 120  # Three of its answers have 100 rows of that much text.
+    user = as_user(NOBODY, NOBODY) if os.geteuid() == 0 else []
+    data = stage.directory / "data"
+    run([*user, *mariadb_install_command(data)])
+    server = stage.serve(*user, *mariadb_command(SERVER, PORT, data))
+    sysbench = sysbench_command("oltp_read_write", [f"--mysql-host={SERVER}", f"--mysql-port={PORT}"])
+    stage.run(*sysbench, "prepare")
+    with stage.measure("sysbench, read and write, 8 threads") as traffic:
+        stage.run(*sysbench, "--threads=8", "--time=0", f"--events={transactions}", "run")
+        traffic.payload = transactions * shortest_transaction
+    books = stage.run("mariadb", "--no-defaults", f"--host={SERVER}", f"--port={PORT}", "-N", "-e",
+                      "select count(*), min(length(c)), max(length(c)) from mysql.sbtest1")
+    require_equal(books.split(), [str(rows), "119", "119"], "the rows, and their lengths")
+    stage.stop(server)
+
+
+APPLICATIONS = (redis, memcached, postgresql, mariadb)

@@ -4,10 +4,13 @@ Each program in programs/ takes `server ADDRESS PORT` or `client ADDRESS PORT FI
 The client sends the file on all connections at once, and prints the digest of each echo.
 """
 from stage import MIB, PROGRAMS, SERVER, Stage, require_equal
-from support.process import run
+from support.process import require, run
+from support.product import BUILD
 from support.workloads import PORT
 
 CONNECTIONS = 3
+# scripts/test-apps installs it.
+CURRENT_NODE = BUILD / "current-node" / "bin" / "node"
 # All connections flood both ways at once, and take the processors from their own set-up.
 OFFLOADED_BELOW = 0.2
 
@@ -31,6 +34,18 @@ def node(stage: Stage) -> None:
     echo(stage, "net streams", "node", PROGRAMS / "echo.js")
 
 
+def current_node(stage: Stage) -> None:
+    """Its libuv changes its epoll set through an io_uring."""
+    program = CURRENT_NODE
+    require(program.exists(), f"install micromamba, or link a current Node.js to {program}")
+    echo(stage, f"net streams, {run([program, '--version'])}", program, PROGRAMS / "echo.js")
+
+
+def grpc(stage: Stage) -> None:
+    """It sets TCP_INQ on every connection."""
+    echo(stage, "streaming calls", "python3", PROGRAMS / "echo_grpc.py")
+
+
 def java(stage: Stage) -> None:
     run(["javac", "-d", stage.directory, PROGRAMS / "Echo.java"])
     echo(stage, "NIO selector and transferTo", "java", "-cp", stage.directory, "Echo")
@@ -43,4 +58,4 @@ def go(stage: Stage) -> None:
     echo(stage, "a static binary", program, offloaded=False)
 
 
-APPLICATIONS = (python, node, java, go)
+APPLICATIONS = (python, node, current_node, grpc, java, go)

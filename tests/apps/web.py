@@ -1,4 +1,4 @@
-"""nginx and HAProxy, with wrk and curl."""
+"""nginx, HAProxy and Apache, with wrk and curl."""
 import collections
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from stage import MIB, PROGRAMS, RATE_LIMIT, SERVER, Sample, Stage, require_equal
 from support.process import Process, require, until
 from support.product import ADDRESSES
-from support.servers import nginx_command, nginx_configuration
+from support.servers import apache_command, apache_configuration, nginx_command, nginx_configuration
 from support.workloads import PORT
 
 CONNECTIONS = 8
@@ -170,4 +170,19 @@ def haproxy(stage: Stage) -> None:
     stop_nginx(stage, site.server)
 
 
-APPLICATIONS = (nginx, nginx_proxy, haproxy)
+def apache(stage: Stage) -> None:
+    large = stage.sample("large", 1 * MIB)
+    configuration = stage.write("apache.conf", apache_configuration(stage.directory, SERVER, PORT))
+    server = stage.serve(*apache_command(configuration))
+    with stage.measure("the event module, 100 requests for each connection") as traffic:
+        output = stage.run("wrk", "--threads", 2, "--connections", CONNECTIONS, "--duration", 5,
+                           "--script", PROGRAMS / "check_bodies.lua", f"{ORIGIN}/large", "--",
+                           large.path)
+        counts = {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", output)}
+        traffic.payload = counts.pop("bytes")
+    require_equal(counts, {"wrong": 0, "refused": 0, "broken": 0}, "wrk's errors")
+    stage.stop(server)
+    require(not re.search("exit signal|:(crit|emerg)]", server.output), "Apache reported a fault")
+
+
+APPLICATIONS = (nginx, nginx_proxy, haproxy, apache)

@@ -25,7 +25,7 @@ MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
 
 
 @contextlib.contextmanager
-def _serving(trial: Trial, ends: Ends, command: Sequence[object]) -> Iterator[None]:
+def serving(trial: Trial, ends: Ends, command: Sequence[object]) -> Iterator[None]:
     def is_listening() -> bool:
         server.require_running()
         return "LISTEN" in trial.venue.server.run("ss", "-Hltn", f"sport = :{ends.port}")
@@ -36,12 +36,12 @@ def _serving(trial: Trial, ends: Ends, command: Sequence[object]) -> Iterator[No
         server.interrupt()
 
 
-def _load(ends: Ends, *command: object) -> str:
+def load(ends: Ends, *command: object) -> str:
     with ends.start_client(*command) as client:
         return client.finish(ends.patience)
 
 
-def _without_root(trial: Trial) -> list[str]:
+def without_root(trial: Trial) -> list[str]:
     """PostgreSQL refuses root, and a user namespace has no other user for nginx to change to."""
     is_root = trial.venue.server.run("id", "--user").splitlines()[-1] == "0"
     return servers.as_user(servers.NOBODY, servers.NOBODY) if is_root else []
@@ -50,10 +50,10 @@ def _without_root(trial: Trial) -> list[str]:
 def _redis_gets(trial: Trial, clients: int, requests: int) -> Outcome:
     ends, password = trial.ends(), secrets.token_hex()
     where = ["-h", ends.address, "-p", ends.port, "-a", password]
-    with trial.venue.server.directory() as directory, _serving(trial, ends, [
+    with trial.venue.server.directory() as directory, serving(trial, ends, [
             *servers.redis_command(ends.address, ends.port, directory), "--requirepass", password]):
         trial.venue.client.run("redis-cli", "-e", *where, "set", "key:__rand_int__", "xxx")
-        output = _load(ends, "redis-benchmark", *where, "--csv", "-t", "get", "-c", clients,
+        output = load(ends, "redis-benchmark", *where, "--csv", "-t", "get", "-c", clients,
                        "-n", requests)
     rows = list(csv.DictReader(line for line in output.splitlines() if line.startswith('"')))
     require(rows, f"redis-benchmark printed no result:\n{output}")
@@ -73,6 +73,14 @@ def redis(clients: int, trial: Trial) -> Outcome:
         trial.end_preparation()
 
 
+def read_wrk(output: str) -> tuple[int, float, float]:
+    """Gives the requests, their rate, and the 99th percentile in microseconds."""
+    report = re.search(r"(?s) 99%\s+([\d.]+)(us|ms|s)\s+([1-9]\d*) requests in.*"
+                       r"Requests/sec:\s+([\d.]+)", output)
+    require(report and not re.search("Socket errors|Non-2xx", output), f"wrk failed:\n{output}")
+    return int(report[3]), float(report[4]), float(report[1]) * MICROSECONDS[report[2]]
+
+
 def nginx(keep_alive: bool, trial: Trial) -> Outcome:
     ends, host = trial.ends(), trial.venue.server
     with host.directory() as directory:
@@ -81,30 +89,27 @@ def nginx(keep_alive: bool, trial: Trial) -> Outcome:
             directory / "nginx", 1,
             f"open_file_cache max=1; server {{ listen {ends.address}:{ends.port}; "
             f"root {directory}; }}"))
-        with _serving(trial, ends, [*_without_root(trial), *servers.nginx_command(configuration)]):
-            output = _load(ends, "wrk", "--threads", 1, "--connections", WEB_CONNECTIONS,
+        with serving(trial, ends, [*without_root(trial), *servers.nginx_command(configuration)]):
+            output = load(ends, "wrk", "--threads", 1, "--connections", WEB_CONNECTIONS,
                            "--duration", trial.seconds, "--latency",
                            *([] if keep_alive else ["--header", "Connection: close"]),
                            f"http://{ends.address}:{ends.port}/small")
-    report = re.search(r"(?s) 99%\s+([\d.]+)(us|ms|s)\s+([1-9]\d*) requests in.*"
-                       r"Requests/sec:\s+([\d.]+)", output)
-    require(report and not re.search("Socket errors|Non-2xx", output), f"wrk failed:\n{output}")
-    return Outcome(int(report[3]) * SMALL_FILE_BYTES, float(report[4]) / 1e3,
-                   {"p99_us": float(report[1]) * MICROSECONDS[report[2]]})
+    requests, rate, p99_us = read_wrk(output)
+    return Outcome(requests * SMALL_FILE_BYTES, rate / 1e3, {"p99_us": p99_us})
 
 
 def pgbench(trial: Trial) -> Outcome:
-    host, user, password = trial.venue.server, _without_root(trial), secrets.token_hex()
+    host, user, password = trial.venue.server, without_root(trial), secrets.token_hex()
 
     def run_pgbench(*options: object) -> str:
         ends = trial.ends()
         where = ["--host", ends.address, "--port", ends.port, "--username", "postgres"]
         command = [*user, *servers.postgres_command(ends.address, ends.port, data)]
-        with _serving(trial, ends, command):
+        with serving(trial, ends, command):
             # It listens a moment before it lets anyone in.
             trial.venue.client.run("sh", "-c", 'until "$@"; do sleep 0.01; done', "await",
                                    f"{servers.POSTGRESQL}/pg_isready", *where)
-            return _load(ends, "env", f"PGPASSWORD={password}", f"{servers.POSTGRESQL}/pgbench",
+            return load(ends, "env", f"PGPASSWORD={password}", f"{servers.POSTGRESQL}/pgbench",
                          *where, *options, "postgres")
 
     with host.directory() as directory:

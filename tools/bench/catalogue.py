@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 import applications
+import crowded_servers
 import probes
 import scale
 import streams
@@ -61,6 +62,38 @@ def _blocks(size: int) -> tuple[str, Test]:
         ("ibwsd", "ibwsd-read", "ibwsd-no-read"), charted=False)
 
 
+def _server(title: str, workload: Callable[[Trial], Outcome], paced: bool, long_lived: bool,
+            *peers: str) -> Test:
+    # Short connections are meant to stay on the kernel, and many long ones take a while to leave it.
+    return Test(title + ", paced" * paced, "us, 99th percentile" if paced else THOUSANDS, workload,
+                (*ON_BOTH_LINKS, *peers), 0.5 if long_lived else None, lower_wins=paced,
+                needs_one_host=True, charted=False)
+
+
+def _mariadb(kind: str, threads: int, events_a_second: int = 0) -> tuple[str, Test]:
+    script, paced = SYSBENCH_SCRIPTS[kind], events_a_second > 0
+    return f"mariadb-{kind}-{threads}" + "-paced" * paced, _server(
+        f"MariaDB, {script}, {threads} thread" + "s" * (threads > 1),
+        partial(crowded_servers.mariadb, script, threads, events_a_second), paced, not paced, "unix")
+
+
+def _web_servers(paced: bool) -> dict[str, Test]:
+    suffix = "-paced" * paced
+    return {
+        **{f"nginx-{count}{suffix}": _server(
+            f"nginx, {count:,} request{'s' * (count > 1)} per connection",
+            partial(crowded_servers.nginx, count, paced), paced, False)
+           for count in (1, 5, 20, 100, 1000)},
+        f"apache{suffix}": _server("Apache", partial(crowded_servers.apache, paced), paced, False),
+        f"haproxy{suffix}": _server("HAProxy to nginx", partial(crowded_servers.haproxy, paced),
+                                    paced, not paced)}
+
+
+SYSBENCH_SCRIPTS = {"rw": "oltp_read_write", "select": "oltp_point_select"}
+SERVERS = {**dict(_mariadb(kind, threads) for kind in SYSBENCH_SCRIPTS
+                  for threads in (1, 2, 4, 16, 64, 256)), **_web_servers(False)}
+# Each pace takes about a third of what kernel TCP can do.
+PACED = {**dict([_mariadb("rw", 4, 250), _mariadb("select", 64, 5000)]), **_web_servers(True)}
 SWEEP = dict(_blocks(64 * KIB << doublings) for doublings in range(9))
 TESTS = {
     "latency": Test("sockperf ping-pong, 64 B", "us, median half round trip", streams.latency,
@@ -84,6 +117,8 @@ TESTS = {
                             streams.crowded_ping_pong),
     "eight-pairs-epoll": _crowded("eight pairs that wait in epoll", ROUND_TRIPS,
                                   partial(streams.crowded_ping_pong, by_epoll=True)),
+    **SERVERS,
+    **PACED,
     "file": _cost("read and write on a file", "ns a call", partial(probes.calls, "file")),
     "pipe": _cost("read and write on a pipe", "ns a call", partial(probes.calls, "pipe")),
     "start": _cost("a process's start and exit", "us", probes.start),
@@ -108,6 +143,8 @@ GROUPS = {
     "scale": Group(("scale-100", "scale-1000", "scale-10000")),
     "applications": Group(("redis-1", "redis-50", "nginx", "pgbench", "short")),
     "crowded": Group(("one-cpu", "one-cpu-bulk", "eight-pairs", "eight-pairs-epoll")),
+    "servers": Group(tuple(SERVERS)),
+    "paced": Group(tuple(PACED)),
     "overhead": Group(("file", "pipe", "start")),
     "idle": Group(("scale-10000",)),
     "epoll": Group(("scale-100", "scale-10000")),

@@ -22,6 +22,7 @@ class Contender:
     is_bare: bool = False  # It runs a program of its own instead of the socket programs.
     verbs_options: Sequence[str] = ()
     spins: bool = False
+    by_unix_socket: bool = False
 
 
 def _rsocket_preload() -> list[str]:
@@ -43,6 +44,7 @@ CONTENDERS = {
     "ring": Contender("bare shared-memory ring", Link.SHARED_MEMORY, _NO_SIMULATOR, is_bare=True),
     "tcp": Contender("kernel TCP", Link.KERNEL, _NO_SIMULATOR),
     "tcp-poll": Contender("kernel TCP, busy polling", Link.KERNEL, _NO_SIMULATOR, spins=True),
+    "unix": Contender("a Unix socket", Link.KERNEL, _NO_SIMULATOR, by_unix_socket=True),
     "ibwsd": _on_rdma("ibwsd"),
     "ibwsd-signal": _on_rdma("ibwsd, every send signalled", "IBWSD_SIGNAL_EVERY=1"),
     "ibwsd-read": _on_rdma("ibwsd, always RDMA READ", "IBWSD_READ_FROM=65536"),

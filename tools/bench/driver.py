@@ -27,7 +27,7 @@ def measure(args: argparse.Namespace) -> Results:
     venue = venue_of(args)
     results = Results(venue.describe(), shlex.join(["scripts/bench", *sys.argv[1:]]),
                       f"Medians of {args.rounds} x {args.duration} s; server on CPU "
-                      f"{args.cpus[0]}, client on CPU {args.cpus[1]}.",
+                      f"{args.cpus[0]}, client on CPU {args.cpus[1]}, unless a test shares both.",
                       {test: TESTS[test].unit for test in args.plan})
     # Every other round is backwards, so that no contender always follows the same one.
     schedule = [(number, test, heat) for number in range(args.rounds)

@@ -4,7 +4,7 @@ import operator
 import statistics
 from collections.abc import Callable
 
-from catalogue import TESTS
+from catalogue import PACED, SERVERS, TESTS
 from contenders import CONTENDERS
 from results import FIGURE, Results, Round
 
@@ -74,6 +74,15 @@ def _at_scale(ours: str) -> list[Goal]:
     ]
 
 
+def _on_real_servers() -> list[Goal]:
+    databases = [test for test in SERVERS if test.startswith("mariadb")]
+    floors = {**dict.fromkeys(SERVERS, 0.97), **dict.fromkeys(databases, 1.0),
+              "mariadb-rw-4": 1.2, "mariadb-select-64": 1.2}
+    return [*(_times(test, SHM, "tcp", ">=", floor) for test, floor in floors.items()),
+            *(_times(test, SHM, "unix", ">=", 1) for test in databases),
+            *(_times(test, SHM, "tcp", "<=", 1) for test in PACED)]
+
+
 GOALS = [
     _latency_below("tcp", 30),
     _latency_below("tcp-poll", 10),
@@ -81,6 +90,7 @@ GOALS = [
     *(_times(test, SHM, "tcp", ">=", bound) for test, bound in {
         "rate": 10, "bulk": 4, "redis-1": 10, "redis-50": 3, "nginx": 2, "short": 0.95,
         "one-cpu": 1, "one-cpu-bulk": 1, "eight-pairs": 1}.items()),
+    *_on_real_servers(),
     _adds_under("read and write on a file", "file", 10, "ns", "added_ns"),
     _adds_under("read and write on a pipe", "pipe", 10, "ns", "added_ns"),
     _adds_under("a process's start", "start", 1000, "us"),

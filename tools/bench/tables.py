@@ -8,11 +8,12 @@ from contenders import CONTENDERS
 from goals import GOALS, verdicts
 from results import FIGURE, Results, Run, Stall
 
-PEERS = ("tcp", "rsocket", "verbs")
+PEERS = ("tcp", "unix", "rsocket", "verbs")
 COLUMNS = {
     "p99_us": "p99 us", "setup_mib": "MiB", "idle_kib_each": "idle KiB each",
     "idle_cpu_percent": "idle CPU %", "epoll_ns": "epoll_wait ns", "round_us": "round us",
     "added_ns": "added ns", "idle_own_kib_each": "less simulator, tables",
+    "thousands": "thousand/s", "cpu_us_each": "CPU us each",
     "server_cpu_s": "server CPU s", "client_cpu_s": "client CPU s",
 }
 # A contender, the same without one mechanism, and what that is.
