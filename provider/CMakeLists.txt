@@ -28,7 +28,8 @@ add_library(ibwsd-provider STATIC
   link/adapters.cpp link/anchor_options.cpp
   link/completion_queue.cpp link/kernel_anchor.cpp link/memory_pool.cpp
   link/progress.cpp link/rdma_link.cpp link/ring_filler.cpp
-  link/shm_channel.cpp link/shm_hub.cpp link/shm_link.cpp link/peer_waker.cpp link/wake_socket.cpp
+  link/shm_channel.cpp link/shm_hub.cpp link/shm_link.cpp link/deferred_wake.cpp
+  link/peer_waker.cpp link/wake_socket.cpp
   socket/connection.cpp socket/connection_io.cpp socket/connection_links.cpp
   socket/connection_loans.cpp socket/connection_meeting.cpp socket/connection_parting.cpp
   socket/connection_options.cpp

@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "provider/link/wake_socket.hpp"
+#include "provider/link/deferred_wake.hpp"
 #include "provider/support/event_loop.hpp"
 
 namespace ibwsd {
@@ -49,6 +49,7 @@ class EventSource {
  protected:
   Status start_events(EventLoop& loop) {
     auto watch = EventLoop::Watch::start(loop, event_fd(), EPOLLIN, [this] {
+      const DeferredWake wake;
       const Guard guard(mutex_);
       on_event();
     });

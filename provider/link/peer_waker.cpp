@@ -6,7 +6,6 @@
 #include <bit>
 
 #include "provider/support/cancellation.hpp"
-#include "provider/support/futex.hpp"
 
 namespace ibwsd {
 namespace {
@@ -40,33 +39,6 @@ void PeerWaker::wake(WakeMask whom) const {
   }
   if (by_service) {
     send_byte(service_.get());
-  }
-}
-
-void DeferredWake::wake(std::atomic<uint32_t>* futex) {
-  if (DeferredWake* held = this_thread.deferred_wake; held != nullptr && held->futex_ == nullptr) {
-    held->futex_ = futex;
-  } else {
-    futex_wake_all(futex);
-  }
-}
-
-void DeferredWake::wake(const std::shared_ptr<PeerWaker>& waker, WakeMask whom) {
-  if (DeferredWake* held = this_thread.deferred_wake;
-      held != nullptr && (!held->waker_ || held->waker_ == waker)) {
-    held->waker_ = waker;
-    held->whom_ |= whom;
-  } else {
-    waker->wake(whom);
-  }
-}
-
-void DeferredWake::wake_now() {
-  if (futex_ != nullptr) {
-    futex_wake_all(std::exchange(futex_, nullptr));
-  }
-  if (const auto waker = std::exchange(waker_, nullptr)) {
-    waker->wake(std::exchange(whom_, 0));
   }
 }
 

@@ -18,8 +18,19 @@ void Progress::count_sleeper(WakeMask socket, int change) {
   });
 }
 
-Progress::Lead::Lead() {
+Progress::Sleeper::Sleeper(WakeMask socket) : socket_(socket) {
   ++sleepers_;
+  count_sleeper(socket_, 1);
+  each_of(indirect_,
+          [](Slot& slot) { slot.with_queue([](EventSource& queue) { queue.arm_and_drain(); }); });
+}
+
+Progress::Sleeper::~Sleeper() {
+  --sleepers_;
+  count_sleeper(socket_, -1);
+}
+
+Progress::Lead::Lead() {
   if (const uint32_t indirect = indirect_; indirect != 0 && !led_.exchange(true)) {
     muted_ = indirect;
   }
@@ -28,7 +39,6 @@ Progress::Lead::Lead() {
 }
 
 Progress::Lead::~Lead() {
-  --sleepers_;
   each_of(muted_,
           [](Slot& slot) { slot.with_queue([](EventSource& queue) { queue.mute(false); }); });
   if (muted_ != 0) {

@@ -26,20 +26,20 @@ class Progress {
     ~Interest() { --interest_; }
   };
 
-  // While one exists, peers wake its WakeSocket for the data of the links that are routed there.
-  // Its making takes the events that came before.
+  // While one exists, peers wake its WakeSocket for the data of the links that are routed there,
+  // and the other queues raise an event for everything. Its making takes the events that came
+  // before.
   class Sleeper {
    public:
-    explicit Sleeper(WakeMask socket) : socket_(socket) { count_sleeper(socket_, 1); }
+    explicit Sleeper(WakeMask socket);
     Sleeper(const Sleeper&) = delete;
-    ~Sleeper() { count_sleeper(socket_, -1); }
+    ~Sleeper();
 
    private:
     WakeMask socket_;
   };
 
-  // A sleep on the queues that wake nobody directly, with a turn at taking their events if no other
-  // thread has that. Follow its making with arm_and_drain().
+  // A turn at taking the events of the queues that wake nobody directly, if no other thread has it.
   class Lead {
    public:
     Lead();
@@ -75,6 +75,7 @@ class Progress {
 
   // Takes one batch from each queue, unless another thread is at it.
   static void poll() {
+    const DeferredWake wake;
     for (Slot& slot : slots()) {
       if (slot.mutex.try_lock()) {
         const Lock lock(slot.mutex, std::adopt_lock);
@@ -92,6 +93,7 @@ class Progress {
     EventSource* queue;
 
     void with_queue(const auto& action) {
+      const DeferredWake wake;
       const Guard guard(mutex);
       if (queue != nullptr) {
         action(*queue);

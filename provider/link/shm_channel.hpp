@@ -3,7 +3,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "provider/link/peer_waker.hpp"
+#include "provider/link/deferred_wake.hpp"
 #include "provider/link/shm_queue.hpp"
 #include "provider/support/shared_memory.hpp"
 

@@ -1,7 +1,7 @@
 // The program's reads, writes and waits on a connection.
 #include <sys/socket.h>
 
-#include "provider/link/peer_waker.hpp"
+#include "provider/link/deferred_wake.hpp"
 #include "provider/socket/connection.hpp"
 #include "provider/support/own_stack.hpp"
 #include "provider/support/settings.hpp"

@@ -63,7 +63,9 @@ void Waiter::forget_after_fork() {
 
 void Waiter::open_bell() {
   if (!bell_ && !descriptors_are_scarce()) {
-    bell_ = make_bell();
+    if (PrivateFd bell = make_bell()) {
+      bell_ = std::make_shared<const PrivateFd>(std::move(bell));
+    }
   }
 }
 
@@ -89,7 +91,10 @@ void Waiter::wake() {
   }
   const State before = state_.exchange(State::kWoken);
   if (before == State::kSleeping || before == State::kRungByPeer) {
-    ring_bell(bell_.get());
+    // A signal's handler may have interrupted the thread's own list of wake-ups.
+    if (bell_) {
+      is_own ? ring_bell(bell_->get()) : DeferredWake::ring(bell_);
+    }
   } else if (before == State::kOnFutex && (by_peer & kWakeFutex) == 0) {
     futex_->wake();
   }
@@ -140,11 +145,16 @@ std::optional<Waiter::Outcome> Waiter::spin(std::span<pollfd> descriptors, Deadl
   return ended ? std::optional(outcome) : std::nullopt;
 }
 
-bool Waiter::cpu_is_wanted() {
+bool Waiter::cpu_is_wanted(bool first_offer) {
+  const auto count_switches = [] {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nivcsw;
+  };
+  const long before = first_offer ? count_switches() : involuntary_switches_;
   sched_yield();
-  rusage usage{};
-  getrusage(RUSAGE_THREAD, &usage);
-  return std::exchange(involuntary_switches_, usage.ru_nivcsw) != usage.ru_nivcsw;
+  involuntary_switches_ = count_switches();
+  return involuntary_switches_ != before;
 }
 
 Waiter::Outcome Waiter::sleep_on_futex(Deadline deadline) {
@@ -179,9 +189,6 @@ Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, const Opti
     pollfd& socket = storage[count] = {socket_.fd(), POLLIN, 0};
     {
       const Progress::Sleeper sleeper(options.socket.value_or(socket_.mask()));
-      if (Progress::needs_lead()) {
-        Progress::arm_and_drain();
-      }
       outcome = sleep(descriptors, std::span(storage).first(count + (on_own_socket ? 1 : 0)),
                       options.deadline);
     }
@@ -201,7 +208,7 @@ Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> q
   all_.clear();
   std::ranges::copy_if(descriptors, std::back_inserter(all_), is_used);
   all_.insert(all_.end(), queues.begin(), queues.end());
-  all_.push_back({bell_.get(), POLLIN, 0});
+  all_.push_back({bell_ ? bell_->get() : -1, POLLIN, 0});
   if (!fall_asleep(State::kSleeping)) {
     return Outcome::kWoken;
   }
@@ -214,7 +221,7 @@ Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> q
   }
 
   if (all_.back().revents != 0) {
-    silence_bell(bell_.get());
+    silence_bell(bell_->get());
   }
   auto polled = all_.begin();
   for (pollfd& entry : descriptors) {

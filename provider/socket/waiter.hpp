@@ -106,8 +106,8 @@ class Waiter final : public Watcher {
     return state_.compare_exchange_strong(running, how);
   }
   void get_up(State from);
-  // Offers the CPU to other threads. True if one has taken it, now or since the last call.
-  bool cpu_is_wanted();
+  // Offers the CPU to other threads. True if one has taken it, now or since the spin's last offer.
+  bool cpu_is_wanted(bool first_offer);
   // Empty if the wait must go on.
   std::optional<Outcome> spin(std::span<pollfd> descriptors, Deadline deadline);
   Outcome sleep_on_futex(Deadline deadline);
@@ -121,7 +121,7 @@ class Waiter final : public Watcher {
   SpinPolicy policy_;
   long involuntary_switches_ = 0;
   bool spun_in_vain_ = false;
-  PrivateFd bell_;
+  std::shared_ptr<const PrivateFd> bell_;
   std::vector<pollfd> all_;
 };
 
@@ -148,8 +148,8 @@ bool Waiter::spin_until(Done done) {
     }
     // Whoever has asked for longer spins has given the thread a CPU, and one visit must not end
     // them.
-    if (polls % kPollsPerOffer == 0 && cpu_is_wanted() && settings().poll <= kDefaultPolls)
-        [[unlikely]] {
+    if (polls % kPollsPerOffer == 0 && cpu_is_wanted(polls == kPollsPerOffer) &&
+        settings().poll <= kDefaultPolls) [[unlikely]] {
       policy_.crowded();
       return false;
     }
