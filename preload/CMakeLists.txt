@@ -10,8 +10,6 @@ add_library(ibwsd-preload MODULE
 # The fortified headers would define some of the hooks inline.
 target_compile_options(ibwsd-preload PRIVATE -U_FORTIFY_SOURCE -fno-semantic-interposition)
 target_link_libraries(ibwsd-preload PRIVATE ibwsd-provider)
-# liburing's header only, for the layout of its rings.
-target_include_directories(ibwsd-preload SYSTEM PRIVATE ${uring_INCLUDE_DIRS})
 # The program may bring a libstdc++ of its own, of any version.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(ibwsd-preload PROPERTIES LINK_DEPENDS ${exports})

@@ -37,6 +37,8 @@ add_library(ibwsd-provider STATIC
   socket/share.cpp socket/waiter.cpp socket/connection_splice.cpp socket/unhooked_waits.cpp
   stats/entry.cpp stats/table.cpp)
 target_link_libraries(ibwsd-provider PUBLIC ibwsd-stream ibwsd-support ${CMAKE_DL_LIBS})
+# liburing's header only, for the layout of its rings.
+target_include_directories(ibwsd-provider SYSTEM PUBLIC ${uring_INCLUDE_DIRS})
 
 # What a program links to call the public header. The preload, where present, answers in its place.
 add_library(ibwsd SHARED support/words.cpp support/without_preload.cpp)

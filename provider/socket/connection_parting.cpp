@@ -22,7 +22,7 @@ void Connection::close() {
   if (stage_ == Stage::kAsking || links_ > 0) {
     short_flows.on_closed(Clock::now(), worth_on_kernel() + worth_on_links(), worth_on_links());
   } else if (!earning() && kernel_messages_ > 0 && !settled()) {
-    short_flows.on_closed(Clock::now(), worth_on_kernel(), ShortFlowFilter::kSpared);
+    short_flows.on_closed_on_kernel(Clock::now(), worth_on_kernel());
   }
   closed_ = true;
   report_closed(last);

@@ -22,8 +22,6 @@ class ShortFlowFilter {
  public:
   // What setting a link up and ending it costs, in the same units.
   static constexpr int64_t kSetUp = 1024;
-  // A connection that was only watched for its chance of a link has been spared this much of that.
-  static constexpr int64_t kSpared = kSetUp - 16;
   // A connection that has done this much loses little by a set-up, even if it ends right after.
   static constexpr int64_t kHighestThreshold = 4 * kSetUp;
 
@@ -34,10 +32,21 @@ class ShortFlowFilter {
                : 0;
   }
 
-  // For a connection that was not held back to its end: its worth in all, and that on links.
+  // For a connection that asked for a link, when it ends: its worth in all, and that on links.
   void on_closed(Deadline now, int64_t worth, int64_t repaid) {
+    book(now, worth, std::max(kSetUp - repaid, -kMostCredit));
+  }
+  // For one that was not held back and never asked. Its calls have taken the long way for nothing.
+  void on_closed_on_kernel(Deadline now, int64_t worth) {
+    constexpr int64_t kSearchForPeer = 32;
+    if (worth < kHighestThreshold) {
+      book(now, worth, kSearchForPeer + worth);
+    }
+  }
+
+ private:
+  void book(Deadline now, int64_t worth, int64_t loss) {
     const int64_t before = threshold(now);
-    const int64_t loss = std::max(kSetUp - repaid, -kMostCredit);
     // The account is kept as the time at which the allowance will have covered all losses.
     const Deadline covered =
         std::max(in_debt_until_.load(std::memory_order_relaxed), now - kMostCredit * kAllowance);
@@ -49,7 +58,6 @@ class ShortFlowFilter {
     }
   }
 
- private:
   // The process may lose one unit, which is about two microseconds, in this time.
   static constexpr Duration kAllowance = std::chrono::milliseconds(1);
   static constexpr int64_t kLowestThreshold = 64;

@@ -1,7 +1,7 @@
 #include "provider/socket/unhooked_waits.hpp"
 
 #include <fcntl.h>
-#include <linux/io_uring.h>
+#include <liburing.h>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
