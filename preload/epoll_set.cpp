@@ -2,7 +2,6 @@
 
 #include "preload/kernel_pace.hpp"
 #include "preload/real.hpp"
-#include "provider/support/bell.hpp"
 #include "provider/support/guarded_copy.hpp"
 
 namespace ibwsd {
@@ -364,9 +363,10 @@ void EpollSet::close_wake_socket() {
   }
 }
 
-// They would not see the events of a link.
+// They would not see the events of a link, or they hold a set that the library is giving up.
 bool EpollSet::sleepers_must_come_out() const {
-  return engaged_ > 0 && (plain_sleepers_ > 0 || (linked_sleepers_ > 0 && !may_sleep_in_kernel()));
+  return (engaged_ > 0 || handed_to_kernel_) &&
+         (plain_sleepers_ > 0 || (linked_sleepers_ > 0 && !may_sleep_in_kernel()));
 }
 
 // The kernel has put `count` events behind the batch's. Keeps those that are the program's.
@@ -386,8 +386,9 @@ void EpollSet::translate(Batch& batch, int count) {
     }
     batch.events[batch.count++] = event;
   }
+  wakes_for_others_ = batch.took_wake && forked_ && batch.count == 0 ? wakes_for_others_ + 1 : 0;
   if (const int socket = wake_socket_.fd(); batch.took_wake && socket >= 0) {
-    wake_socket_.drain();
+    wakes_for_others_ = wake_socket_.drain() ? 0 : wakes_for_others_;
     if (wake_socket_.fd() < 0) [[unlikely]] {
       real::epoll_ctl(fd_.load(), EPOLL_CTL_DEL, socket, nullptr);
     }
@@ -424,7 +425,8 @@ bool EpollSet::begin_plain_sleep(KernelSleep& sleep) {
   // Some servers take each socket out of the set while another thread serves it.
   constexpr int kWaitsForLinksToReturn = 64;
   const Guard guard(mutex_);
-  if (engaged_ > 0 || inherited_ || Services::must_flush()) {
+  if (engaged_ > 0 || inherited_ || handed_to_kernel_ || wakes_for_others_ > 0 ||
+      Services::must_flush()) {
     return false;
   }
   if (wake_socket_ && waits_with_nothing_engaged_ < kWaitsForLinksToReturn) {
@@ -569,6 +571,17 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep
     if (ready_ > 0) {
       continue;
     }
+    // The other process has left its wake socket readable, and only it can drain that.
+    if (constexpr int kSureSign = 64; wakes_for_others_ > kSureSign) [[unlikely]] {
+      lock.unlock();
+      poll(nullptr, 0, 1);
+      kernel_due = true;
+      last = Clock::now() >= deadline;
+      if (this_thread.interrupted) {
+        return -EINTR;
+      }
+      continue;
+    }
     if (engaged_ == 0 && may_sleep_in_kernel()) {
       lock.unlock();
       if (begin_sleep(sleep)) {
@@ -595,7 +608,8 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep
       const int count = look(events, false, false);
       return count > 0 ? count : -EINTR;
     }
-    if ((kernel.revents & POLLNVAL) != 0) {
+    // If another thread has closed the descriptor, the set has a new one.
+    if ((kernel.revents & POLLNVAL) != 0 && kernel.fd == fd_) {
       return -EBADF;
     }
     kernel_due = outcome == Waiter::Outcome::kKernelReady;
@@ -651,6 +665,9 @@ void EpollSet::hand_to_kernel() {
   const Guard guard(mutex_);
   handed_to_kernel_ = true;
   close_wake_socket();
+  if (sleepers_must_come_out()) {
+    ring();
+  }
   while (!waiters_.empty()) {
     wake_one();
   }
@@ -667,6 +684,7 @@ void EpollSet::close() {
   }
   exposed_.reset();
   close_wake_socket();
+  stranger_ = {};
   bell_ = {};
   kept_ = {};
 }
@@ -686,6 +704,7 @@ void EpollSet::after_fork(bool in_child) {
     wake_socket_.forget();
     wake_mask_ = kWakeService;
     rung_ = false;
+    stranger_ = {};
     bell_ = {};
     exposed_.reset();
     inherited_ = true;

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "preload/descriptors.hpp"
+#include "provider/support/bell.hpp"
 
 namespace ibwsd {
 
@@ -52,6 +53,14 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
     return open_bell() ? std::optional(bell_.get()) : std::nullopt;
   }
 
+  // One that can be polled, and is in no set.
+  std::optional<int> own_stranger() {
+    const Guard guard(mutex_);
+    stranger_ = stranger_ ? std::move(stranger_) : make_bell();
+    return stranger_ ? std::optional(stranger_.get()) : std::nullopt;
+  }
+
+  int descriptor() const { return fd_; }
   void use_descriptor(int fd) { fd_ = fd; }
   void outlive_descriptor();
   // Leaves the kernel's set as the program believes it to be. No connection may be engaged.
@@ -132,6 +141,8 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   int linked_sleepers_ = 0;
   int plain_sleepers_ = 0;
   int waits_with_nothing_engaged_ = 0;
+  int wakes_for_others_ = 0;  // In a row, through a set that another process shares.
+  PrivateFd stranger_;
   std::unique_ptr<Progress::Interest> exposed_;
 };
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "preload/entry.hpp"
+#include "preload/set_wait.hpp"
 
 extern "C" [[noreturn]] void __longjmp_chk(jmp_buf, int) noexcept;
 
@@ -55,6 +56,9 @@ void before_mask_call(int how, const sigset_t* wanted) {
 }
 
 void before_jump(const __jmp_buf_tag& target) {
+  if (!this_thread.inside) {
+    SetWait::abandon();
+  }
   if (target.__mask_was_saved != 0) {
     before_mask_call(SIG_SETMASK, &target.__saved_mask);
   }

@@ -2,6 +2,7 @@
 #include "preload/entry.hpp"
 #include "preload/epoll_set.hpp"
 #include "preload/listeners.hpp"
+#include "preload/set_wait.hpp"
 
 IBWSD_NEXT(epoll_create)
 IBWSD_NEXT(epoll_create1)
@@ -18,79 +19,44 @@ int track_epoll(int fd) {
   return fd;
 }
 
-// A thread's wait on a set, whose sleep in the kernel ends even if the thread is cancelled there.
-class SetWait {
- public:
-  explicit SetWait(std::span<epoll_event> events) : events_(events) {}
-  SetWait(const SetWait&) = delete;
-  ~SetWait() {
-    if (sleeps()) {
-      events_ = {};
-      end_sleep(0);
-    }
-  }
-
-  // Only inside the library. As EpollSet::wait().
-  int begin(const std::shared_ptr<EpollSet>& set, Deadline deadline) {
-    const int result = set->begin_plain_sleep(sleep_)
-                           ? static_cast<int>(kAskKernel)
-                           : on_own_stack([&] { return set->wait(events_, deadline, sleep_); });
-    set_ = sleeps() ? set : nullptr;
-    return result;
-  }
-  bool sleeps() const { return sleep_.begun; }
-  bool is_plain() const { return sleeps() && !sleep_.sleeper; }
-  int end_sleep(int count) {
-    return enter_on_this_stack(
-        0, [&] { return std::exchange(set_, nullptr)->end_sleep(sleep_, events_, count); });
-  }
-
- private:
-  std::span<epoll_event> events_;
-  std::shared_ptr<EpollSet> set_;
-  EpollSet::KernelSleep sleep_;
-};
-
-// `kernel` waits in the kernel for as long as it is given; no time at all means for ever.
+// `kernel` waits on a set for as long as it is given; no time at all means for ever.
 template <typename Kernel>
 int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duration> timeout,
                     const sigset_t* mask, Kernel kernel) {
   if (!Descriptors::concerns_us(fd) || is_null(events) || most <= 0 ||
       !TemporaryMask::is_usable(mask)) {
-    return kernel(timeout);
+    return kernel(fd, timeout);
   }
   pthread_testcancel();
-  Deadline deadline = timeout ? Deadline() : kNever;
-  if (timeout > Duration::zero()) {
-    deadline = Clock::now() + *timeout;
-  }
-  bool first = true;
-  for (const uint32_t handled = this_thread_signals.handled;;) {
-    SetWait wait(std::span(events, most));
-    const auto interrupted = [&] { return this_thread_signals.handled != handled; };
+  const bool is_timed = timeout > Duration::zero();
+  const Deadline deadline = is_timed ? Clock::now() + *timeout : (timeout ? Deadline() : kNever);
+  const uint32_t handled = this_thread_signals.handled;
+  const auto interrupted = [&] { return this_thread_signals.handled != handled; };
+  SetWait wait(fd, std::span(events, most));
+  for (bool first = true;; first = false) {
     {
       const TemporaryMask temporary(mask);
-      const auto result = enter_on_this_stack(std::optional(-ENOMEM), [&]() -> std::optional<int> {
-        const Pin file = Descriptors::pin(fd);
-        if (!file || !file->epoll) {
-          return std::nullopt;
-        }
-        return interrupted() ? -EINTR : wait.begin(file->epoll, deadline);
-      });
-      if (result && *result != kAskKernel) {
-        return with_errno(*result);
+      const int result = enter_on_this_stack(
+          -ENOMEM, [&] { return interrupted() ? -EINTR : wait.begin(deadline); });
+      if (result != kAskKernel) {
+        return with_errno(result);
       }
     }
-    const bool is_prompt = std::exchange(first, false) && wait.is_plain();
-    const auto left =
-        timeout > Duration::zero() && !is_prompt ? std::optional(time_left(deadline)) : timeout;
-    const int count = interrupted() ? with_errno(-EINTR) : kernel(left);
-    if (!wait.sleeps()) {
+    // A plain sleep begins too soon after the call to be worth a look at the clock.
+    const auto left = is_timed && !(first && SetWait::is_plain()) ? time_left(deadline) : timeout;
+    if (!SetWait::sleeps()) {
+      SetWait::abandon();
+    }
+    const int count = interrupted() ? with_errno(-EINTR) : kernel(wait.descriptor(), left);
+    if (!SetWait::sleeps()) {
       return count;
     }
     // Zero events after a wake-up of the library's own are no time-out.
     if (const int kept = wait.end_sleep(count); kept > 0 || count <= 0) {
       return kept > 0 ? kept : count;
+    }
+    if (left == Duration::zero() && (is_timed || !first)) {
+      return 0;
     }
   }
 }
@@ -101,9 +67,11 @@ int wait_in_milliseconds(int fd, epoll_event* events, int most, int timeout_ms,
   using std::chrono::milliseconds;
   const auto timeout =
       timeout_ms >= 0 ? std::optional<Duration>(milliseconds(timeout_ms)) : std::nullopt;
-  return wait_for_events(fd, events, most, timeout, mask, [&](std::optional<Duration> left) {
-    return kernel(left ? static_cast<int>(std::chrono::ceil<milliseconds>(*left).count()) : -1);
-  });
+  return wait_for_events(
+      fd, events, most, timeout, mask, [&](int set, std::optional<Duration> left) {
+        return kernel(set,
+                      left ? static_cast<int>(std::chrono::ceil<milliseconds>(*left).count()) : -1);
+      });
 }
 
 }  // namespace
@@ -146,14 +114,14 @@ IBWSD_HOOK int epoll_ctl(int set, int operation, int fd, epoll_event* event) noe
 
 IBWSD_HOOK int epoll_pwait(int fd, epoll_event* events, int most, int timeout_ms,
                            const sigset_t* mask) {
-  return wait_in_milliseconds(fd, events, most, timeout_ms, mask, [&](int left_ms) {
-    return real::epoll_pwait(fd, events, most, left_ms, mask);
+  return wait_in_milliseconds(fd, events, most, timeout_ms, mask, [&](int set, int left_ms) {
+    return real::epoll_pwait(set, events, most, left_ms, mask);
   });
 }
 
 IBWSD_HOOK int epoll_wait(int fd, epoll_event* events, int most, int timeout_ms) {
-  return wait_in_milliseconds(fd, events, most, timeout_ms, nullptr, [&](int left_ms) {
-    return real::epoll_wait(fd, events, most, left_ms);
+  return wait_in_milliseconds(fd, events, most, timeout_ms, nullptr, [&](int set, int left_ms) {
+    return real::epoll_wait(set, events, most, left_ms);
   });
 }
 
@@ -164,10 +132,11 @@ IBWSD_HOOK int epoll_pwait2(int fd, epoll_event* events, int most, const timespe
     return real::epoll_pwait2(fd, events, most, limit, mask);
   }
   const auto timeout = limit != nullptr ? std::optional(to_duration(*limit)) : std::nullopt;
-  return wait_for_events(fd, events, most, timeout, mask, [&](std::optional<Duration> left) {
-    const timespec span = to_timespec(left.value_or(Duration::zero()));
-    return real::epoll_pwait2(fd, events, most, left ? &span : nullptr, mask);
-  });
+  return wait_for_events(
+      fd, events, most, timeout, mask, [&](int set, std::optional<Duration> left) {
+        const timespec span = to_timespec(left.value_or(Duration::zero()));
+        return real::epoll_pwait2(set, events, most, left ? &span : nullptr, mask);
+      });
 }
 
 }  // namespace ibwsd

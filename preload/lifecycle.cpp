@@ -6,6 +6,7 @@
 #include "preload/entry.hpp"
 #include "preload/epoll_set.hpp"
 #include "preload/faults.hpp"
+#include "preload/set_wait.hpp"
 #include "preload/staging_pipe.hpp"
 #include "preload/withdrawal.hpp"
 #include "provider/cm/engine.hpp"
@@ -69,6 +70,7 @@ void unlock_after_fork(bool in_child) {
   }
   Withdrawal::after_fork_in_child();
   StagingPipe::forget_after_fork();
+  SetWait::forget_after_fork();
   Engine::after_fork_in_child();
   for (const Pin& file : Descriptors::pin_all()) {
     if (file->connection) {

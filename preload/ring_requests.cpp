@@ -44,14 +44,16 @@ void change_epoll_set(io_uring_sqe& request, bool must_wait) {
   auto* const event = reinterpret_cast<epoll_event*>(request.addr);
   const int error = epoll_ctl(request.fd, operation, target, event) == 0 ? 0 : errno;
   errno = saved_errno;
-  // The kernel gives the other errors for the request as it is.
+  // The kernel sees the request only after the later ones have been made here, so one that has
+  // failed must do so whatever the set holds by then. The other errors do not depend on that.
   if (error == 0) {
     request = {.opcode = IORING_OP_NOP, .flags = request.flags, .user_data = request.user_data};
   } else if (error == EINVAL) {
     request.len = 0;
-  } else if (error == EEXIST) {
-    request.off = with_epoll_set(request.fd, target,
-                                 [&](EpollSet& set) { return set.own_member().value_or(target); });
+  } else if (error == EEXIST || error == ENOENT) {
+    request.off = with_epoll_set(request.fd, target, [&](EpollSet& set) {
+      return (error == EEXIST ? set.own_member() : set.own_stranger()).value_or(target);
+    });
   }
 }
 

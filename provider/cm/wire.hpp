@@ -13,7 +13,7 @@
 // layouts.
 namespace ibwsd {
 
-inline constexpr uint8_t kWireVersion = 4;
+inline constexpr uint8_t kWireVersion = 5;
 // Linux takes the start of any REQ's private data for an IP header unless these bytes are zero. It
 // adds that header itself, except between native InfiniBand addresses.
 inline constexpr size_t kNativePrefixSize = 2;

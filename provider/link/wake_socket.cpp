@@ -60,7 +60,7 @@ int WakeSocket::fd() const {
   return index_ != kNone && (broken() & mask()) == 0 ? pairs[index_].own : -1;
 }
 
-void WakeSocket::drain() const {
+bool WakeSocket::drain() const {
   const NoCancellation no_cancellation;
   std::array<std::byte, 512> rings;
   const ssize_t got = recv(pairs[index_].own, rings.data(), rings.size(), MSG_DONTWAIT);
@@ -69,6 +69,7 @@ void WakeSocket::drain() const {
     shutdown(pairs[index_].own, SHUT_RDWR);
     shut_down |= mask();
   }
+  return got >= 0;
 }
 
 int WakeSocket::end_for_peers(int index) {

@@ -34,8 +34,8 @@ class WakeSocket {
   WakeMask mask() const { return index_ != kNone ? WakeMask{1} << index_ : kWakeService; }
   // To poll for input. It is -1 once a peer has shut the socket down.
   int fd() const;
-  // Call when it is readable.
-  void drain() const;
+  // Call when it may be readable. False if it was not.
+  bool drain() const;
 
   static int end_for_peers(int index);
   // Those that a peer has shut down. A peer that fails to write to one wakes the service thread.

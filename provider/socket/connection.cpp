@@ -25,6 +25,12 @@ int error_instead_of_fallback(ibwsd_reason reason) {
   }
 }
 
+int64_t worth_needed_for_link(Deadline now) {
+  const bool all_get_one =
+      settings().offload_short || settings().no_ipoib || settings().offload_after.count() == 0;
+  return all_get_one ? 0 : short_flows.threshold(now);
+}
+
 ibwsd_reason reason_for(const Error& failure_to_start) {
   if (failure_to_start.code == ECANCELED) {
     return IBWSD_REASON_RULES;
@@ -54,7 +60,7 @@ int Connection::on_connect(const Endpoint& peer, bool in_progress) {
   }
   connected_at_ = Clock::now();
   offload_at_ = connected_at_ + (settings().no_ipoib ? Duration{} : settings().offload_after);
-  worth_to_earn_link_ = offload_at_ > connected_at_ ? short_flows.threshold(connected_at_) : 0;
+  worth_to_earn_link_ = worth_needed_for_link(connected_at_);
   if (earning()) {
     offload_at_ = kNever;
     meeting_.close();
@@ -117,7 +123,7 @@ void Connection::on_accept(const Endpoint& peer, const std::shared_ptr<Listener>
   const Deadline now = Clock::now();
   // A client may make only one connection, and learn nothing from it. Its server can, but holds
   // back only for a while, since the client may know better.
-  const int64_t threshold = delay > Duration{} ? short_flows.threshold(now) : 0;
+  const int64_t threshold = worth_needed_for_link(now);
   const bool claims_later = !offloader_.hold_door(*listener) && delay > Duration{} &&
                             (threshold > 0 || offloader_.services(true));
   lock.lock();

@@ -35,7 +35,9 @@ void Connection::rule_out_queue_pair(ibwsd_reason reason, const std::string& det
 }
 
 void Connection::seek_neighbour_if_due(Lock& lock, Deadline now) {
-  if (!seeks_neighbour() || now < meeting_.due()) {
+  const bool client = role_ == Role::kClient;
+  const bool is_due = now >= meeting_.due();
+  if (!seeks_neighbour() || (!is_due && (client || !meeting_.has_outgrown(worth_on_kernel())))) {
     return;
   }
   if (link_must_wait()) {
@@ -44,15 +46,18 @@ void Connection::seek_neighbour_if_due(Lock& lock, Deadline now) {
   if (in_signal_handler()) {
     return;
   }
-  const bool client = role_ == Role::kClient;
   const bool sends_wait_for_rdma = settings().no_ipoib && client && !no_queue_pair_;
   // At the other end, the connection may have yet to earn its link.
   const bool peer_may_come =
-      !settings().no_ipoib && worth_on_kernel() < 4 * ShortFlowFilter::kHighestThreshold;
-  if (meeting_.looks() >= (sends_wait_for_rdma ? kEarlyLooks : kMostLooks) && !peer_may_come) {
+      !settings().no_ipoib && meeting_.worth_seen() < 4 * ShortFlowFilter::kHighestThreshold;
+  if (is_due && meeting_.looks() >= (sends_wait_for_rdma ? kEarlyLooks : kMostLooks) &&
+      !peer_may_come) {
     return end_meeting(client ? IBWSD_REASON_SETUP_TIMED_OUT : IBWSD_REASON_NO_REQUEST);
   }
-  meeting_.count_look(now);
+  if (is_due) {
+    meeting_.count_look(now);
+  }
+  meeting_.see_worth(worth_on_kernel());
   const Venue venue{client ? *ends_ : Ends{ends_->peer, ends_->local},
                     ends_->are_local() ? anchor_.network() : 0};
   const auto whereabouts = client ? std::nullopt : offloader_.find_client(venue);

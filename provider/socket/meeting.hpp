@@ -37,16 +37,22 @@ class Meeting {
   Deadline due() const { return due_; }
   int looks() const { return looks_; }
   void put_off(Deadline until) { due_ = std::max(due_, until); }
+  // Between looks that have become rare, one more is due whenever the traffic has doubled.
+  bool has_outgrown(int64_t worth) const { return looks_ >= kRareFrom && worth > 2 * worth_seen_; }
+  int64_t worth_seen() const { return worth_seen_; }
+  void see_worth(int64_t worth) { worth_seen_ = worth; }
   void count_look(Deadline now) {
     due_ = now + kFirstPause * (1 << std::min(looks_++, kMostDoublings));
   }
 
  private:
   static constexpr Duration kFirstPause = std::chrono::milliseconds(2);
+  static constexpr int kRareFrom = 6;
   static constexpr int kMostDoublings = 11;
 
   Deadline due_ = kNever;
   int looks_ = 0;
+  int64_t worth_seen_ = 0;  // At the last look.
 };
 
 }  // namespace ibwsd

@@ -1,10 +1,10 @@
 #include "provider/socket/unhooked_waits.hpp"
 
 #include <fcntl.h>
+#include <gnu/libc-version.h>
 #include <liburing.h>
 #include <poll.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -51,6 +51,16 @@ bool reads(const io_uring_sqe& request) {
   return std::ranges::find(kReads, request.opcode) != kReads.end();
 }
 
+AddressRange find_libc_code() {
+  const auto within = reinterpret_cast<uintptr_t>(&gnu_get_libc_version);
+  for (const AddressRange& range : list_mappings()) {
+    if (within >= range.start && within < range.end) {
+      return range;
+    }
+  }
+  return {};
+}
+
 Duration cpu_time_of_thread() {
   timespec used{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
@@ -65,6 +75,7 @@ bool UnhookedWaits::refresh(int rarity) {
   }
   const Duration before = cpu_time_of_thread();
   by_inode_.clear();
+  libc_code_ = libc_code_.end != 0 ? libc_code_ : find_libc_code();
   look_at_descriptors();
   for (const int thread : numbered_entries("/proc/self/task")) {
     look_at_thread(thread);
@@ -136,39 +147,38 @@ void UnhookedWaits::look_at_ring(int fd) {
   }
   const Finally unmap([&] { munmap(requests, size); });
   for (const io_uring_sqe& request : std::span(static_cast<const io_uring_sqe*>(requests), count)) {
-    if (reads(request) && (request.flags & IOSQE_FIXED_FILE) == 0) {
+    if (reads(request) && (request.flags & IOSQE_FIXED_FILE) == 0 &&
+        description.find(concat(" op=", unsigned{request.opcode}, ",")) != std::string::npos) {
       note(request.fd, Kind::kForBytes);
     }
   }
 }
 
-// For a thread that sleeps in a call, the file has its number and then its arguments as "0x1f".
+// For a thread that sleeps in a call, the file has its number, and then in the form "0x1f" six
+// arguments, the stack pointer and the instruction pointer.
 void UnhookedWaits::look_at_thread(int thread) {
   const std::string line = read_proc_file(concat("/proc/self/task/", thread, "/syscall"));
-  std::string_view rest = line;
+  std::string_view rest = trimmed(line);
   const int64_t number = whole_number(take_until(rest, ' '), 10).value_or(-1);
-  std::array<uint64_t, 4> arguments{};
+  std::array<uint64_t, 8> arguments{};
   for (uint64_t& argument : arguments) {
     take_until(rest, 'x');
     argument = whole_number(take_until(rest, ' '), kHexadecimal).value_or(0);
   }
-  // The library's own reads of an anchor all have this flag.
-  const auto note_read = [&](uint64_t flags) {
-    if ((flags & MSG_DONTWAIT) == 0) {
-      note(static_cast<int>(arguments[0]), Kind::kForBytes);
-    }
-  };
+  // A call through libc has passed the hooks, so its number named no socket of the library's then.
+  if (libc_code_.end == 0 ||
+      (arguments.back() >= libc_code_.start && arguments.back() < libc_code_.end)) {
+    return;
+  }
   switch (number) {
     case SYS_read:
     case SYS_readv:
     case SYS_preadv2:
     case SYS_splice:
-      return note_read(0);
     case SYS_recvmsg:
-      return note_read(arguments[2]);
     case SYS_recvfrom:
     case SYS_recvmmsg:
-      return note_read(arguments[3]);
+      return note(static_cast<int>(arguments[0]), Kind::kForBytes);
 #ifdef SYS_poll
     case SYS_poll:
 #endif

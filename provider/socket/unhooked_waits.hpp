@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "provider/support/clock.hpp"
+#include "provider/support/mappings.hpp"
 
 namespace ibwsd {
 
@@ -36,6 +37,7 @@ class UnhookedWaits {
   void note(int fd, Kind kind);
 
   std::unordered_map<ino_t, Kind> by_inode_;
+  AddressRange libc_code_;
   bool by_unknown_ring_ = false;
   Deadline looked_at_;
   Duration cost_{};

@@ -117,7 +117,7 @@ void SpinLimiter::refresh() {
   PrivateFd usage(binds ? open(quota->usage_file.c_str(), O_RDONLY | O_CLOEXEC) : -1);
   const Guard guard(limiter.mutex);
   const PrivateFd former(std::exchange(limiter.usage_file, usage.release()));
-  if (binds) {
+  if (binds && !(limited_ && limiter.budget.is_for(*quota))) {
     limiter.budget = {*quota, cpus, now, read_usage(limiter.usage_file).value_or(Duration{})};
   }
   limited_ = binds;
@@ -138,6 +138,7 @@ bool SpinLimiter::has_budget() {
 void SpinLimiter::forget_after_fork() {
   limiter.mutex.reset();
   limiter.usage_file = -1;
+  limiter.budget = {};
   limiter.next_refresh = {};
   limiter.next_reading = Deadline();
 }

@@ -28,11 +28,20 @@ struct CpuQuota {
 class SpinBudget {
  public:
   SpinBudget() = default;
+  // The present period may be nearly used up, as at a program's start, so it begins in debt.
   SpinBudget(const CpuQuota& quota, int cpus, Deadline now, Duration used)
-      : time_(quota.time), period_(quota.period), cpus_(cpus), used_(used), read_at_(now) {}
+      : time_(quota.time),
+        period_(quota.period),
+        cpus_(cpus),
+        credit_(-quota.time),
+        used_(used),
+        read_at_(now) {}
 
   // Takes the cgroup's total so far, and gives the time until that should be read again.
   Duration on_usage(Deadline now, Duration used);
+  bool is_for(const CpuQuota& quota) const {
+    return time_ == quota.time && period_ == quota.period;
+  }
   bool allows_spinning() const { return credit_ > Duration{}; }
 
  private:

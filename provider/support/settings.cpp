@@ -150,6 +150,9 @@ constexpr std::array kRows{
     row<Time<&Settings::offload_after, 0, 3'600'000>>(
         "IBWSD_OFFLOAD_AFTER", "2",
         "Set-up starts at a connection's first I/O past this age. 0: at connect."),
+    row<Switch<&Settings::offload_short>>(
+        "IBWSD_OFFLOAD_SHORT", "0",
+        "Set links up even while recent connections have been too short to repay theirs."),
     row<Time<&Settings::hold_down, 1, 3'600'000>>(
         "IBWSD_HOLD_DOWN", "2000",
         "Wait before a path that has failed is used again. Each flap doubles it, up to 32 times."),
@@ -181,7 +184,9 @@ constexpr std::array kRows{
         "Blocking sends and reads of this many bytes or more use RDMA READ. 0: from 1 MiB, while "
         "that is timed to be faster than copying."),
     row<Number<&Settings::poll, 0, 1'000'000'000>>(
-        "IBWSD_POLL", "500", "Most empty polls before a waiting thread sleeps. 0 never spins."),
+        "IBWSD_POLL", "500",
+        "Most empty polls before a waiting thread sleeps. 0 never spins. Up to the default, a spin "
+        "ends as soon as another thread wants the CPU. A CPU quota limits spinning at any value."),
     row<CpuMask>("IBWSD_POLL_THREAD_AFFINITY_MASK", "0",
                  "CPUs of the service thread. 0: those of the process."),
     row<Number<&Settings::dbg_level, 0, 4>>(

@@ -22,6 +22,7 @@ struct Settings {
   bool use_apm;
   bool no_ipoib;
   bool shm;
+  bool offload_short;
   int sa_retry;
   std::chrono::microseconds sa_timeout;
   int cm_retry;

@@ -64,7 +64,9 @@ class Trial(abc.ABC):
         return 0
 
     def run(self, directory: pathlib.Path) -> str:
-        settings = {**self.settings(), "IBWSD_DBG_LEVEL": "3", "ASAN_OPTIONS": "detect_leaks=1",
+        # The connections are short so that many links begin and end, which the default would avoid.
+        settings = {**self.settings(), "IBWSD_OFFLOAD_SHORT": "1",
+                    "IBWSD_DBG_LEVEL": "3", "ASAN_OPTIONS": "detect_leaks=1",
                     "IBWSD_LOG_FILE": str(directory / "library.log")}
         longest_life_ms = min(max(50 * self.options.faults, 1000), 60_000)
         self.load.start(directory, settings, self.options.seed, longest_life_ms)

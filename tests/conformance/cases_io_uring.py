@@ -17,10 +17,14 @@ class Ring:
             print("io_uring is forbidden here, so no program can use it")
             sys.exit()
 
-    def submit(self, opcode, fd, buffer=None, size=0, offset=0, flags=0, events=0):
+    def add(self, opcode, fd, buffer=None, size=0, offset=0, flags=0, events=0):
         address = ctypes.addressof(buffer) if buffer is not None else 0
         request = struct.pack("=BBHiQQII32x", opcode, flags, 0, fd, offset, address, size, events)
-        rings.ring_submit(self.handle, request)
+        rings.ring_add(self.handle, request)
+
+    def submit(self, *request, **more):
+        self.add(*request, **more)
+        rings.ring_submit(self.handle)
 
     def result(self):
         return rings.ring_result(self.handle)
@@ -114,6 +118,20 @@ def epoll_set_is_changed_through_a_ring():
         assert ring.epoll_ctl(poller, MODIFY, b, select.EPOLLOUT) == 0
         assert poller.poll(0) == [(b.fileno(), select.EPOLLOUT)]
         assert ring.epoll_ctl(poller, DELETE, b) == 0 and not poller.poll(0)
+    return a, b
+
+
+@case()
+def changes_to_an_epoll_set_keep_their_order():
+    a, b = pair()
+    event = ctypes.create_string_buffer(struct.pack("=IQ", select.EPOLLOUT, b.fileno()), 16)
+    for ring in each_ring():
+        poller = select.epoll()
+        for operation in (MODIFY, DELETE):
+            ring.add(EPOLL_CTL, poller.fileno(), event, operation, b.fileno())
+        ring.submit(EPOLL_CTL, poller.fileno(), event, ADD, b.fileno())
+        assert [ring.result() for _ in range(3)] == [-errno.ENOENT, -errno.ENOENT, 0]
+        assert poller.poll(0) == [(b.fileno(), select.EPOLLOUT)]
     return a, b
 
 

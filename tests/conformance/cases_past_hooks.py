@@ -1,8 +1,10 @@
 """Calls that preloading alone does not catch. Every case passes on plain Linux."""
-import contextlib, ctypes, fcntl, os, select, socket, struct, subprocess, sys, tempfile, termios
+import contextlib, ctypes, fcntl, os, pathlib, select, socket, struct, subprocess, sys, tempfile
+import termios, threading
 from concurrent.futures import ThreadPoolExecutor
 import seccomp
 from harness import *
+from support.process import until
 
 INTERPOSER = str(BUILD / "lib" / "libconformance-interposer.so")
 PLUGIN = str(BUILD / "lib" / "libconformance-plugin.so")
@@ -309,6 +311,27 @@ def socket_that_an_inline_epoll_watches_stays_on_the_kernel():
         assert read_after(wait, b) == b"x" * 100 and kernel_bytes() - before >= 100
         b.send(b"y")
         assert a.recv(1) == b"y"
+
+
+@case()
+def read_of_a_closed_pipe_is_not_taken_for_an_inline_read():
+    """The thread still sleeps in a call on the number that the connection now has."""
+    r, w = os.pipe()
+    with listener() as server, ThreadPoolExecutor(1) as pool:
+        thread = pool.submit(threading.get_native_id).result()
+        pool.submit(os.read, r, 1)
+        until(lambda: "pipe" in pathlib.Path(f"/proc/self/task/{thread}/wchan").read_text(), "the read")
+        os.close(r)
+        a = socket.socket(fileno=open_until_given(r, lambda: [socket.socket().detach()])[0])
+        a.connect(server.getsockname())
+        b, _ = server.accept()
+        warm(a, b)
+        b.send(b"unread")
+        # The library looks at all its ignored connections together.
+        inline_read_gives_the_bytes_or_an_error()
+        os.close(w)
+    assert a.recv(10) == b"unread"
+    return a, b
 
 
 @case()

@@ -2,6 +2,7 @@
 import os, pathlib, select, threading, time
 from concurrent.futures import ThreadPoolExecutor
 from harness import *
+from support.process import until
 
 ROUNDS = 300
 
@@ -124,6 +125,33 @@ def socket_joins_the_set_of_a_sleeping_thread():
             assert events.result() == [(sock.fileno(), select.EPOLLIN)]
             poller.unregister(sock)
             assert sock.recv(1) == b"x"
+
+
+@case()
+def epoll_set_is_closed_under_a_sleeping_thread():
+    sock, poller = echoing_peer(), select.epoll()
+    poller.register(sock, select.EPOLLIN)
+    converse(sock, poller.poll)
+    with ThreadPoolExecutor(1) as pool:
+        thread = pool.submit(threading.get_native_id).result()
+        events = pool.submit(poller.poll)
+        wchan = pathlib.Path(f"/proc/self/task/{thread}/wchan")
+        until(lambda: "poll" in wchan.read_text(), "the sleep")
+        poller.close()
+        sock.send(b"x")
+        assert events.result() == [(sock.fileno(), select.EPOLLIN)]
+
+
+@case()
+def handler_jumps_out_of_an_epoll_wait():
+    poller = select.epoll()
+    native().jump_out_of_epoll_wait(poller.fileno())
+    sock = echoing_peer()
+    poller.register(sock, select.EPOLLIN)
+    for _ in range(2):
+        converse(sock, poller.poll)
+        assert not poller.poll(0.01) and not select.select([poller], [], [], 0)[0]
+        native().jump_out_of_epoll_wait(poller.fileno())
 
 
 @case()

@@ -9,6 +9,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -202,4 +203,19 @@ int read_by_io_uring(int fd, void* into, unsigned size) {
   *(unsigned*)(queues + layout.sq_off.tail) = 1;
   syscall(SYS_io_uring_enter, ring, 1, 1, IORING_ENTER_GETEVENTS, NULL, 0);
   return ((struct io_uring_cqe*)(queues + layout.cq_off.cqes))->res;
+}
+
+static sigjmp_buf before_wait;
+
+static void jump_back(int number) {
+  siglongjmp(before_wait, number);
+}
+
+void jump_out_of_epoll_wait(int set) {
+  struct epoll_event event;
+  if (sigsetjmp(before_wait, 1) == 0) {
+    signal(SIGALRM, jump_back);
+    ualarm(20000, 0);
+    epoll_wait(set, &event, 1, -1);
+  }
 }

@@ -1,4 +1,4 @@
-/* One request at a time through an io_uring, by each of the ways that programs reach one. */
+/* Requests through an io_uring, by each of the ways that programs reach one. */
 #define _GNU_SOURCE
 #include <liburing.h>
 #include <stdlib.h>
@@ -44,9 +44,13 @@ int ring_fix_file(struct ring* ring, int fd) {
                                               IORING_REGISTER_FILES, &fd, 1);
 }
 
-void ring_submit(struct ring* ring, const struct io_uring_sqe* request) {
-  struct io_uring_sq* queue = &ring->queues.sq;
+void ring_add(struct ring* ring, const struct io_uring_sqe* request) {
   *io_uring_get_sqe(&ring->queues) = *request;
+}
+
+void ring_submit(struct ring* ring) {
+  struct io_uring_sq* queue = &ring->queues.sq;
+  const unsigned count = queue->sqe_tail - queue->sqe_head;
   if (ring->call == NULL) {
     io_uring_submit(&ring->queues);
     return;
@@ -55,7 +59,7 @@ void ring_submit(struct ring* ring, const struct io_uring_sqe* request) {
   __atomic_store_n(queue->ktail, queue->sqe_tail, __ATOMIC_SEQ_CST);
   const int polled = (ring->queues.flags & IORING_SETUP_SQPOLL) != 0;
   if (!polled || (__atomic_load_n(queue->kflags, __ATOMIC_SEQ_CST) & IORING_SQ_NEED_WAKEUP) != 0) {
-    ring->call(SYS_io_uring_enter, ring->queues.ring_fd, !polled, 0,
+    ring->call(SYS_io_uring_enter, ring->queues.ring_fd, polled ? 0 : count, 0,
                polled ? IORING_ENTER_SQ_WAKEUP : 0, NULL, 0);
   }
 }

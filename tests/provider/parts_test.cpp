@@ -307,6 +307,19 @@ TEST(Spinning, ACrowdedCpuIsForgivenOnlyByManySuccesses) {
   EXPECT_TRUE(policy.should_spin());
 }
 
+TEST(Meeting, LooksAgainWhenAQuietConnectionTurnsBusy) {
+  Meeting meeting;
+  meeting.open({});
+  EXPECT_FALSE(meeting.has_outgrown(100)) << "the first looks are frequent anyway";
+  for (int look = 0; look < 40; ++look) {
+    meeting.count_look({});
+    meeting.see_worth(look);
+  }
+  EXPECT_LT(meeting.due(), Deadline() + std::chrono::seconds(5));
+  EXPECT_FALSE(meeting.has_outgrown(70));
+  EXPECT_TRUE(meeting.has_outgrown(100));
+}
+
 // Gives how many of `turns` went the other way, which takes `cost` against the usual way's 100.
 int hold(Contest& contest, int turns, int cost) {
   int others = 0;

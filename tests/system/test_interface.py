@@ -97,6 +97,7 @@ class Tests(FabricTest):
         libc = ctypes.CDLL("libc.so.6")
         self.assertLessEqual({"connect", "read", "epoll_wait"}, exports)
         others = {"__asan_default_options", "pidfd_spawn", "pidfd_spawnp"}
+        others |= {name for name in exports if name.startswith("io_uring_")}  # liburing's
         self.assertEqual({name for name in exports - others if not hasattr(libc, name)}, header)
 
 
