@@ -393,9 +393,6 @@ void EpollSet::translate(Batch& batch, int count) {
       real::epoll_ctl(fd_.load(), EPOLL_CTL_DEL, socket, nullptr);
     }
   }
-  if (engaged_ > 0) {
-    KernelPace::asked(batch.count > 0);
-  }
   silence_if_due();
 }
 
@@ -448,6 +445,9 @@ int EpollSet::end_sleep(KernelSleep& sleep, std::span<epoll_event> events, int c
     sleepers = std::max(sleepers - 1, 0);
     translate(batch, count);
   }
+  if (batch.count > 0) {
+    KernelPace::touch();
+  }
   batch.took_wake = batch.took_wake && !linked;
   sleep.begun = false;
   if (linked || batch.took_wake || ready_.load(std::memory_order_relaxed) > 0) {
@@ -475,7 +475,9 @@ void EpollSet::ask_kernel(Batch& batch) {
   const int count =
       real::epoll_pwait(fd_.load(), room.data(), static_cast<int>(room.size()), 0, nullptr);
   batch.faulted = batch.faulted || (count < 0 && errno == EFAULT);
+  const int before = batch.count;
   translate(batch, count);
+  KernelPace::asked(batch.count > before);
 }
 
 // The events to report for an entry that has left the ready list. Lets go of the lock meanwhile.
@@ -529,18 +531,21 @@ void EpollSet::collect(Batch& batch) {
 }
 
 // Gives a count, or -EFAULT.
-int EpollSet::look(std::span<epoll_event> events, bool kernel_due, bool last) {
-  // They take turns at going first, so that neither can fill the array every time.
-  const bool kernel_first = kernel_due && !kernel_goes_first_.load(std::memory_order_relaxed);
-  if (kernel_due) {
-    kernel_goes_first_.store(kernel_first, std::memory_order_relaxed);
-  }
+int EpollSet::look(std::span<epoll_event> events, bool kernel_ready, bool last) {
   Batch batch{events, moves_};
+  // Neither may fill the array every time.
+  const bool kernel_first =
+      kernel_goes_first_.load(std::memory_order_relaxed) && (kernel_ready || KernelPace::due());
   if (kernel_first) {
     ask_kernel(batch);
   }
   collect(batch);
-  if (!kernel_first && (kernel_due || (last && batch.count == 0))) {
+  if (kernel_first || batch.room().empty()) {
+    kernel_goes_first_.store(!kernel_first, std::memory_order_relaxed);
+  }
+  // With nothing to report, the wait that follows looks at the kernel's set anyway.
+  if (!kernel_first &&
+      (kernel_ready || (batch.count > 0 ? KernelPace::due() : last || KernelPace::touched()))) {
     ask_kernel(batch);
   }
   // A second pass through the ready list could report an entry twice, so this one has no room.
@@ -558,9 +563,9 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep
   Services::take_turn();
   Progress::poll();
   Waiter& waiter = Waiter::current();
-  bool kernel_due = KernelPace::due();
+  bool kernel_ready = false;
   for (bool last = deadline == Deadline();;) {
-    if (const int count = look(events, kernel_due, last); count != 0 || last) {
+    if (const int count = look(events, kernel_ready, last); count != 0 || last) {
       return count;
     }
 
@@ -575,7 +580,7 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep
     if (constexpr int kSureSign = 64; wakes_for_others_ > kSureSign) [[unlikely]] {
       lock.unlock();
       poll(nullptr, 0, 1);
-      kernel_due = true;
+      kernel_ready = true;
       last = Clock::now() >= deadline;
       if (this_thread.interrupted) {
         return -EINTR;
@@ -612,7 +617,7 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep
     if ((kernel.revents & POLLNVAL) != 0 && kernel.fd == fd_) {
       return -EBADF;
     }
-    kernel_due = outcome == Waiter::Outcome::kKernelReady;
+    kernel_ready = outcome == Waiter::Outcome::kKernelReady;
     last = outcome == Waiter::Outcome::kTimedOut;
   }
 }

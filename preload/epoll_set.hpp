@@ -107,7 +107,7 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   bool might_repeat(const Batch& batch) const;
   void announce_change(Entry& entry, bool added);
   bool begin_sleep(KernelSleep& sleep);
-  int look(std::span<epoll_event> events, bool kernel_due, bool last);
+  int look(std::span<epoll_event> events, bool kernel_ready, bool last);
   void collect(Batch& batch);
   void ask_kernel(Batch& batch);
 

@@ -10,6 +10,7 @@ class KernelPace {
  public:
   // The thread did something that may have made one of the kernel's descriptors ready.
   static void touch() { touched_ = true; }
+  static bool touched() { return touched_; }
   static bool due() {
     constexpr Duration kLongestGap = std::chrono::microseconds(20);
     return touched_ || Clock::now() - last_ >= kLongestGap;

@@ -1,7 +1,12 @@
-// When a waiting thread spins before it sleeps.
+// When a waiting thread spins, and when it yields, before it sleeps.
 #pragma once
 
+#include <sched.h>
+
 #include <algorithm>
+#include <utility>
+
+#include "provider/support/clock.hpp"
 
 namespace ibwsd {
 
@@ -17,10 +22,13 @@ class SpinPolicy {
   // answer it. That says nothing for spinning.
   void ended_after(int polls) {
     if (polls > 1) {
-      wasted_backoff_ = 0;
-      // Even on busy CPUs a spin often meets no other thread, so it takes many to show a change.
-      crowded_backoff_ -= (crowded_backoff_ + kForgetting - 1) / kForgetting;
+      paid();
     }
+  }
+  void paid() {
+    wasted_backoff_ = 0;
+    // Even on busy CPUs a spin often meets no other thread, so it takes many to show a change.
+    crowded_backoff_ -= (crowded_backoff_ + kForgetting - 1) / kForgetting;
   }
   void wasted() { back_off(wasted_backoff_, kMostSkipsIfWasted); }
   void crowded() { back_off(crowded_backoff_, kMostSkipsIfCrowded); }
@@ -38,6 +46,41 @@ class SpinPolicy {
   int wasted_backoff_ = 0;
   int crowded_backoff_ = 0;
   int skips_left_ = 0;
+};
+
+// Where spinning does not pay, the peer may be waiting for this very CPU, and to yield it costs far
+// less than to sleep and be woken. But a thread that yields to a busy stranger loses a whole time
+// slice, where a sleeper would have been let in at once.
+class YieldPolicy {
+ public:
+  // Yields, and looks with `done`, until that is true or seems in vain.
+  template <typename Done>
+  bool yield_until(Done done) {
+    constexpr int kMostYields = 16;
+    constexpr Duration kLongestTurn = std::chrono::microseconds(500);
+    constexpr int kPauseFactor = 64;
+    Deadline before = Clock::now();
+    if (before < paused_until_ || !tries_.should_spin()) {
+      return false;
+    }
+    for (int yields = 0; yields < kMostYields && before >= paused_until_; ++yields) {
+      sched_yield();
+      const Deadline now = Clock::now();
+      if (const Duration turn = now - std::exchange(before, now); turn > kLongestTurn) {
+        paused_until_ = now + std::min<Duration>(kPauseFactor * turn, std::chrono::seconds(1));
+      }
+      if (done()) {
+        tries_.paid();
+        return true;
+      }
+    }
+    tries_.wasted();
+    return false;
+  }
+
+ private:
+  SpinPolicy tries_;
+  Deadline paused_until_;
 };
 
 }  // namespace ibwsd

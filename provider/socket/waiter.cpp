@@ -140,7 +140,15 @@ std::optional<Waiter::Outcome> Waiter::spin(std::span<pollfd> descriptors, Deadl
     }
     return outcome != Outcome::kWoken;
   };
-  const bool ended = !spun_in_vain_ && spin_until(done);
+  int yields = 2;
+  const auto done_after_yield = [&] {
+    constexpr int kYieldsPerLook = 4;
+    Progress::poll();
+    return done(++yields * (kPollsPerLook / kYieldsPerLook));
+  };
+  const bool ended = (!spun_in_vain_ && spin_until(done)) ||
+                     (settings().poll > 0 && SpinLimiter::allows_spinning() &&
+                      yield_policy_.yield_until(done_after_yield));
   spun_in_vain_ = false;
   return ended ? std::optional(outcome) : std::nullopt;
 }

@@ -119,6 +119,7 @@ class Waiter final : public Watcher {
   WakeSocket socket_;
   Deadline next_try_for_socket_;
   SpinPolicy policy_;
+  YieldPolicy yield_policy_;
   long involuntary_switches_ = 0;
   bool spun_in_vain_ = false;
   std::shared_ptr<const PrivateFd> bell_;
