@@ -39,7 +39,7 @@ def run_kill_trial(directory: pathlib.Path, settings: Mapping[str, str], seed: i
     with start("b", "read") as reader:
         reader.expect("listening")
         with start("a", "write") as writers:
-            # The first third meet no fault, so that some are sure to have a link.
+            # The first third meet no fault, so that the first writer is sure to get its link.
             for number, account in enumerate(ledger):
                 if inject_fault and 3 * number >= kills:
                     inject_fault()

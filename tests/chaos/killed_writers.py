@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 
+from support.network import loopback_bytes
 from support.product import ADDRESSES
 
 PORT = 7001
@@ -37,11 +38,22 @@ def open_ledger(path: pathlib.Path) -> ctypes.Array[Account]:
     return (Account * (len(memory) // ctypes.sizeof(Account))).from_buffer(memory)
 
 
+def send_until_on_a_link(sock: socket.socket, account: Account) -> None:
+    """So that one writer has a link however long set-up takes. The margin outweighs all headers."""
+    before = loopback_bytes()
+    while account.received - (loopback_bytes() - before) < 64 * PERIOD:
+        start = account.accepted % PERIOD
+        account.accepted += sock.send(PATTERN[start:start + PERIOD])
+        select.select([], [], [], 0.001)
+
+
 def write(number: int, account: Account, dice: random.Random, connected: int) -> None:
     """Sends bursts of all sizes, with pauses in which the stream turns quiet, and may close."""
     sock = socket.create_connection((ADDRESSES["b"], PORT),
                                     source_address=(ADDRESSES["a"], FIRST_CLIENT_PORT + number))
     account.connected = 1
+    if number == 0:
+        send_until_on_a_link(sock, account)
     os.close(connected)
     for _ in range(dice.choice([5, 20, 60, 1000])):
         size = int(PERIOD ** dice.random())
