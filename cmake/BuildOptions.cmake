@@ -26,7 +26,9 @@ endif()
 
 # A message crosses five layers, and calls between them would cost as much as their work.
 function(ibwsd_optimise_across_files)
-  ibwsd_compile_apart(${ARGN})
+  if(CMAKE_BUILD_TYPE STREQUAL "Release")
+    ibwsd_compile_apart(${ARGN})
+  endif()
   if(CMAKE_BUILD_TYPE STREQUAL "Release" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU"
      AND NOT IBWSD_SANITIZE)
     set_target_properties(${ARGN} PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)

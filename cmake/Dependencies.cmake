@@ -1,6 +1,7 @@
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(cxxopts REQUIRED)
+find_package(tl-expected REQUIRED)
 pkg_check_modules(verbs REQUIRED IMPORTED_TARGET libibverbs)
 pkg_check_modules(rdmacm REQUIRED IMPORTED_TARGET librdmacm)
 pkg_check_modules(umad REQUIRED IMPORTED_TARGET libibumad)

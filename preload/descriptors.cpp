@@ -255,7 +255,7 @@ void Descriptors::after_fork(bool in_child) {
 }
 
 void return_to_kernel(const Pin& file, Connection::Use use) {
-  Connection* connection = file.unsettled();
+  Connection* connection = file.tracked_socket();
   if (connection == nullptr) {
     return;
   }

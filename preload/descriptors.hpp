@@ -46,7 +46,7 @@ class Pin {
   OpenFile* operator->() const { return file_; }
   OpenFile& operator*() const { return *file_; }
   // The connection, unless there is none or the kernel has it for good.
-  [[gnu::always_inline]] Connection* unsettled() const {
+  [[gnu::always_inline]] Connection* tracked_socket() const {
     Connection* connection = file_ != nullptr ? file_->connection.get() : nullptr;
     return connection != nullptr && !connection->settled() ? connection : nullptr;
   }

@@ -9,7 +9,7 @@ namespace {
 
 // The high half of the data of the library's own entries in the kernel's set. It is no pointer.
 constexpr uint64_t kTagMark = uint64_t{0xa5c31b5d} << 32;
-constexpr uint32_t kBellTag = 0;
+constexpr uint32_t kEventFdTag = 0;
 constexpr uint32_t kWakeTag = UINT32_MAX;
 constexpr int kNoNumber = -1;
 constexpr uint32_t kAlwaysReported = EPOLLERR | EPOLLHUP;
@@ -32,7 +32,7 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
       set->enqueue(*this);
     }
   }
-  void on_engagement(bool now) override {
+  void on_interception(bool now) override {
     const Guard guard(set->mutex_);
     set->place(*this, now);
   }
@@ -44,7 +44,7 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
   WakeMask wake_mask() override { return set->wake_mask(); }
   bool survives_fork() const override { return true; }
   bool listens() const override { return in_use; }
-  bool is_ours_to_report() const { return listed && engaged; }
+  bool is_ours_to_report() const { return listed && intercepted; }
   bool one_shot() const { return (event.events & EPOLLONESHOT) != 0; }
 
   const std::shared_ptr<EpollSet> set;
@@ -52,11 +52,11 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
   const int fd;
   int kernel_fd;  // The number in the kernel's set: `fd`, a private duplicate, or kNoNumber.
   epoll_event event{};
-  uint32_t tag = kBellTag;
+  uint32_t tag = kEventFdTag;
   bool listed = false;  // The program has it in the set.
   // Listed, and not in an inherited set that this process has left alone.
   std::atomic<bool> in_use = false;
-  bool engaged = false;
+  bool intercepted = false;
   bool armed = true;
   Ref queued;  // Itself, while it is in the ready list.
   Entry* next_ready = nullptr;
@@ -96,7 +96,7 @@ int EpollSet::control(int operation, int fd, OpenFile& file, const epoll_event& 
     lock.lock();
     found = entries_.find(key);
   } else if (found != entries_.end() &&
-             (inherited_ || (operation == EPOLL_CTL_ADD && !found->second->engaged))) {
+             (inherited_ || (operation == EPOLL_CTL_ADD && !found->second->intercepted))) {
     const Ref entry = found->second;
     lock.unlock();
     inherited_ ? adopt(*entry) : connection->claim();
@@ -140,9 +140,9 @@ void EpollSet::announce_change(Entry& entry, bool added) {
 void EpollSet::add_entry(int fd, const std::shared_ptr<Connection>& connection) {
   const auto entry = std::make_shared<Entry>(shared_from_this(), fd, connection);
   connection->watch(*entry, kAnyEvent);
-  const bool is_first = connection->with_engagement([&](bool engaged) {
+  const bool is_first = connection->with_interception([&](bool intercepted) {
     const Guard guard(mutex_);
-    entry->engaged = engaged;
+    entry->intercepted = intercepted;
     return entries_.try_emplace({fd, connection.get()}, entry).second;
   });
   if (!is_first) {
@@ -160,7 +160,7 @@ int EpollSet::change(int operation, Entry& entry, const epoll_event& event) {
     entry.kernel_fd = entry.fd;
   }
   if (operation == EPOLL_CTL_DEL) {
-    const int result = entry.engaged ? 0 : tell_kernel(operation, entry);
+    const int result = entry.intercepted ? 0 : tell_kernel(operation, entry);
     list(entry, false);
     return result;
   }
@@ -176,17 +176,17 @@ int EpollSet::change(int operation, Entry& entry, const epoll_event& event) {
   const epoll_event before = std::exchange(entry.event, event);
   entry.armed = true;
   // Even if it is engaged: after fork, all processes must know it by one tag.
-  if (entry.one_shot() && entry.tag == kBellTag) {
+  if (entry.one_shot() && entry.tag == kEventFdTag) {
     entry.tag = last_tag_ = last_tag_ % (kWakeTag - 1) + 1;
     by_tag_[entry.tag] = &entry;
   }
   // An exclusive entry passes through the kernel's set even if it is engaged, for its checks.
-  if (!entry.engaged || exclusive) {
+  if (!entry.intercepted || exclusive) {
     if (const int result = tell_kernel(operation, entry); result != 0) {
       entry.event = before;
       return result;
     }
-    if (entry.engaged) {
+    if (entry.intercepted) {
       tell_kernel(EPOLL_CTL_DEL, entry);
     }
   }
@@ -200,8 +200,8 @@ int EpollSet::change(int operation, Entry& entry, const epoll_event& event) {
 void EpollSet::list(Entry& entry, bool listed) {
   entry.listed = listed;
   entry.in_use.store(listed, std::memory_order_relaxed);
-  if (entry.engaged) {
-    count_engaged(listed);
+  if (entry.intercepted) {
+    count_intercepted(listed);
   }
   if (!listed) {
     entry.event = {};
@@ -211,28 +211,28 @@ void EpollSet::list(Entry& entry, bool listed) {
 }
 
 void EpollSet::drop_tag(Entry& entry) {
-  if (entry.tag != kBellTag) {
-    by_tag_.erase(std::exchange(entry.tag, kBellTag));
+  if (entry.tag != kEventFdTag) {
+    by_tag_.erase(std::exchange(entry.tag, kEventFdTag));
   }
 }
 
-void EpollSet::count_engaged(bool one_more) {
-  engaged_ += one_more ? 1 : -1;
-  waits_with_nothing_engaged_ = 0;
+void EpollSet::count_intercepted(bool one_more) {
+  intercepted_ += one_more ? 1 : -1;
+  waits_with_nothing_intercepted_ = 0;
   if (one_more && sleepers_must_come_out()) {
-    ring();
+    signal();
   }
   // A thread that waits with nothing engaged does not look after the links.
-  while (one_more && engaged_ == 1 && !waiters_.empty()) {
+  while (one_more && intercepted_ == 1 && !waiters_.empty()) {
     wake_one();
   }
 }
 
-void EpollSet::place(Entry& entry, bool engaged) {
-  if (std::exchange(entry.engaged, engaged) != engaged && entry.listed) {
-    tell_kernel(engaged ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, entry);
+void EpollSet::place(Entry& entry, bool intercepted) {
+  if (std::exchange(entry.intercepted, intercepted) != intercepted && entry.listed) {
+    tell_kernel(intercepted ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, entry);
     ++moves_;
-    count_engaged(engaged);
+    count_intercepted(intercepted);
     enqueue(entry);
   }
 }
@@ -258,7 +258,7 @@ bool EpollSet::renumber(const Key& key, int duplicate) {
     return true;
   }
   Entry& entry = *found->second;
-  if (entry.engaged) {
+  if (entry.intercepted) {
     entry.kernel_fd = duplicate;
     return true;
   }
@@ -298,7 +298,7 @@ void EpollSet::enqueue(Entry& entry) {
   if (add_to_ready_list(entry)) {
     wake_one();
     if (exposed_) [[unlikely]] {
-      ring();
+      signal();
     }
   }
 }
@@ -316,24 +316,24 @@ void EpollSet::wake_one() {
     waiters_.back()->wake();
     waiters_.pop_back();
   } else if (linked_sleepers_ > 0 && (this_thread.woken_by_peer & wake_socket_.mask()) == 0) {
-    ring();
+    signal();
   }
 }
 
-bool EpollSet::open_bell() {
-  if (!bell_) {
-    PrivateFd bell = make_bell();
-    epoll_event event{.events = EPOLLIN, .data = {.u64 = kTagMark | kBellTag}};
-    if (real::epoll_ctl(fd_.load(), EPOLL_CTL_ADD, bell.get(), &event) == 0) {
-      bell_ = std::move(bell);
+bool EpollSet::open_event_fd() {
+  if (!event_fd_) {
+    PrivateFd event_fd = make_event_fd();
+    epoll_event event{.events = EPOLLIN, .data = {.u64 = kTagMark | kEventFdTag}};
+    if (real::epoll_ctl(fd_.load(), EPOLL_CTL_ADD, event_fd.get(), &event) == 0) {
+      event_fd_ = std::move(event_fd);
     }
   }
-  return static_cast<bool>(bell_);
+  return static_cast<bool>(event_fd_);
 }
 
-void EpollSet::ring() {
-  if (open_bell() && !std::exchange(rung_, true)) {
-    ring_bell(bell_.get());
+void EpollSet::signal() {
+  if (open_event_fd() && !std::exchange(signalled_, true)) {
+    signal_event_fd(event_fd_.get());
   }
 }
 
@@ -342,9 +342,9 @@ WakeMask EpollSet::wake_mask() {
     return wake_mask_;
   }
   const Guard guard(mutex_);
-  WakeSocket socket = wake_socket_ ? WakeSocket() : WakeSocket::borrow();
+  WakeSocket socket = wake_socket_ ? WakeSocket() : WakeSocket::rndv_receive();
   if (epoll_event event = wake_event(forked_);
-      socket && open_bell() &&
+      socket && open_event_fd() &&
       real::epoll_ctl(fd_.load(), EPOLL_CTL_ADD, socket.fd(), &event) == 0) {
     wake_socket_ = std::move(socket);
     wake_mask_ = wake_socket_.mask();
@@ -365,8 +365,8 @@ void EpollSet::close_wake_socket() {
 
 // They would not see the events of a link, or they hold a set that the library is giving up.
 bool EpollSet::sleepers_must_come_out() const {
-  return (engaged_ > 0 || handed_to_kernel_) &&
-         (plain_sleepers_ > 0 || (linked_sleepers_ > 0 && !may_sleep_in_kernel()));
+  return (intercepted_ > 0 || handed_to_kernel_) &&
+         (unlinked_sleepers_ > 0 || (linked_sleepers_ > 0 && !may_sleep_in_kernel()));
 }
 
 // The kernel has put `count` events behind the batch's. Keeps those that are the program's.
@@ -397,9 +397,10 @@ void EpollSet::translate(Batch& batch, int count) {
 }
 
 void EpollSet::silence_if_due() {
-  if (rung_ && !sleepers_must_come_out() && !(ready_ > 0 && (exposed_ || linked_sleepers_ > 0))) {
-    silence_bell(bell_.get());
-    rung_ = false;
+  if (signalled_ && !sleepers_must_come_out() &&
+      !(ready_ > 0 && (exposed_ || linked_sleepers_ > 0))) {
+    clear_event_fd(event_fd_.get());
+    signalled_ = false;
   }
 }
 
@@ -418,20 +419,20 @@ bool EpollSet::begin_sleep(KernelSleep& sleep) {
   return sleep.begun;
 }
 
-bool EpollSet::begin_plain_sleep(KernelSleep& sleep) {
+bool EpollSet::begin_unlinked_sleep(KernelSleep& sleep) {
   // Some servers take each socket out of the set while another thread serves it.
   constexpr int kWaitsForLinksToReturn = 64;
   const Guard guard(mutex_);
-  if (engaged_ > 0 || inherited_ || handed_to_kernel_ || wakes_for_others_ > 0 ||
+  if (intercepted_ > 0 || inherited_ || handed_to_kernel_ || wakes_for_others_ > 0 ||
       Services::must_flush()) {
     return false;
   }
-  if (wake_socket_ && waits_with_nothing_engaged_ < kWaitsForLinksToReturn) {
-    ++waits_with_nothing_engaged_;
+  if (wake_socket_ && waits_with_nothing_intercepted_ < kWaitsForLinksToReturn) {
+    ++waits_with_nothing_intercepted_;
     return false;
   }
   ++this_thread.turns;
-  ++plain_sleepers_;
+  ++unlinked_sleepers_;
   sleep.moves_before = moves_;
   return sleep.begun = true;
 }
@@ -441,7 +442,7 @@ int EpollSet::end_sleep(KernelSleep& sleep, std::span<epoll_event> events, int c
   const bool linked = sleep.sleeper.has_value();
   {
     const Guard guard(mutex_);
-    int& sleepers = linked ? linked_sleepers_ : plain_sleepers_;
+    int& sleepers = linked ? linked_sleepers_ : unlinked_sleepers_;
     sleepers = std::max(sleepers - 1, 0);
     translate(batch, count);
   }
@@ -525,7 +526,7 @@ void EpollSet::collect(Batch& batch) {
   }
   if (ready_ > 0) {
     wake_one();
-  } else if (rung_) [[unlikely]] {
+  } else if (signalled_) [[unlikely]] {
     silence_if_due();
   }
 }
@@ -587,7 +588,7 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep
       }
       continue;
     }
-    if (engaged_ == 0 && may_sleep_in_kernel()) {
+    if (intercepted_ == 0 && may_sleep_in_kernel()) {
       lock.unlock();
       if (begin_sleep(sleep)) {
         return static_cast<int>(kAskKernel);
@@ -597,7 +598,7 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep
     waiter.reset();
     waiters_.push_back(&waiter);
     const Waiter::Options how{.deadline = deadline,
-                              .on_links = engaged_ > 0,
+                              .on_links = intercepted_ > 0,
                               .sleeps = !may_sleep_in_kernel(),
                               .socket = wake_mask_};
     lock.unlock();
@@ -671,7 +672,7 @@ void EpollSet::hand_to_kernel() {
   handed_to_kernel_ = true;
   close_wake_socket();
   if (sleepers_must_come_out()) {
-    ring();
+    signal();
   }
   while (!waiters_.empty()) {
     wake_one();
@@ -690,7 +691,7 @@ void EpollSet::close() {
   exposed_.reset();
   close_wake_socket();
   stranger_ = {};
-  bell_ = {};
+  event_fd_ = {};
   kept_ = {};
 }
 
@@ -705,16 +706,16 @@ void EpollSet::after_fork(bool in_child) {
     real::epoll_ctl(fd_.load(), EPOLL_CTL_MOD, wake_socket_.fd(), &event);
   } else if (in_child) {
     waiters_.clear();
-    linked_sleepers_ = plain_sleepers_ = 0;
+    linked_sleepers_ = unlinked_sleepers_ = 0;
     wake_socket_.forget();
     wake_mask_ = kWakeService;
-    rung_ = false;
+    signalled_ = false;
     stranger_ = {};
-    bell_ = {};
+    event_fd_ = {};
     exposed_.reset();
     inherited_ = true;
     for (const auto& [key, entry] : entries_) {
-      entry->engaged = entry->is_ours_to_report();
+      entry->intercepted = entry->is_ours_to_report();
       entry->in_use = false;
     }
   }
@@ -742,12 +743,12 @@ void EpollSet::adopt(Entry& entry) {
   }
   entry.connection->review_watchers();
   entry.connection->claim();
-  entry.connection->with_engagement([&](bool engaged) {
+  entry.connection->with_interception([&](bool intercepted) {
     const Guard guard(mutex_);
-    place(entry, engaged);
+    place(entry, intercepted);
     // The parent may have taken it out of the kernel's set, which the two share, or put it back.
     if (entry.listed) {
-      tell_kernel(engaged ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, entry);
+      tell_kernel(intercepted ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, entry);
     }
     enqueue(entry);
   });

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "preload/descriptors.hpp"
-#include "provider/support/bell.hpp"
+#include "provider/support/event_fd.hpp"
 
 namespace ibwsd {
 
@@ -34,7 +34,7 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   int wait(std::span<epoll_event> events, Deadline deadline, KernelSleep& sleep);
   // In the place of wait(), for a set that has nothing engaged; false if that is needed. Like the
   // next, it may be called on the program's stack.
-  bool begin_plain_sleep(KernelSleep& sleep);
+  bool begin_unlinked_sleep(KernelSleep& sleep);
   // The kernel has put `count` events into the array. Returns how many it then has for the program.
   int end_sleep(KernelSleep& sleep, std::span<epoll_event> events, int count);
 
@@ -50,13 +50,13 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   // A descriptor of the library's that is in the kernel's set.
   std::optional<int> own_member() {
     const Guard guard(mutex_);
-    return open_bell() ? std::optional(bell_.get()) : std::nullopt;
+    return open_event_fd() ? std::optional(event_fd_.get()) : std::nullopt;
   }
 
   // One that can be polled, and is in no set.
   std::optional<int> own_stranger() {
     const Guard guard(mutex_);
-    stranger_ = stranger_ ? std::move(stranger_) : make_bell();
+    stranger_ = stranger_ ? std::move(stranger_) : make_event_fd();
     return stranger_ ? std::optional(stranger_.get()) : std::nullopt;
   }
 
@@ -84,15 +84,15 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   int tell_kernel(int operation, Entry& entry);
   void list(Entry& entry, bool listed);
   void drop_tag(Entry& entry);
-  void count_engaged(bool one_more);
-  void place(Entry& entry, bool engaged);
+  void count_intercepted(bool one_more);
+  void place(Entry& entry, bool intercepted);
   void erase(Entry& entry);
   bool add_to_ready_list(Entry& entry);
   void enqueue(Entry& entry);
   Ref dequeue();
   void wake_one();
-  void ring();
-  bool open_bell();
+  void signal();
+  bool open_event_fd();
   WakeMask wake_mask();
   void close_wake_socket();
   bool may_sleep_in_kernel() const { return wake_socket_ && !Progress::needs_lead(); }
@@ -122,7 +122,7 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   uint32_t last_tag_ = 0;
   bool forked_ = false;
   bool handed_to_kernel_ = false;
-  size_t engaged_ = 0;
+  size_t intercepted_ = 0;
   Entry* first_ready_ = nullptr;
   Entry* last_ready_ = nullptr;
   std::atomic<size_t> ready_ = 0;
@@ -132,15 +132,15 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   std::atomic<bool> kernel_goes_first_ = false;
 
   // In the kernel's set, to bring out the threads that wait there and to show outer polls.
-  PrivateFd bell_;
-  bool rung_ = false;
+  PrivateFd event_fd_;
+  bool signalled_ = false;
   // In the kernel's set too, from the first link over shared memory.
   WakeSocket wake_socket_;
   std::atomic<WakeMask> wake_mask_ = kWakeService;  // Its mask, to be read without the lock.
   // Threads in the kernel's set that peers can wake, and those that they cannot.
   int linked_sleepers_ = 0;
-  int plain_sleepers_ = 0;
-  int waits_with_nothing_engaged_ = 0;
+  int unlinked_sleepers_ = 0;
+  int waits_with_nothing_intercepted_ = 0;
   int wakes_for_others_ = 0;  // In a row, through a set that another process shares.
   PrivateFd stranger_;
   std::unique_ptr<Progress::Interest> exposed_;

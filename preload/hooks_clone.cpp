@@ -11,7 +11,7 @@
 #include "preload/entry.hpp"
 #include "preload/lifecycle.hpp"
 #include "preload/withdrawal.hpp"
-#include "provider/cm/engine.hpp"
+#include "provider/engine.hpp"
 #include "provider/support/threads.hpp"
 
 IBWSD_NEXT(_Fork)
@@ -40,7 +40,7 @@ bool prepare_clone(uint64_t flags) {
     // waits can it use the library to return one.
     if ((flags & CLONE_VFORK) != 0 && has_sockets()) {
       before_spawn();
-      enter([] { Waiter::current().open_bell(); });
+      enter([] { Waiter::current().open_event_fd(); });
     } else if ((flags & CLONE_THREAD) == 0 && has_sockets()) {
       enter(return_all_sockets);
     }

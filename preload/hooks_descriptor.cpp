@@ -6,7 +6,7 @@
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
-#include "provider/cm/engine.hpp"
+#include "provider/engine.hpp"
 
 extern "C" int __vdprintf_chk(int, int, const char*, va_list);
 
@@ -84,7 +84,7 @@ template <typename Action>
 void with_connection(int fd, Action action) {
   if (Descriptors::concerns_us(fd)) {
     enter([&] {
-      if (const Pin file = Descriptors::pin(fd); file.unsettled() != nullptr) {
+      if (const Pin file = Descriptors::pin(fd); file.tracked_socket() != nullptr) {
         action(*file->connection);
       }
     });

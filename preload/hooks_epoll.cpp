@@ -43,7 +43,8 @@ int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duratio
       }
     }
     // A plain sleep begins too soon after the call to be worth a look at the clock.
-    const auto left = is_timed && !(first && SetWait::is_plain()) ? time_left(deadline) : timeout;
+    const auto left =
+        is_timed && !(first && SetWait::is_unlinked()) ? time_left(deadline) : timeout;
     if (!SetWait::sleeps()) {
       SetWait::abandon();
     }

@@ -5,8 +5,8 @@
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/listeners.hpp"
-#include "provider/cm/engine.hpp"
-#include "provider/cm/listener.hpp"
+#include "provider/engine.hpp"
+#include "provider/listener.hpp"
 
 namespace ibwsd {
 namespace {
@@ -16,10 +16,10 @@ bool is_the_programs_call() {
 }
 
 // Whoever holds such a door now may soon exit, and then this process could not open it.
-void take_privileged_doors() {
+void take_privileged_listeners() {
   for (const auto& listener : all_listeners()) {
     if (listener->address().needs_privilege()) {
-      listener->take_door();
+      listener->take_cm_listener();
     }
   }
 }
@@ -32,7 +32,7 @@ int change_credentials(Changes what, Call call) {
     return call();
   }
   if (what == Changes::kUser && geteuid() == 0) {
-    enter(take_privileged_doors);
+    enter(take_privileged_listeners);
   }
   std::optional<int> result;
   if (Engine* engine = Engine::running()) {
@@ -61,7 +61,7 @@ int set_groups_of(const char* user, gid_t group) {
   }
   enter([] {
     const std::vector<Pin> files = Descriptors::pin_all();
-    const auto may_offload = [](const Pin& file) { return file.unsettled() != nullptr; };
+    const auto may_offload = [](const Pin& file) { return file.tracked_socket() != nullptr; };
     if (!all_listeners().empty() || std::any_of(files.begin(), files.end(), may_offload)) {
       if (const auto engine = Engine::get()) {
         (*engine)->open_devices();

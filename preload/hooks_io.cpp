@@ -93,7 +93,7 @@ template <typename Kernel>
     lose_sight_of(fd);
   }
   const IoResult result = on_connection(fd, [&](Connection& connection) {
-    if (!connection.engaged()) {
+    if (!connection.intercepted()) {
       KernelPace::touch();
     }
     return buffers.error != 0 ? -buffers.error : connection.send(buffers.cursor, flags);
@@ -216,7 +216,7 @@ void after_receiving(const msghdr& message) {
 template <typename Kernel, typename One>
 int each_message(int fd, mmsghdr* messages, unsigned count, Kernel kernel, One one) {
   const bool ours = Descriptors::concerns_us(fd) && !is_null(messages) &&
-                    enter(true, [&] { return Descriptors::pin(fd).unsettled() != nullptr; });
+                    enter(true, [&] { return Descriptors::pin(fd).tracked_socket() != nullptr; });
   if (!ours) {
     return kernel();
   }

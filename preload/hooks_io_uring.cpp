@@ -9,12 +9,12 @@
 #include "preload/entry.hpp"
 #include "preload/ring_requests.hpp"
 #include "preload/submission_queue.hpp"
-#include "provider/socket/ring_watch.hpp"
+#include "provider/runtime/io_uring_watch.hpp"
 
 namespace ibwsd {
 namespace {
 
-class Watch final : public RingWatch {
+class Watch final : public IoUringWatch {
   bool follows(int ring) const override { return Descriptors::is_ring(ring); }
   bool is_polled() const override { return SubmissionQueue::any_is_polled(); }
 };
@@ -23,7 +23,7 @@ constinit const Watch watch;
 
 // The queue is null for a ring of liburing's.
 bool follow(int ring, std::shared_ptr<SubmissionQueue> queue) {
-  RingWatch::installed = &watch;
+  IoUringWatch::installed = &watch;
   return static_cast<bool>(Descriptors::add(ring, {.ring = std::move(queue), .is_ring = true}));
 }
 
@@ -32,9 +32,10 @@ bool follow(int ring, std::shared_ptr<SubmissionQueue> queue) {
 void sit_out_polling(const io_uring_params& layout) {
   constexpr Duration kMargin = std::chrono::milliseconds(50);
   const std::chrono::milliseconds idle(layout.sq_thread_idle > 0 ? layout.sq_thread_idle : 1000);
-  RingWatch::polled_until = std::max(RingWatch::polled_until.load(), Clock::now() + idle + kMargin);
+  IoUringWatch::polled_until =
+      std::max(IoUringWatch::polled_until.load(), Clock::now() + idle + kMargin);
   for (const Pin& file : Descriptors::pin_all()) {
-    if (file.unsettled() != nullptr && file->connection->engaged()) {
+    if (file.tracked_socket() != nullptr && file->connection->intercepted()) {
       return_to_kernel(file);
     }
   }

@@ -28,7 +28,7 @@ bool needs_the_kernel(int level, int name, const void* value, socklen_t size) {
            (name == SO_PEEK_OFF && number().value_or(-1) >= 0);
   }
   // A strict connection sends nothing before its link is up, and this connects by sending.
-  const bool only_by_link = name == TCP_FASTOPEN_CONNECT && settings().no_ipoib;
+  const bool only_by_link = name == TCP_FASTOPEN_CONNECT && settings().strict;
   return level == IPPROTO_TCP &&
          ((name == TCP_ULP && !names_tls(value, size)) ||
           ((name == TCP_REPAIR || only_by_link) && number().value_or(0) != 0));
@@ -39,7 +39,7 @@ template <typename Result, typename Action>
 Result ask_connection(int fd, Result otherwise, Action action) {
   return enter(otherwise, [&]() -> Result {
     const Pin file = Descriptors::pin(fd);
-    return file.unsettled() != nullptr ? action(*file->connection) : otherwise;
+    return file.tracked_socket() != nullptr ? action(*file->connection) : otherwise;
   });
 }
 
@@ -92,7 +92,7 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
     if (file && file->connection && level == SOL_SOCKET) {
       note_timeout(file, name, value);
     }
-    if (file.unsettled() != nullptr) {
+    if (file.tracked_socket() != nullptr) {
       file->connection->on_option_set(level, name);
     }
   });

@@ -230,7 +230,7 @@ extern "C" [[gnu::used]] void* ibwsd_choose_vfork() {
       has_sockets() && enter(true, [] {
         const std::vector<Pin> files = Descriptors::pin_all();
         return std::any_of(files.begin(), files.end(),
-                           [](const Pin& file) { return file.unsettled() != nullptr; });
+                           [](const Pin& file) { return file.tracked_socket() != nullptr; });
       });
   return has_connections ? reinterpret_cast<void*>(&fork)
                          : reinterpret_cast<void*>(real::vfork.get());

@@ -5,8 +5,8 @@
 #include "preload/entry.hpp"
 #include "preload/listeners.hpp"
 #include "preload/ring_requests.hpp"
-#include "provider/cm/engine.hpp"
-#include "provider/cm/listener.hpp"
+#include "provider/engine.hpp"
+#include "provider/listener.hpp"
 #include "provider/support/settings.hpp"
 
 IBWSD_NEXT(accept)
@@ -32,7 +32,7 @@ Pin track_socket(int fd, bool nonblocking) {
 }
 
 // stdio reads and writes descriptors 0 to 2 past the hooks.
-void settle_if_unseen(int fd, const Pin& file) {
+void return_if_unseen(int fd, const Pin& file) {
   if (fd <= STDERR_FILENO || rings_are_out_of_sight()) {
     return_to_kernel(file);
   }
@@ -49,7 +49,7 @@ void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblockin
     }
     file->connection->on_accept(peer, listener);
     file.update_hint();
-    settle_if_unseen(fd, file);
+    return_if_unseen(fd, file);
   }
 }
 
@@ -80,7 +80,7 @@ IBWSD_HOOK int socket(int domain, int type, int protocol) noexcept {
   const int fd = real::socket(domain, type, protocol);
   if (fd >= 0 && !this_thread.inside && is_tcp(domain, type, protocol) &&
       Descriptors::belong_to_this_process()) {
-    enter([&] { settle_if_unseen(fd, track_socket(fd, (type & SOCK_NONBLOCK) != 0)); });
+    enter([&] { return_if_unseen(fd, track_socket(fd, (type & SOCK_NONBLOCK) != 0)); });
   } else {
     forget_stale(fd);
   }
@@ -94,7 +94,7 @@ IBWSD_HOOK int connect(int fd, const sockaddr* address, socklen_t size) {
   }
   const int error = enter(0, [&] {
     const Pin file = Descriptors::pin(fd);
-    Connection* connection = file.unsettled();
+    Connection* connection = file.tracked_socket();
     if (connection != nullptr && address->sa_family == AF_UNSPEC) {
       connection->on_disconnect();
       return 0;
@@ -172,7 +172,7 @@ IBWSD_HOOK int shutdown(int fd, int how) noexcept {
   }
   const auto error = enter(std::optional(ENOMEM), [&] {
     const Pin file = Descriptors::pin(fd);
-    return file.unsettled() != nullptr ? file->connection->shut_down(how) : std::nullopt;
+    return file.tracked_socket() != nullptr ? file->connection->shut_down(how) : std::nullopt;
   });
   return error ? with_errno(-*error) : real::shutdown(fd, how);
 }

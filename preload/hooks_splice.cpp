@@ -95,7 +95,7 @@ class Splice {
   // The same by the kernel's own splice, if the connection is plain and does not block.
   template <typename Kernel>
   std::optional<IoResult> drain_pipe_by_kernel(Kernel kernel) {
-    while (!connection_.engaged()) {
+    while (!connection_.intercepted()) {
       if (const IoResult events = await_pipe(POLLIN); events < 0) {
         return events;
       }
@@ -226,7 +226,7 @@ IBWSD_HOOK ssize_t splice(int from, loff_t* from_offset, int to, loff_t* to_offs
     if (!pipe_flags) {
       return kAskKernel;
     }
-    const StagingPipe::Loan staging = StagingPipe::borrow();
+    const StagingPipe::Rndv staging = StagingPipe::rndv_receive();
     if (!staging) {
       return_to_kernel(Descriptors::pin(fd));
       return kAskKernel;

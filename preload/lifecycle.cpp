@@ -9,8 +9,8 @@
 #include "preload/set_wait.hpp"
 #include "preload/staging_pipe.hpp"
 #include "preload/withdrawal.hpp"
-#include "provider/cm/engine.hpp"
-#include "provider/fabric/fork_safety.hpp"
+#include "provider/engine.hpp"
+#include "provider/transport/rdma/verbs/fork_safety.hpp"
 
 namespace ibwsd {
 namespace {
@@ -18,9 +18,9 @@ namespace {
 // Stays false for the fork of a crash handler that interrupted the library, whose locks are held.
 [[gnu::tls_model("initial-exec")]] constinit thread_local bool program_forks = false;
 
-std::vector<Share> make_shares(size_t count) {
+std::vector<OwnerRecord> make_records(size_t count) {
   try {
-    return count > 0 ? Share::create(count) : std::vector<Share>();
+    return count > 0 ? OwnerRecord::create(count) : std::vector<OwnerRecord>();
   } catch (const std::bad_alloc&) {
     return {};
   }
@@ -37,7 +37,7 @@ bool lock_for_fork(bool last_try) {
       unshared += file.connection->needs_share() ? 1 : 0;
     }
   });
-  std::vector<Share> shares = make_shares(unshared);
+  std::vector<OwnerRecord> shares = make_records(unshared);
   const bool shares_all = shares.size() == unshared;
   Descriptors::each_at_fork([&](const OpenFile& file) {
     if (file.connection && (shares_all || last_try)) {
@@ -128,7 +128,7 @@ void before_spawn() {
 
 void return_all_sockets() {
   for (const Pin& file : Descriptors::pin_all()) {
-    const bool is_anothers = file.unsettled() != nullptr && file->connection->held_elsewhere();
+    const bool is_anothers = file.tracked_socket() != nullptr && file->connection->held_elsewhere();
     return_to_kernel(file, is_anothers ? Connection::Use::kPossible : Connection::Use::kMeant);
   }
 }
@@ -136,8 +136,8 @@ void return_all_sockets() {
 Parting::Parting(Farewell kind) {
   Services::take_turn();
   if (Engine* engine = Engine::running()) {
-    engine->leave_doors();
-    connections_ = engine->services().engaged();
+    engine->leave_listeners();
+    connections_ = engine->services().intercepted();
   }
   // The plain ones too: the service thread may be about to engage them.
   for (const Pin& file : Descriptors::pin_all()) {
@@ -164,7 +164,7 @@ void Parting::cancel() {
 
 void return_inheritable_sockets() {
   for (const Pin& file : Descriptors::pin_all()) {
-    if (file.unsettled() == nullptr) {
+    if (file.tracked_socket() == nullptr) {
       continue;
     }
     const std::vector<int> descriptors = Descriptors::descriptors_of(*file);

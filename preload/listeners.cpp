@@ -4,7 +4,7 @@
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
-#include "provider/cm/listener.hpp"
+#include "provider/listener.hpp"
 #include "provider/support/settings.hpp"
 
 namespace ibwsd {
@@ -74,7 +74,7 @@ void attend_listener(int fd) {
   }
   enter([&] {
     if (const auto listener = listener_at(fd)) {
-      listener->hold_door();
+      listener->hold_cm_listener();
     }
   });
 }

@@ -23,7 +23,7 @@ template <typename AtOnce, typename Kernel>
   }
   const auto result = enter_on_this_stack(std::optional<IoResult>(), [&] {
     const Pin file = Descriptors::pin(fd);
-    Connection* connection = file.unsettled();
+    Connection* connection = file.tracked_socket();
     return connection != nullptr ? connection->pass_through(direction, at_once)
                                  : std::optional(kAskKernel);
   });

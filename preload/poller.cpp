@@ -3,7 +3,7 @@
 #include "preload/epoll_set.hpp"
 #include "preload/kernel_pace.hpp"
 #include "preload/withdrawal.hpp"
-#include "provider/cm/listener.hpp"
+#include "provider/listener.hpp"
 #include "provider/support/poll_now.hpp"
 
 namespace ibwsd {
@@ -19,12 +19,12 @@ Poller::Poller(std::span<pollfd> entries) : entries_(entries) {
   Services::take_turn();
   for (size_t i = 0; i < entries.size(); ++i) {
     Pin file = Descriptors::pin(entries[i].fd);
-    if (file.unsettled() != nullptr) {
+    if (file.tracked_socket() != nullptr) {
       sockets_.push_back({std::move(file), i});
     } else if (file && file->epoll) {
       file->epoll->expose();
     } else if (file && file->listener) {
-      file->listener->hold_door();
+      file->listener->hold_cm_listener();
     }
   }
 }
@@ -38,7 +38,7 @@ void Poller::watch(Waiter& waiter) {
     futex_ = sockets_.front().file->connection->futex();
     futex_until_ = futex_ ? Clock::now() + ShmFutex::kLongestSleep : Deadline();
   }
-  if (any_engaged_ && entries_.size() > 1) {
+  if (any_intercepted_ && entries_.size() > 1) {
     waiter.be_woken_by_socket();
   } else {
     waiter.be_woken_by(futex_.get());
@@ -59,33 +59,33 @@ void Poller::unwatch() {
 }
 
 // Answers for the engaged connections, and leaves all else in `for_kernel_`.
-int Poller::look_at_engaged() {
+int Poller::look_at_intercepted() {
   for_kernel_.assign(entries_.begin(), entries_.end());
   for (size_t i = 0; i < entries_.size(); ++i) {
     entries_[i].revents = for_kernel_[i].revents = 0;
   }
   int ready = 0;
-  size_t engaged = 0;
+  size_t intercepted = 0;
   for (Socket& socket : sockets_) {
     const auto events = socket.file->connection->events(reported_events(entries_[socket.index]));
-    socket.engaged = events.has_value();
+    socket.intercepted = events.has_value();
     if (events) {
       pollfd& entry = entries_[socket.index];
       entry.revents = static_cast<short>(*events & reported_events(entry));
       for_kernel_[socket.index].fd = -1;
       ready += entry.revents != 0 ? 1 : 0;
-      ++engaged;
+      ++intercepted;
     }
   }
-  any_engaged_ = engaged > 0;
-  any_for_kernel_ = engaged < entries_.size();
+  any_intercepted_ = intercepted > 0;
+  any_for_kernel_ = intercepted < entries_.size();
   return ready;
 }
 
 // If so, what the kernel reported may have been a token and not the program's bytes.
-bool Poller::engagement_changed() const {
+bool Poller::interception_changed() const {
   return std::any_of(sockets_.begin(), sockets_.end(), [](const Socket& socket) {
-    return !socket.engaged && socket.file->connection->engaged();
+    return !socket.intercepted && socket.file->connection->intercepted();
   });
 }
 
@@ -107,7 +107,7 @@ int Poller::wait(Deadline deadline) {
   Progress::poll();
   for (bool first = true;; first = false) {
     waiter.reset();
-    const int ready = look_at_engaged();
+    const int ready = look_at_intercepted();
     if (ready > 0 || last) {
       if (!any_for_kernel_ || (ready > 0 && !(first && KernelPace::due()))) {
         return ready;
@@ -119,13 +119,13 @@ int Poller::wait(Deadline deadline) {
     } else if (futex_ && futex_ != sockets_.front().file->connection->futex()) {
       unwatch();
       continue;
-    } else if (!any_engaged_ && Withdrawal::begun()) {
+    } else if (!any_intercepted_ && Withdrawal::begun()) {
       return static_cast<int>(kAskKernel);
     } else {
       const Deadline until = futex_ ? std::min(deadline, futex_until_) : deadline;
       const Waiter::Outcome outcome =
           waiter.wait(std::span(for_kernel_).first(any_for_kernel_ ? for_kernel_.size() : 0),
-                      {.deadline = until, .on_links = any_engaged_});
+                      {.deadline = until, .on_links = any_intercepted_});
       if (outcome == Waiter::Outcome::kInterrupted) {
         return -EINTR;
       }
@@ -137,7 +137,7 @@ int Poller::wait(Deadline deadline) {
         continue;
       }
     }
-    if (!engagement_changed()) {
+    if (!interception_changed()) {
       return ready + merge_kernel_results();
     }
   }

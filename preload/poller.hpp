@@ -25,13 +25,13 @@ class Poller {
   struct Socket {
     Pin file;
     size_t index;
-    bool engaged = false;
+    bool intercepted = false;
   };
 
   void watch(Waiter& waiter);
   void unwatch();
-  int look_at_engaged();
-  bool engagement_changed() const;
+  int look_at_intercepted();
+  bool interception_changed() const;
   int merge_kernel_results();
 
   std::span<pollfd> entries_;
@@ -40,7 +40,7 @@ class Poller {
                                               std::pmr::new_delete_resource()};
   std::pmr::vector<Socket> sockets_{&memory_};
   std::pmr::vector<pollfd> for_kernel_{&memory_};
-  bool any_engaged_ = false;
+  bool any_intercepted_ = false;
   bool any_for_kernel_ = false;
   bool watching_ = false;
   std::shared_ptr<ShmFutex> futex_;

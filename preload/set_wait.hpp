@@ -23,13 +23,13 @@ class SetWait {
       state_ = new (room_.data()) State{Descriptors::pin(fd_)};
     }
     EpollSet* set = state_->file ? state_->file->epoll.get() : nullptr;
-    if (set == nullptr || set->begin_plain_sleep(state_->sleep)) {
+    if (set == nullptr || set->begin_unlinked_sleep(state_->sleep)) {
       return static_cast<int>(kAskKernel);
     }
     return on_own_stack([&] { return set->wait(events_, deadline, state_->sleep); });
   }
   static bool sleeps() { return state_ != nullptr && state_->sleep.begun; }
-  static bool is_plain() { return sleeps() && !state_->sleep.sleeper; }
+  static bool is_unlinked() { return sleeps() && !state_->sleep.sleeper; }
   // The set's, which outlasts a close by another thread.
   int descriptor() const { return sleeps() ? state_->file->epoll->descriptor() : fd_; }
   // As EpollSet::end_sleep().

@@ -10,7 +10,7 @@
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/faults.hpp"
-#include "provider/socket/waiter.hpp"
+#include "provider/runtime/waiter.hpp"
 
 extern "C" sighandler_t bsd_signal(int, sighandler_t) noexcept;
 

@@ -13,10 +13,10 @@ constinit std::array<std::atomic<StagingPipe*>, 16> spares{};
 
 }  // namespace
 
-StagingPipe::Loan StagingPipe::borrow() {
+StagingPipe::Rndv StagingPipe::rndv_receive() {
   for (auto& spare : spares) {
     if (StagingPipe* found = spare.exchange(nullptr)) {
-      return Loan(found);
+      return Rndv(found);
     }
   }
   auto made = std::make_unique_for_overwrite<StagingPipe>();
@@ -26,7 +26,7 @@ StagingPipe::Loan StagingPipe::borrow() {
   }
   made->reading_ = PrivateFd(ends[0]);
   made->writing_ = PrivateFd(ends[1]);
-  return Loan(made.release());
+  return Rndv(made.release());
 }
 
 void StagingPipe::GiveBack::operator()(StagingPipe* pipe) const {

@@ -21,7 +21,7 @@ IoResult on_connection(int fd, Call call) {
       if (file && file->connection) {
         file.update_hint();
       }
-      Connection* connection = file.unsettled();
+      Connection* connection = file.tracked_socket();
       return connection != nullptr ? call(*connection) : kAskKernel;
     });
     if (result != kRestart) [[likely]] {

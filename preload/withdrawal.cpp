@@ -5,7 +5,7 @@
 #include "preload/faults.hpp"
 #include "preload/lifecycle.hpp"
 #include "preload/staging_pipe.hpp"
-#include "provider/cm/engine.hpp"
+#include "provider/engine.hpp"
 #include "provider/support/threads.hpp"
 
 namespace ibwsd {

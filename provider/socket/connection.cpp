@@ -3,7 +3,7 @@
 
 #include <sys/epoll.h>
 
-#include "provider/socket/ring_watch.hpp"
+#include "provider/runtime/io_uring_watch.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/rules.hpp"
 
@@ -27,7 +27,7 @@ int error_instead_of_fallback(ibwsd_reason reason) {
 
 int64_t worth_needed_for_link(Deadline now) {
   const bool all_get_one =
-      settings().offload_short || settings().no_ipoib || settings().offload_after.count() == 0;
+      settings().offload_short || settings().strict || settings().offload_after.count() == 0;
   return all_get_one ? 0 : short_flows.threshold(now);
 }
 
@@ -59,7 +59,7 @@ int Connection::on_connect(const Endpoint& peer, bool in_progress) {
     return 0;
   }
   connected_at_ = Clock::now();
-  offload_at_ = connected_at_ + (settings().no_ipoib ? Duration{} : settings().offload_after);
+  offload_at_ = connected_at_ + (settings().strict ? Duration{} : settings().offload_after);
   worth_to_earn_link_ = worth_needed_for_link(connected_at_);
   if (earning()) {
     offload_at_ = kNever;
@@ -67,7 +67,7 @@ int Connection::on_connect(const Endpoint& peer, bool in_progress) {
   } else {
     open_meeting(offload_at_);
   }
-  if (!settings().no_ipoib) {
+  if (!settings().strict) {
     if (settings().offload_after.count() == 0) {
       prepare_for_use(lock);
     }
@@ -89,7 +89,7 @@ int Connection::on_connect(const Endpoint& peer, bool in_progress) {
   // The program may try again on the same socket.
   const int error = stream_ ? stream_->take_error() : EHOSTUNREACH;
   if (stream_) {
-    disengage();
+    stop_intercepting();
   }
   anchor_.option(SOL_SOCKET, SO_ERROR);
   stage_ = Stage::kUnconnected;
@@ -119,12 +119,12 @@ void Connection::on_accept(const Endpoint& peer, const std::shared_ptr<Listener>
     return;
   }
   lock.unlock();
-  const Duration delay = settings().no_ipoib ? Duration{} : settings().offload_after;
+  const Duration delay = settings().strict ? Duration{} : settings().offload_after;
   const Deadline now = Clock::now();
   // A client may make only one connection, and learn nothing from it. Its server can, but holds
   // back only for a while, since the client may know better.
   const int64_t threshold = worth_needed_for_link(now);
-  const bool claims_later = !offloader_.hold_door(*listener) && delay > Duration{} &&
+  const bool claims_later = !offloader_.hold_cm_listener(*listener) && delay > Duration{} &&
                             (threshold > 0 || offloader_.services(true));
   lock.lock();
   connected_at_ = now;
@@ -138,16 +138,16 @@ void Connection::on_accept(const Endpoint& peer, const std::shared_ptr<Listener>
   }
 }
 
-void Connection::await_request(bool holds_door) {
+void Connection::await_request(bool holds_cm_listener) {
   // A claim lasts for two request time-outs, and the request may come at any time.
   constexpr int kMostDoublings = 4;
   offloader_.expect(*ends_, weak_from_this());
-  if (holds_door) {
+  if (holds_cm_listener) {
     stage_ = Stage::kAwaiting;
     return;
   }
   offloader_.claim(*listener_, *ends_);
-  offload_at_ = Clock::now() + kFirstClaimPeriod * (1 << claims_);
+  offload_at_ = Clock::now() + kFirstRedirectPeriod * (1 << claims_);
   claims_ = std::min(claims_ + 1, kMostDoublings);
 }
 
@@ -185,12 +185,12 @@ void Connection::ask_for_link(Lock& lock) {
   const std::shared_ptr<Listener> listener = listener_;
   lock.unlock();
   const auto services = offloader_.services(true);
-  const bool holds_door = services && listener && offloader_.hold_door(*listener);
+  const bool holds_cm_listener = services && listener && offloader_.hold_cm_listener(*listener);
   lock.lock();
   if (stage_ != Stage::kYoung) {
     return;
   }
-  if (!services && services.error().code == EAGAIN && !settings().no_ipoib) {
+  if (!services && services.error().code == EAGAIN && !settings().strict) {
     reason_ = IBWSD_REASON_NO_DEVICE;
     report();
     offload_at_ = Clock::now() + settings().hold_down;
@@ -201,7 +201,7 @@ void Connection::ask_for_link(Lock& lock) {
     rule_out_queue_pair(reason_for(services.error()), services.error().message);
     return;
   }
-  if (settings().no_ipoib && !stream_) {
+  if (settings().strict && !stream_) {
     hold_for_link();
   }
   if (stage_ != Stage::kYoung) {
@@ -212,7 +212,7 @@ void Connection::ask_for_link(Lock& lock) {
     return;
   }
   if (role_ == Role::kServer) {
-    await_request(holds_door);
+    await_request(holds_cm_listener);
   } else if (meeting_.is_open() && ends_->are_local()) {
     stage_ = Stage::kAwaiting;
   } else {
@@ -224,7 +224,7 @@ void Connection::ask_for_link(Lock& lock) {
 // process waits on the kernel's socket, or a new io_uring could use it unseen.
 bool Connection::link_must_wait() {
   return !find_ends() || (stream_ && stream_->was_attached()) || others_wait() ||
-         (RingWatch::installed != nullptr && Clock::now() < RingWatch::polled_until.load());
+         (IoUringWatch::installed != nullptr && Clock::now() < IoUringWatch::polled_until.load());
 }
 
 void Connection::ask_for_queue_pair() {
@@ -237,7 +237,7 @@ void Connection::ask_for_queue_pair() {
 
 // With IBWSD_NO_IPOIB the stream is there from the start, to keep the program's bytes back.
 void Connection::hold_for_link() {
-  if (!engage()) {
+  if (!intercept()) {
     on_link_wanted_in_vain(IBWSD_REASON_NO_RESOURCES, "no descriptor is left");
     return;
   }
@@ -261,7 +261,7 @@ void Connection::on_link_wanted_in_vain(ibwsd_reason reason, const std::string& 
   report();
   path_awaited_ = false;
   withdraw();
-  if (!settings().no_ipoib) {
+  if (!settings().strict) {
     log_fallback(detail);
     if (stream_) {
       stage_ = Stage::kOver;
@@ -318,27 +318,27 @@ std::string Connection::label() {
   return label_locked();
 }
 
-bool Connection::engage() {
-  if (share_ && !share_->engage()) {
+bool Connection::intercept() {
+  if (share_ && !share_->intercept()) {
     return false;
   }
   if (!watch_anchor()) {
     if (share_) {
-      share_->disengage();
+      share_->stop_intercepting();
     }
     return false;
   }
   if (share_) {
-    services_->watch_for_requests(Share::bell());
+    services_->watch_for_requests(OwnerRecord::event_fd());
   }
-  stream_ = std::make_unique<Stream>(anchor_, anchor_sent_, anchor_read_, settings().no_ipoib);
+  stream_ = std::make_unique<Stream>(anchor_, anchor_sent_, anchor_read_, settings().strict);
   if (share_) {
     stream_->on_shared();
   }
-  engaged_ = true;
+  intercepted_ = true;
   services_->enlist(shared_from_this());
   for (const auto& entry : watchers_) {
-    entry.first->on_engagement(true);
+    entry.first->on_interception(true);
   }
   return true;
 }
@@ -373,7 +373,7 @@ void Connection::on_anchor_ready() {
 }
 
 // Drops the stream. What the anchor then is, the caller decides.
-void Connection::disengage() {
+void Connection::stop_intercepting() {
   anchor_sent_ = stream_->sender().anchor_length();
   anchor_read_ = stream_->receiver().anchor_position();
   stream_.reset();
@@ -382,16 +382,16 @@ void Connection::disengage() {
   liveness_ = {};
   anchor_watch_.reset();
   interest_.reset();
-  engaged_ = false;
+  intercepted_ = false;
   steady_ = reader_waits_ = false;
   yielding_ = false;
   unread_hint_ = 0;
   if (share_ && share_->mine()) {
-    share_->disengage();
+    share_->stop_intercepting();
   }
   services_->delist(shared_from_this());
   for (const auto& entry : watchers_) {
-    entry.first->on_engagement(false);
+    entry.first->on_interception(false);
   }
 }
 
@@ -426,12 +426,12 @@ void Connection::disengage() {
   const bool keeps_stream = stream_ && !yielding_;
   if (keeps_stream && closed_ && anchor_watch_ && stream_->may_release()) {
     release_anchor();
-  } else if (keeps_stream && !closed_ && stream_->plain() &&
+  } else if (keeps_stream && !closed_ && stream_->on_kernel() &&
              (stream_->was_attached() || stream_->shut())) {
     on_stream_plain();
   }
   if (stream_ && closed_ && !anchor_watch_ && link_ == nullptr) {
-    disengage();
+    stop_intercepting();
   }
 
   const bool link_wait_unattended = stream_ && stream_->waits_for_link() && !interest_;
@@ -450,12 +450,12 @@ void Connection::on_stream_plain() {
   const bool shut = stream_->shut();
   const bool may_offload_again = barred == IBWSD_REASON_NONE && !shut && stage_ != Stage::kOver &&
                                  (role_ == Role::kServer || reason_ != IBWSD_REASON_PROOF_FAILED);
-  if (settings().no_ipoib && !may_offload_again && !stream_->sender().finished()) {
+  if (settings().strict && !may_offload_again && !stream_->sender().finished()) {
     on_link_wanted_in_vain(barred != IBWSD_REASON_NONE ? barred : reason_, "");
     return;
   }
   stream_->hand_to_kernel();
-  disengage();
+  stop_intercepting();
   if (!may_offload_again) {
     settle(barred != IBWSD_REASON_NONE ? barred : reason_);
     return;
@@ -463,7 +463,7 @@ void Connection::on_stream_plain() {
   stage_ = Stage::kYoung;
   offload_at_ = Clock::now() + settings().offload_after;
   meeting_.put_off(offload_at_);
-  if (settings().no_ipoib) {
+  if (settings().strict) {
     hold_for_link();
     look_again_unprompted();
   }

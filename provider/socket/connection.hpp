@@ -3,26 +3,26 @@
 #include <optional>
 #include <vector>
 
-#include "provider/link/kernel_anchor.hpp"
-#include "provider/link/peer_link.hpp"
-#include "provider/link/progress.hpp"
-#include "provider/socket/burst.hpp"
+#include "provider/runtime/progress.hpp"
+#include "provider/runtime/waiter.hpp"
+#include "provider/socket/autocork.hpp"
 #include "provider/socket/liveness.hpp"
 #include "provider/socket/offloader.hpp"
-#include "provider/socket/share.hpp"
+#include "provider/socket/owner_record.hpp"
 #include "provider/socket/short_flow_filter.hpp"
-#include "provider/socket/waiter.hpp"
 #include "provider/stats/entry.hpp"
+#include "provider/support/adaptive_choice.hpp"
 #include "provider/support/cancellation.hpp"
-#include "provider/support/contest.hpp"
 #include "provider/support/settings.hpp"
+#include "provider/transport/kernel/kernel_anchor.hpp"
+#include "provider/transport/peer_link.hpp"
 
 namespace ibwsd {
 
 // How long the connecting side waits for the answer to one request.
 inline constexpr Duration kRequestTimeout = std::chrono::seconds(2);
 // A worker repeats its claim for a request after this long, and then ever more rarely.
-inline constexpr Duration kFirstClaimPeriod = std::chrono::milliseconds(200);
+inline constexpr Duration kFirstRedirectPeriod = std::chrono::milliseconds(200);
 
 // Results of Connection::send and Connection::receive besides a count or an errno value.
 inline constexpr IoResult kAskKernel = -1000;  // Nothing was done: the kernel has it for good.
@@ -42,7 +42,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   Connection(Offloader& offloader, int fd, bool nonblocking)
       : anchor_(fd), offloader_(offloader), nonblocking_(nonblocking) {}
 
-  bool engaged() const { return engaged_.load(std::memory_order_acquire); }
+  bool intercepted() const { return intercepted_.load(std::memory_order_acquire); }
   bool settled() const { return settled_.load(std::memory_order_acquire); }
 
   // ---- The program's calls (connection_io.cpp).
@@ -99,7 +99,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   std::shared_ptr<ShmFutex> futex();
   // Runs `action(engaged)` while that cannot change.
   template <typename Action>
-  auto with_engagement(Action action) {
+  auto with_interception(Action action) {
     const Guard guard(mutex_);
     return action(stream_ != nullptr);
   }
@@ -158,7 +158,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   // Around fork. The lock is held from before to after.
   bool needs_share() const { return !share_ && !settled(); }
   // Takes one of `shares` if it needs one.
-  void before_fork(std::vector<Share>& shares);
+  void before_fork(std::vector<OwnerRecord>& shares);
   void after_fork_in_child();
   bool shared() const { return share_.has_value(); }
   // Makes this process the owner, as any use of the socket does.
@@ -180,8 +180,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   Role role() const { return role_; }
   std::optional<Ends> ends();
   std::string label();
-  // See make_deed().
-  PrivateFd deed();
+  // See make_ownership_fd().
+  PrivateFd ownership_fd();
   // Whether a link may be attached now; if not, why.
   ibwsd_reason obstacle();
   void on_path_found();
@@ -200,7 +200,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   bool move_to(PeerLink& link, std::string route, uint32_t migrations);
   bool detach(ibwsd_reason reason, const std::string& detail, bool fault, uint32_t migrations);
   bool moving();
-  void knock();
+  void send_fallback_probe();
   // How long the stream may go without any way to its peer.
   Duration patience();
   void on_violation(const PeerLink& link, const char* what);
@@ -215,7 +215,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
 
   Mutex& mutex() override { return mutex_; }
   void after_link_events() override;
-  bool serve_spinning_read(size_t size, Stamp stamp) override;
+  bool serve_spinning_read(size_t size, ImmData imm) override;
 
  private:
   enum class Stage : uint8_t {
@@ -252,7 +252,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
     }
   }
   // For a call that moves bytes. The result must go before the lock does.
-  [[nodiscard]] Share::Call prepare_for_transfer(Lock& lock) {
+  [[nodiscard]] OwnerRecord::Call prepare_for_transfer(Lock& lock) {
     prepare_for_use(lock);
     return share_ && !stream_ ? hold_plain_socket(lock) : nullptr;
   }
@@ -262,13 +262,13 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
       ++kernel_messages_;
     }
   }
-  Share::Call hold_plain_socket(Lock& lock);
+  OwnerRecord::Call hold_plain_socket(Lock& lock);
   void claim_and_ask(Lock& lock);
   void on_link_earned();
   void ask_for_link(Lock& lock);
   bool link_must_wait();
   void ask_for_queue_pair();
-  void await_request(bool holds_door);
+  void await_request(bool holds_cm_listener);
 
   // The search for the peer on this host (connection_meeting.cpp).
   bool seeks_neighbour() const {
@@ -296,13 +296,14 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   size_t transfer(Lock& lock, const std::function<bool(Transfer&)>& begin,
                   void (Stream::*cut_short)());
   // False when the rest is to be copied.
-  bool lend(Lock& lock, IoCursor& from);
-  void show_appetite(size_t size);
-  IoResult borrow(Lock& lock, IoCursor& into);
+  bool rndv_send(Lock& lock, IoCursor& from);
+  void send_rndv_hint(size_t size);
+  IoResult rndv_receive(Lock& lock, IoCursor& into);
 
   // For send_filled(), in connection_splice.cpp.
   IoResult room_to_fill();
-  IoResult send_all(Lock& lock, Share::Call& call, std::span<const std::byte> bytes, int flags);
+  IoResult send_all(Lock& lock, OwnerRecord::Call& call, std::span<const std::byte> bytes,
+                    int flags);
 
   // `lent` bytes of the call have gone already.
   IoResult send_in_pieces(Lock& lock, IoCursor& from, int flags, size_t lent);
@@ -326,7 +327,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
            stream_->receiver().unread_in_ring() > 0;
   }
   bool expects_more() const {
-    return !stream_->receiver().has_end() && !stream_->shut() && !stream_->holds_loan();
+    return !stream_->receiver().has_end() && !stream_->shut() && !stream_->holds_rts();
   }
   [[gnu::always_inline]] void follow_stream() {
     if (const uint32_t changes = stream_->take_changes()) {
@@ -352,9 +353,9 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   ibwsd_reason find_obstacle();
   bool has_unhooked_wait();
   bool has_listening_watcher() const;
-  bool engage();
+  bool intercept();
   bool watch_anchor();
-  void disengage();
+  void stop_intercepting();
   void hold_for_link();
   void settle(ibwsd_reason reason);
   void bar(ibwsd_reason reason);
@@ -381,7 +382,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   }
   bool say_if_waiting();
   // With IBWSD_NO_IPOIB the link is needed all the same.
-  bool others_wait() const { return share_ && share_->others_wait() && !settings().no_ipoib; }
+  bool others_wait() const { return share_ && share_->others_wait() && !settings().strict; }
   void take_over(Lock& lock);
   void start_yielding();
   void finish_yielding();
@@ -389,7 +390,7 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   bool leave_holders();
 
   Mutex mutex_;
-  std::atomic<bool> engaged_ = false;
+  std::atomic<bool> intercepted_ = false;
   std::atomic<bool> settled_ = false;
   bool ticking_ = false;
   bool resting_ = false;
@@ -402,10 +403,10 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   std::atomic<bool> reader_waits_ = false;
   std::unique_ptr<Stream> stream_;
   std::vector<std::pair<Watcher*, uint32_t>> watchers_;
-  Burst burst_;
+  Autocork autocork_;
   // Pinning a buffer costs more than copying it on some adapters, and less on others.
-  Contest lending_{1};
-  std::optional<Share> share_;
+  AdaptiveChoice lending_{1};
+  std::optional<OwnerRecord> share_;
   stats::Entry stats_;
   bool inherited_ = false;  // By fork, and not used since.
 
@@ -425,8 +426,8 @@ class Connection final : public LinkUser, public std::enable_shared_from_this<Co
   std::atomic<int64_t> worth_to_earn_link_ = 0;  // See ShortFlowFilter.
   uint64_t kernel_messages_ = 0;
   uint64_t link_messages_ = 0;  // On the links that have ended.
-  Meeting meeting_;
-  std::optional<Venue> shown_at_;
+  DiscoveryBackoff meeting_;
+  std::optional<FlowKey> shown_at_;
   struct Refusal {
     ibwsd_reason reason;
     std::string detail;

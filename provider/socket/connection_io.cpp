@@ -1,7 +1,7 @@
 // The program's reads, writes and waits on a connection.
 #include <sys/socket.h>
 
-#include "provider/link/deferred_wake.hpp"
+#include "provider/runtime/deferred_wake.hpp"
 #include "provider/socket/connection.hpp"
 #include "provider/support/own_stack.hpp"
 #include "provider/support/settings.hpp"
@@ -29,10 +29,10 @@ IoResult Connection::try_send(IoCursor& from, int flags) {
     return sent == -EINPROGRESS && !nonblocking() ? -EAGAIN : sent;
   }
   const auto verdict =
-      burst_.on_send(from.remaining(), stream_->sender().unposted(), this_thread.turns);
-  const IoResult sent = stream_->write(from, flags, verdict != Burst::Verdict::kSend);
-  if (verdict == Burst::Verdict::kGatherAndSetTimer) [[unlikely]] {
-    services_->flush_soon(*this, burst_.last_look());
+      autocork_.on_send(from.remaining(), stream_->sender().unposted(), this_thread.turns);
+  const IoResult sent = stream_->write(from, flags, verdict != Autocork::Verdict::kSend);
+  if (verdict == Autocork::Verdict::kGatherAndSetTimer) [[unlikely]] {
+    services_->flush_soon(*this, autocork_.last_look());
     make_recent();
   }
   follow_stream();
@@ -56,7 +56,7 @@ IoResult Connection::send_at_once(std::span<const std::byte> bytes) {
   }
   const Sender& sender = stream_->sender();
   if (sender.room() >= sender.capacity() / 2 + bytes.size() &&
-      burst_.joins_batch(bytes.size(), sender.unposted(), this_thread.turns)) {
+      autocork_.joins_batch(bytes.size(), sender.unposted(), this_thread.turns)) {
     return stream_->gather(bytes) ? std::ssize(bytes) : 0;
   }
   lock.forget();
@@ -68,7 +68,7 @@ IoResult Connection::post_at_once(std::span<const std::byte> bytes) {
   DeferredWake wake;
   Lock lock(mutex_, std::adopt_lock);
   // The read or wait that ended the last turn has polled.
-  if (burst_.starts_turn(this_thread.turns) && stream_->write_inline(bytes)) [[likely]] {
+  if (autocork_.starts_turn(this_thread.turns) && stream_->write_inline(bytes)) [[likely]] {
     follow_stream();
     return std::ssize(bytes);
   }
@@ -118,7 +118,7 @@ inline IoResult Connection::receive_from_ring(std::span<std::byte> bytes) {
   if (got == 0) [[unlikely]] {
     return on_own_stack([this, bytes] {
       if (is_large(bytes.size(), 0)) {
-        show_appetite(bytes.size());
+        send_rndv_hint(bytes.size());
       }
       IoCursor into(bytes);
       return std::max<IoResult>(try_receive(into, false), 0);
@@ -139,11 +139,11 @@ void Connection::after_link_events() {
 }
 
 // With both timers set and nobody to tell, following the stream would change only the counts.
-bool Connection::serve_spinning_read(size_t size, Stamp stamp) {
+bool Connection::serve_spinning_read(size_t size, ImmData imm) {
   SpinningRead* read = this_thread.spinning_read;
   if (read == nullptr || read->connection != this || read->got != 0 || !steady_ || !ticking_ ||
       !resting_ || !reader_waits_.load(std::memory_order_relaxed) || !watchers_.empty() ||
-      size > read->bytes.size() || !stream_->pass_through(stamp, read->bytes.first(size)))
+      size > read->bytes.size() || !stream_->pass_through(imm, read->bytes.first(size)))
       [[unlikely]] {
     return false;
   }
@@ -175,7 +175,7 @@ IoResult Connection::send_in_pieces(Lock& lock, IoCursor& from, int flags, size_
     if (parting_) [[unlikely]] {
       leave_link_for_late_send(lock);
     }
-    Share::Call call = prepare_for_transfer(lock);
+    OwnerRecord::Call call = prepare_for_transfer(lock);
     if (settled() && from.remaining() == wanted) [[unlikely]] {
       return kAskKernel;
     }
@@ -221,7 +221,7 @@ IoResult Connection::send_in_pieces(Lock& lock, IoCursor& from, int flags, size_
 
 std::optional<IoResult> Connection::send_by_kernel(const std::function<ssize_t()>& call) {
   Lock lock(mutex_);
-  const Share::Call held = prepare_for_transfer(lock);
+  const OwnerRecord::Call held = prepare_for_transfer(lock);
   if (stream_ || !nonblocking()) {
     return std::nullopt;
   }
@@ -249,7 +249,7 @@ IoResult Connection::try_receive(IoCursor& into, bool peek) {
 IoResult Connection::offer(std::span<std::byte> buffer,
                            const std::function<IoResult(size_t)>& take) {
   Lock lock(mutex_);
-  const Share::Call call = prepare_for_transfer(lock);
+  const OwnerRecord::Call call = prepare_for_transfer(lock);
   // Other readers no longer take the lock, so the bytes could go between the two steps.
   if (settled()) {
     return kAskKernel;
@@ -267,7 +267,7 @@ IoResult Connection::receive(IoCursor& into, int flags) {
   const size_t wanted = into.remaining();
   const bool peek = (flags & MSG_PEEK) != 0;
   Services::take_turn();
-  if (engaged() && unread_hint_.load(std::memory_order_relaxed) < wanted) {
+  if (intercepted() && unread_hint_.load(std::memory_order_relaxed) < wanted) {
     Progress::poll();
     if (reader_waits_.load(std::memory_order_relaxed) &&
         (nonblocking() || (flags & MSG_DONTWAIT) != 0)) {
@@ -283,10 +283,10 @@ IoResult Connection::receive(IoCursor& into, int flags) {
   const bool large = is_large(wanted, flags);
   Lock lock(mutex_);
   if (large) [[unlikely]] {
-    show_appetite(wanted);
+    send_rndv_hint(wanted);
   }
   for (;;) {
-    Share::Call call = prepare_for_transfer(lock);
+    OwnerRecord::Call call = prepare_for_transfer(lock);
     if (settled() && total == 0) [[unlikely]] {
       return kAskKernel;
     }
@@ -298,11 +298,11 @@ IoResult Connection::receive(IoCursor& into, int flags) {
     IoCursor peeking = into;
     IoResult got = try_receive(peek ? peeking : into, peek);
     call.reset();
-    const bool met_loan = stream_ && stream_->holds_loan();
-    if (met_loan && !large) [[unlikely]] {
-      stream_->decline_loan();
-    } else if (met_loan && got == -EAGAIN) [[unlikely]] {
-      got = borrow(lock, into);
+    const bool met_rts = stream_ && stream_->holds_rts();
+    if (met_rts && !large) [[unlikely]] {
+      stream_->decline_rts();
+    } else if (met_rts && got == -EAGAIN) [[unlikely]] {
+      got = rndv_receive(lock, into);
     }
     if (got <= 0 && got != -EAGAIN) {
       return so_far(got);
@@ -317,7 +317,7 @@ IoResult Connection::receive(IoCursor& into, int flags) {
       return so_far(0);
     }
     // A read stops short of bytes that are there if the rest of its buffer is bad.
-    if (met_loan || (got > 0 && !peek && stream_ && stream_->available(1) > 0)) [[unlikely]] {
+    if (met_rts || (got > 0 && !peek && stream_ && stream_->available(1) > 0)) [[unlikely]] {
       continue;
     }
     // A short read shows no end, and a stream may hold an error or more bytes behind what it gave.
@@ -407,11 +407,11 @@ std::optional<uint32_t> Connection::events() {
   if (!stream_) {
     return std::nullopt;
   }
-  stream_->decline_loan();
+  stream_->decline_rts();
   uint32_t events = stream_->events(options().low_water);
   // With IBWSD_NO_IPOIB, this is how a non-blocking connect ends. Its first send finds it held.
   const bool asks = stage_ == Stage::kAsking || shown_at_;
-  if (asks && settings().no_ipoib && !path_awaited_ && !send_refused_) {
+  if (asks && settings().strict && !path_awaited_ && !send_refused_) {
     events |= kWritable;
   }
   follow_stream();
@@ -461,7 +461,7 @@ std::optional<size_t> Connection::unsent() {
 
 void Connection::flush() {
   const Guard guard(mutex_);
-  burst_.end();
+  autocork_.end();
   if (stream_) {
     stream_->flush();
     follow_stream();

@@ -1,6 +1,6 @@
 // What the service thread does to a connection as its links come and go.
+#include "provider/runtime/io_uring_watch.hpp"
 #include "provider/socket/connection.hpp"
-#include "provider/socket/ring_watch.hpp"
 #include "provider/support/log.hpp"
 
 namespace ibwsd {
@@ -18,11 +18,11 @@ ibwsd_reason Connection::find_obstacle() {
   if (is_anothers() || others_wait() || parting_) {
     return IBWSD_REASON_SHARED;
   }
-  const RingWatch* rings = RingWatch::installed;
+  const IoUringWatch* rings = IoUringWatch::installed;
   if (rings != nullptr && rings->is_polled()) {
     // The first of these has the peer ask again.
-    return Clock::now() < RingWatch::polled_until.load() ? IBWSD_REASON_SHARED
-                                                         : IBWSD_REASON_UNSEEN_IO;
+    return Clock::now() < IoUringWatch::polled_until.load() ? IBWSD_REASON_SHARED
+                                                            : IBWSD_REASON_UNSEEN_IO;
   }
   if (stream_) {
     return stream_->was_attached() ? IBWSD_REASON_SETTING_UP : IBWSD_REASON_NONE;
@@ -109,7 +109,7 @@ ibwsd_reason Connection::attach(PeerLink& link, const Secrets& secrets, std::str
   // Those who wait already may have to do so in another way for this kind of link.
   if (stream_) {
     notify(kAnyEvent);
-  } else if (!engage()) {
+  } else if (!intercept()) {
     return is_anothers() ? IBWSD_REASON_SHARED : IBWSD_REASON_NO_RESOURCES;
   }
   link_ = &link;
@@ -180,10 +180,10 @@ bool Connection::move_to(PeerLink& link, std::string route, uint32_t migrations)
   return true;
 }
 
-void Connection::knock() {
+void Connection::send_fallback_probe() {
   const Guard guard(mutex_);
   if (link_ != nullptr && stream_->moving() && anchor_watch_) {
-    stream_->knock();
+    stream_->send_fallback_probe();
     follow_stream();
   }
 }
@@ -222,7 +222,7 @@ void Connection::give_up(ibwsd_reason reason, const std::string& detail) {
   if (reason == IBWSD_REASON_SHARED && (is_anothers() || parting_ || !barred())) {
     stage_ = Stage::kYoung;
   } else if ((reason == IBWSD_REASON_NO_ROUTE || reason == IBWSD_REASON_PLAIN_PEER) &&
-             !settings().no_ipoib) {
+             !settings().strict) {
     // The peer may be in another network namespace of this host.
     rule_out_queue_pair(reason, detail);
     if (stage_ == Stage::kAwaiting && !offloader_.finds_listener({*ends_})) {
@@ -270,7 +270,7 @@ bool Connection::detach(ibwsd_reason reason, const std::string& detail, bool fau
     reason_ = IBWSD_REASON_CLOSING;
   }
   anchor_.resume_options();
-  if (settings().no_ipoib && fault && relied_on && !closed_ && reason_ != IBWSD_REASON_CLOSING) {
+  if (settings().strict && fault && relied_on && !closed_ && reason_ != IBWSD_REASON_CLOSING) {
     on_link_wanted_in_vain(reason_, detail);
   } else {
     log_fallback(detail);

@@ -12,19 +12,19 @@ bool Connection::is_large(size_t size, int flags) const {
 }
 
 IoResult Connection::send_large(Lock& lock, IoCursor& from, int flags) {
-  if (!stream_ || stream_->sender().appetite() == 0 || options().send_timeout) {
+  if (!stream_ || stream_->sender().rndv_hint() == 0 || options().send_timeout) {
     return send_in_pieces(lock, from, flags, 0);
   }
   const size_t wanted = from.remaining();
   const Deadline start = Clock::now();
-  const bool lends = settings().read_from > 0 || lending_.try_other();
-  while (lends && lend(lock, from)) {
+  const bool uses_rndv = settings().read_from > 0 || lending_.try_other();
+  while (uses_rndv && rndv_send(lock, from)) {
   }
   const size_t lent = wanted - from.remaining();
   const IoResult sent =
       lent < wanted ? send_in_pieces(lock, from, flags, lent) : static_cast<IoResult>(lent);
-  if (from.remaining() == 0 && lends == (lent > 0)) {
-    lending_.note(lends, wanted, Clock::now() - start);
+  if (from.remaining() == 0 && uses_rndv == (lent > 0)) {
+    lending_.note(uses_rndv, wanted, Clock::now() - start);
   }
   return sent;
 }
@@ -53,7 +53,7 @@ size_t Connection::transfer(Lock& lock, const std::function<bool(Transfer&)>& be
       lock.lock();
     }
     if (stream_ && !moved.over) {
-      stream_->stop_borrowing();
+      stream_->stop_rndv_receive();
       stream_->abort_for_lack_of_memory();
     }
   }
@@ -63,28 +63,29 @@ size_t Connection::transfer(Lock& lock, const std::function<bool(Transfer&)>& be
   return moved.count;
 }
 
-bool Connection::lend(Lock& lock, IoCursor& from) {
+bool Connection::rndv_send(Lock& lock, IoCursor& from) {
   if (from.piece().size() < std::max<size_t>(settings().smallest_read() / 4, 1) || !stream_ ||
       parting_ || this_thread.interrupted) {
     return false;
   }
   const size_t taken = transfer(
-      lock, [&](Transfer& moved) { return stream_->lend(from.piece(), moved); }, &Stream::recall);
+      lock, [&](Transfer& moved) { return stream_->rndv_send(from.piece(), moved); },
+      &Stream::cancel_rndv);
   from.skip(taken);
   return taken > 0;
 }
 
-void Connection::show_appetite(size_t size) {
+void Connection::send_rndv_hint(size_t size) {
   if (stream_ && stream_->receiver().received() >= settings().smallest_read() &&
       !options().receive_timeout) {
-    stream_->show_appetite(size);
+    stream_->send_rndv_hint(size);
   }
 }
 
-IoResult Connection::borrow(Lock& lock, IoCursor& into) {
+IoResult Connection::rndv_receive(Lock& lock, IoCursor& into) {
   const size_t got = transfer(
-      lock, [&](Transfer& moved) { return stream_->borrow(into.piece(), moved); },
-      &Stream::stop_borrowing);
+      lock, [&](Transfer& moved) { return stream_->rndv_receive(into.piece(), moved); },
+      &Stream::stop_rndv_receive);
   stats_.count_read_by_rdma(got);
   into.skip(got);
   return got > 0 ? static_cast<IoResult>(got) : -EAGAIN;

@@ -22,7 +22,7 @@ void Connection::open_meeting(Deadline first_look) {
 
 void Connection::rule_out_queue_pair(ibwsd_reason reason, const std::string& detail) {
   // With IBWSD_NO_IPOIB, connect waits for the outcome.
-  if (!meeting_.is_open() || (settings().no_ipoib && !find_ends())) {
+  if (!meeting_.is_open() || (settings().strict && !find_ends())) {
     return on_link_wanted_in_vain(reason, detail);
   }
   stage_ = Stage::kAwaiting;
@@ -46,10 +46,10 @@ void Connection::seek_neighbour_if_due(Lock& lock, Deadline now) {
   if (in_signal_handler()) {
     return;
   }
-  const bool sends_wait_for_rdma = settings().no_ipoib && client && !no_queue_pair_;
+  const bool sends_wait_for_rdma = settings().strict && client && !no_queue_pair_;
   // At the other end, the connection may have yet to earn its link.
   const bool peer_may_come =
-      !settings().no_ipoib && meeting_.worth_seen() < 4 * ShortFlowFilter::kHighestThreshold;
+      !settings().strict && meeting_.worth_seen() < 4 * ShortFlowFilter::kHighestThreshold;
   if (is_due && meeting_.looks() >= (sends_wait_for_rdma ? kEarlyLooks : kMostLooks) &&
       !peer_may_come) {
     return end_meeting(client ? IBWSD_REASON_SETUP_TIMED_OUT : IBWSD_REASON_NO_REQUEST);
@@ -58,14 +58,14 @@ void Connection::seek_neighbour_if_due(Lock& lock, Deadline now) {
     meeting_.count_look(now);
   }
   meeting_.see_worth(worth_on_kernel());
-  const Venue venue{client ? *ends_ : Ends{ends_->peer, ends_->local},
-                    ends_->are_local() ? anchor_.network() : 0};
-  const auto whereabouts = client ? std::nullopt : offloader_.find_client(venue);
-  const bool found = client ? offloader_.finds_listener(venue) : whereabouts.has_value();
+  const FlowKey flow{client ? *ends_ : Ends{ends_->peer, ends_->local},
+                     ends_->are_local() ? anchor_.network() : 0};
+  const auto address = client ? std::nullopt : offloader_.find_client(flow);
+  const bool found = client ? offloader_.finds_listener(flow) : address.has_value();
   if (!found && client) {
     return end_meeting(IBWSD_REASON_PLAIN_PEER);
   }
-  const bool eager = settings().no_ipoib ||
+  const bool eager = settings().strict ||
                      (settings().offload_after.count() == 0 && meeting_.looks() < kEarlyLooks);
   if (!found && !eager) {
     return;
@@ -84,16 +84,16 @@ void Connection::seek_neighbour_if_due(Lock& lock, Deadline now) {
     return end_meeting(IBWSD_REASON_NO_RESOURCES);
   }
   services_ = *services;
-  if (settings().no_ipoib && !stream_) {
+  if (settings().strict && !stream_) {
     hold_for_link();
   }
   if (found && seeks_neighbour()) {
-    shown_at_ = client ? std::optional(venue) : std::nullopt;
+    shown_at_ = client ? std::optional(flow) : std::nullopt;
     reason_ = links_ == 0 ? IBWSD_REASON_SETTING_UP : reason_;
     report();
     path_awaited_ = false;
-    client ? offloader_.show(shared_from_this(), venue)
-           : offloader_.call_on_client(shared_from_this(), venue, *whereabouts);
+    client ? offloader_.show(shared_from_this(), flow)
+           : offloader_.call_on_client(shared_from_this(), flow, *address);
   }
   if (eager) {
     look_again_unprompted();
@@ -128,14 +128,14 @@ void Connection::end_meeting(ibwsd_reason reason) {
   }
 }
 
-PrivateFd Connection::deed() {
+PrivateFd Connection::ownership_fd() {
   const Guard guard(mutex_);
-  return make_deed(anchor_.fd());
+  return make_ownership_fd(anchor_.fd());
 }
 
 void Connection::withdraw() {
-  if (const auto venue = std::exchange(shown_at_, std::nullopt)) {
-    offloader_.withdraw(*venue);
+  if (const auto flow = std::exchange(shown_at_, std::nullopt)) {
+    offloader_.withdraw(*flow);
   }
 }
 

@@ -37,7 +37,7 @@ std::optional<int> Connection::get_option(int level, int name) {
 
 std::optional<int> Connection::take_error() {
   // The error of a stream that another process has is not the anchor's.
-  if (engaged() || held_elsewhere()) {
+  if (intercepted() || held_elsewhere()) {
     Progress::poll();
     events();
   }

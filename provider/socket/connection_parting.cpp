@@ -1,14 +1,14 @@
 // The ways in which a connection leaves the library's hands: close, exit, exec, unseen use.
 #include "provider/socket/connection.hpp"
-#include "provider/socket/relay.hpp"
 #include "provider/support/log.hpp"
+#include "provider/transport/kernel/relay.hpp"
 
 namespace ibwsd {
 
 using std::chrono::milliseconds;
 
 void Connection::close() {
-  if (engaged()) {
+  if (intercepted()) {
     Progress::poll();
   }
   Lock lock(mutex_);
@@ -131,7 +131,7 @@ void Connection::on_disconnect() {
   withdraw();
   await(lock, kNever, [&] { return link_ == nullptr; });
   if (stream_) {
-    disengage();
+    stop_intercepting();
   }
   if (role_ == Role::kServer) {
     offloader_.forget(*ends_, *this);
@@ -173,7 +173,7 @@ void Connection::return_to_kernel(Use use, const Replace& replace) {
     notify(kAnyEvent);
     return;
   }
-  if (settings().no_ipoib) {
+  if (settings().strict) {
     on_link_wanted_in_vain(kReason, "");
   } else {
     stream_->leave(kReason, true);
@@ -182,7 +182,7 @@ void Connection::return_to_kernel(Use use, const Replace& replace) {
   await(lock, kNever, [&] { return link_ == nullptr; });
   // The peer's header comes in a moment, unless the peer is stopped. A backlog may never drain.
   await(lock, Clock::now() + milliseconds(500), [&] {
-    return !stream_ || !stream_->may_become_plain() ||
+    return !stream_ || !stream_->may_return_to_kernel() ||
            (stream_->receiver().on_anchor_only() && (anchor_.events() & POLLOUT) == 0);
   });
   if (!stream_) {
@@ -190,7 +190,7 @@ void Connection::return_to_kernel(Use use, const Replace& replace) {
   }
   if (stream_->ended_as_anchor_did()) {
     stream_->hand_to_kernel();
-    disengage();
+    stop_intercepting();
   } else if (use == Use::kByChild) {
     return;
   } else if (use == Use::kMeant || meant_to_pass_on_ || !left_to_other_holders(lock, replace)) {
@@ -226,7 +226,7 @@ void Connection::hand_to_relay(const Replace& replace) {
   if (share_) {
     share_->release_to_relay();
   }
-  disengage();
+  stop_intercepting();
 }
 
 void Connection::start_parting(Farewell kind) {

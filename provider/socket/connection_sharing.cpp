@@ -5,14 +5,14 @@
 
 namespace ibwsd {
 
-void Connection::before_fork(std::vector<Share>& shares) {
+void Connection::before_fork(std::vector<OwnerRecord>& shares) {
   if (needs_share() && !shares.empty()) {
     share_ = std::move(shares.back());
     shares.pop_back();
     if (stream_) {
-      share_->engage();
+      share_->intercept();
       stream_->on_shared();
-      services_->watch_for_requests(Share::bell());
+      services_->watch_for_requests(OwnerRecord::event_fd());
     }
   } else if (needs_share() && !stream_) {
     bar(IBWSD_REASON_SHARED);
@@ -44,7 +44,7 @@ void Connection::after_fork_in_child() {
   services_ = nullptr;
   link_ = nullptr;
   on_shared_memory_ = false;
-  engaged_ = reader_waits_ = carried_ = parting_ = ticking_ = resting_ = steady_ = yielding_ =
+  intercepted_ = reader_waits_ = carried_ = parting_ = ticking_ = resting_ = steady_ = yielding_ =
       path_awaited_ = false;
   shown_at_.reset();
   awaited_ = 0;
@@ -102,9 +102,9 @@ bool Connection::changing_hands(ibwsd_reason obstacle) {
                        (has_heirs && (is_anothers() || parting_ || closed_ || yielding_)));
 }
 
-Share::Call Connection::hold_plain_socket(Lock& lock) {
+OwnerRecord::Call Connection::hold_plain_socket(Lock& lock) {
   for (; !stream_ && !settled(); make_mine(lock)) {
-    if (Share::Call call = share_->begin_call(); call || !is_anothers()) {
+    if (OwnerRecord::Call call = share_->begin_call(); call || !is_anothers()) {
       return call;
     }
   }
@@ -120,8 +120,9 @@ void Connection::take_over(Lock& lock) {
   const Guard one_at_a_time(takeover_mutex_);
   const bool still_theirs = !share_->mine();
   taking_over_ = still_theirs;
-  const Share::Found found = still_theirs ? share_->take_over() : Share::Found::kPlain;
-  const bool needs_services = found != Share::Found::kPlain || settings().no_ipoib;
+  const OwnerRecord::Found found =
+      still_theirs ? share_->take_over() : OwnerRecord::Found::kOnKernel;
+  const bool needs_services = found != OwnerRecord::Found::kOnKernel || settings().strict;
   auto services = needs_services ? offloader_.services(false) : Result<Services*>(services_);
   lock.lock();
   taking_over_ = false;
@@ -144,25 +145,26 @@ void Connection::take_over(Lock& lock) {
   }
   inherited_ = false;
   report();
-  if (found == Share::Found::kPlain && share_->bar() != IBWSD_REASON_NONE && !settings().no_ipoib) {
+  if (found == OwnerRecord::Found::kOnKernel && share_->bar() != IBWSD_REASON_NONE &&
+      !settings().strict) {
     bar(share_->bar());
-  } else if (found == Share::Found::kPlain) {
-    if (settings().no_ipoib && services && stage_ != Stage::kUnconnected) {
+  } else if (found == OwnerRecord::Found::kOnKernel) {
+    if (settings().strict && services && stage_ != Stage::kUnconnected) {
       hold_for_link();
     }
-  } else if (!services || !engage()) {
+  } else if (!services || !intercept()) {
     log(Level::kError, Part::kSocket, label_locked(),
         ": reset, as this process cannot take it over");
     anchor_.reset();
-    share_->disengage();
+    share_->stop_intercepting();
     settle(IBWSD_REASON_NO_RESOURCES);
-  } else if (found == Share::Found::kRelayed) {
+  } else if (found == OwnerRecord::Found::kRelayed) {
     // The socket now belongs to another holder's relay, and this one must not even touch it.
     anchor_watch_.reset();
     anchor_.release();
     stage_ = Stage::kOver;
     stream_->abort(ECONNRESET, IBWSD_REASON_SHARED);
-  } else if (found == Share::Found::kLost) {
+  } else if (found == OwnerRecord::Found::kLost) {
     log(Level::kWarning, Part::kSocket, label_locked(),
         ": reset, as the process that had its stream was killed");
     stream_->abort(ECONNRESET, IBWSD_REASON_SHARED);
@@ -208,8 +210,9 @@ void Connection::finish_yielding() {
     }
     return;
   }
-  const bool tidy = stream_->sender().drained() &&
-                    (stream_->plain() || !stream_->may_become_plain() || Clock::now() >= yield_by_);
+  const bool tidy =
+      stream_->sender().drained() &&
+      (stream_->on_kernel() || !stream_->may_return_to_kernel() || Clock::now() >= yield_by_);
   if (tidy || share_->wanted()) {
     spill();
   }
@@ -220,7 +223,7 @@ void Connection::spill() {
     stage_ = Stage::kYoung;
     offloader_.review(shared_from_this());
   }
-  if (stream_->plain() && !stream_->shut()) {
+  if (stream_->on_kernel() && !stream_->shut()) {
     share_->release();
   } else {
     Encoder encoder(share_->spill());
@@ -229,7 +232,7 @@ void Connection::spill() {
     stream_->fields(encoder);
     share_->release_spilled();
   }
-  disengage();
+  stop_intercepting();
   if (closed_) {
     anchor_.release();
   }

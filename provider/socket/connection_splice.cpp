@@ -30,7 +30,7 @@ IoResult Connection::send_filled(std::span<std::byte> buffer,
   Lock lock(mutex_);
   Blocking blocking{.events = kWritable};
   for (bool polled = false;; polled = !polled) {
-    Share::Call call = prepare_for_transfer(lock);
+    OwnerRecord::Call call = prepare_for_transfer(lock);
     const IoResult room = settled() ? kAskKernel : room_to_fill();
     if (room > 0) {
       const IoResult size = fill(std::min<size_t>(buffer.size(), room));
@@ -59,7 +59,7 @@ IoResult Connection::send_filled(std::span<std::byte> buffer,
 
 // The kernel may take less than it seemed to have room for. Neither a signal nor a time-out ends
 // the wait for the rest, which would be lost.
-IoResult Connection::send_all(Lock& lock, Share::Call& call, std::span<const std::byte> bytes,
+IoResult Connection::send_all(Lock& lock, OwnerRecord::Call& call, std::span<const std::byte> bytes,
                               int flags) {
   IoCursor from(bytes);
   Blocking blocking{.events = kWritable, .for_hold = true};

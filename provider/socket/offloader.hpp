@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "provider/socket/meeting.hpp"
+#include "provider/socket/discovery_backoff.hpp"
 #include "provider/socket/services.hpp"
 #include "provider/stream/proof.hpp"
 
@@ -19,7 +19,7 @@ class Offloader {
   // Sets up a queue pair from the connecting side.
   virtual void connect(std::shared_ptr<Connection> connection) = 0;
   // Whether this process holds the listener's door. Not with a connection's lock held.
-  virtual bool hold_door(Listener& listener) = 0;
+  virtual bool hold_cm_listener(Listener& listener) = 0;
   // From expect() to forget(), a request for `ends` that reaches this process finds the connection.
   virtual void expect(const Ends& ends, std::weak_ptr<Connection> connection) = 0;
   virtual void forget(const Ends& ends, const Connection& connection) = 0;
@@ -29,13 +29,13 @@ class Offloader {
   virtual void review(std::shared_ptr<Connection> connection) = 0;
 
   // The same-host link. A client looks for a listener that runs ibwsd, and a server for its client.
-  virtual bool finds_listener(const Venue& venue) = 0;
-  virtual std::optional<Whereabouts> find_client(const Venue& venue) = 0;
+  virtual bool finds_listener(const FlowKey& flow) = 0;
+  virtual std::optional<ShmAddress> find_client(const FlowKey& flow) = 0;
   // Then the client shows itself, until withdraw(), and the server calls on it. Need services().
-  virtual void show(std::shared_ptr<Connection> connection, const Venue& venue) = 0;
-  virtual void call_on_client(std::shared_ptr<Connection> connection, const Venue& venue,
-                              const Whereabouts& client) = 0;
-  virtual void withdraw(const Venue& venue) = 0;
+  virtual void show(std::shared_ptr<Connection> connection, const FlowKey& flow) = 0;
+  virtual void call_on_client(std::shared_ptr<Connection> connection, const FlowKey& flow,
+                              const ShmAddress& client) = 0;
+  virtual void withdraw(const FlowKey& flow) = 0;
 
  protected:
   ~Offloader() = default;

@@ -3,7 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
 
-#include "provider/link/progress.hpp"
+#include "provider/runtime/progress.hpp"
 #include "provider/socket/connection.hpp"
 #include "provider/support/cpu_quota.hpp"
 
@@ -14,30 +14,27 @@ Status Services::start() {
   if (!flush_timer_) {
     return system_error("timerfd_create", errno);
   }
-  auto watch = EventLoop::Watch::start(loop_, flush_timer_.get(), EPOLLIN | EPOLLET,
-                                       [this] { flush_all(); });
-  if (!watch) {
-    return watch.error();
-  }
-  flush_watch_ = std::move(*watch);
-  return kOk;
+  auto watch = IBWSD_TRY(EventLoop::Watch::start(loop_, flush_timer_.get(), EPOLLIN | EPOLLET,
+                                                 [this] { flush_all(); }));
+  flush_watch_ = std::move(watch);
+  return {};
 }
 
 void Services::enlist(Ref connection) {
   const Guard guard(mutex_);
-  engaged_.insert(std::move(connection));
+  intercepted_.insert(std::move(connection));
 }
 
 void Services::delist(const Ref& connection) {
   const Guard guard(mutex_);
-  engaged_.erase(connection);
+  intercepted_.erase(connection);
   // The caller holds the connection's lock, so the last reference must not go here.
   loop_.post([connection] {});
 }
 
-std::vector<Services::Ref> Services::engaged() {
+std::vector<Services::Ref> Services::intercepted() {
   const Guard guard(mutex_);
-  return {engaged_.begin(), engaged_.end()};
+  return {intercepted_.begin(), intercepted_.end()};
 }
 
 void Services::tick_soon(Ref connection) {
@@ -76,7 +73,7 @@ void Services::rest_all() {
   SpinLimiter::refresh();
   Progress::poll();
   Lock lock(mutex_);
-  if (surge_.goes_on(engaged_.size())) {
+  if (shrink_throttle_.goes_on(intercepted_.size())) {
     loop_.post_after(Stream::kRestPeriod, [this] { rest_all(); });
     return;
   }
@@ -143,13 +140,13 @@ void Services::flush_all() {
   }
 }
 
-void Services::watch_for_requests(int bell) {
+void Services::watch_for_requests(int event_fd) {
   const Guard guard(mutex_);
   if (request_watch_) {
     return;
   }
-  auto watch = EventLoop::Watch::start(loop_, bell, EPOLLIN | EPOLLET, [this] {
-    for (const Ref& connection : engaged()) {
+  auto watch = EventLoop::Watch::start(loop_, event_fd, EPOLLIN | EPOLLET, [this] {
+    for (const Ref& connection : intercepted()) {
       connection->yield_if_wanted();
     }
   });

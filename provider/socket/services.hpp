@@ -4,9 +4,9 @@
 #include <set>
 #include <unordered_set>
 
-#include "provider/socket/surge.hpp"
-#include "provider/socket/unhooked_waits.hpp"
-#include "provider/support/event_loop.hpp"
+#include "provider/runtime/event_loop.hpp"
+#include "provider/runtime/unhooked_waits.hpp"
+#include "provider/socket/shrink_throttle.hpp"
 #include "provider/support/thread_state.hpp"
 
 namespace ibwsd {
@@ -26,7 +26,7 @@ class Services {
   // An engaged connection is kept alive here, past its last descriptor if it has bytes to deliver.
   void enlist(Ref connection);
   void delist(const Ref& connection);
-  std::vector<Ref> engaged();
+  std::vector<Ref> intercepted();
 
   // Connection::tick() follows within Stream::kTick.
   void tick_soon(Ref connection);
@@ -39,7 +39,7 @@ class Services {
   // Connection::flush() follows soon after `now`, or when any thread reads or waits.
   void flush_soon(Connection& connection, Deadline now);
   // Listens for other processes that ask for a connection. Needs no lock but the caller's.
-  void watch_for_requests(int bell);
+  void watch_for_requests(int event_fd);
 
   // For the start of a call that reads or waits: whatever was gathered may be what it waits for.
   static void take_turn() {
@@ -71,11 +71,11 @@ class Services {
 
   Mutex mutex_;  // Guards the rest.
   std::unique_ptr<EventLoop::Watch> request_watch_;
-  std::unordered_set<Ref> engaged_;
+  std::unordered_set<Ref> intercepted_;
   std::vector<Ref> to_tick_;
   std::vector<std::weak_ptr<Connection>> to_rest_;
   bool rest_due_ = false;
-  Surge surge_;
+  ShrinkThrottle shrink_throttle_;
   std::vector<Ref> to_flush_;
   Deadline flush_at_;
 };

@@ -34,18 +34,18 @@ class ShortFlowFilter {
 
   // For a connection that asked for a link, when it ends: its worth in all, and that on links.
   void on_closed(Deadline now, int64_t worth, int64_t repaid) {
-    book(now, worth, std::max(kSetUp - repaid, -kMostCredit));
+    account(now, worth, std::max(kSetUp - repaid, -kMostCredit));
   }
   // For one that was not held back and never asked. Its calls have taken the long way for nothing.
   void on_closed_on_kernel(Deadline now, int64_t worth) {
     constexpr int64_t kSearchForPeer = 32;
     if (worth < kHighestThreshold) {
-      book(now, worth, kSearchForPeer + worth);
+      account(now, worth, kSearchForPeer + worth);
     }
   }
 
  private:
-  void book(Deadline now, int64_t worth, int64_t loss) {
+  void account(Deadline now, int64_t worth, int64_t loss) {
     const int64_t before = threshold(now);
     // The account is kept as the time at which the allowance will have covered all losses.
     const Deadline covered =

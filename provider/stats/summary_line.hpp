@@ -17,7 +17,7 @@ inline PrivateFd send_to_summary(int table) {
   const SummaryTicket& ticket = settings().summary_ticket;
   PrivateFd line = ticket != SummaryTicket{} ? summary_address(ticket).connect() : PrivateFd();
   if (line) {
-    send_parcel(line.get(), std::as_bytes(std::span(ticket)), {table});
+    send_with_fds(line.get(), std::as_bytes(std::span(ticket)), {table});
   }
   return line;
 }

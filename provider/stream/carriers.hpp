@@ -76,7 +76,7 @@ class Link {
   // Copies `bytes`, which lie in the block with `key`, to `position` in the peer's ring. Returns
   // false if the queue is full; Stream::on_link_ready follows.
   virtual bool write(std::span<const std::byte> bytes, uint32_t key, RemoteRing ring,
-                     size_t position, Stamp stamp) = 0;
+                     size_t position, ImmData imm) = 0;
   // Whether pin() and fetch() are there.
   virtual bool fetches() const { return false; }
   // Opens the program's memory to the peer's fetch(), or to this end's, while the block lasts.

@@ -119,7 +119,8 @@ IoResult Receiver::from_anchor(IoCursor& into, uint64_t limit, bool peek) {
     if (anchor_error_ != 0 && defers_reset_ && !link_closed_) {
       return -EAGAIN;
     }
-    vanished_ = phase_ == Phase::kAwaitingReplay && header_size_ <= ReplayHeader::kKnockSize;
+    vanished_ =
+        phase_ == Phase::kAwaitingReplay && header_size_ <= ReplayHeader::kFallbackProbeSize;
     // A killed peer's kernel resets the connection if our token was unread.
     const bool explained = anchor_error_ == ECONNRESET && anchor_position_ >= final_length_;
     end_with(failure_at_anchor_end(explained ? 0 : anchor_error_));

@@ -116,12 +116,12 @@ class Receiver {
     return true;
   }
 
-  bool on_loan() {
+  bool on_rts() {
     quiet_ = false;
     return received_ > 0 && !has_end_;
   }
   // The program has had `size` bytes that passed no ring.
-  bool on_borrowed(size_t size) {
+  bool on_rndv_read(size_t size) {
     if (!at_ring_end()) {
       return false;
     }

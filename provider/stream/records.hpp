@@ -12,7 +12,7 @@ namespace ibwsd {
 using Token = std::array<std::byte, 16>;
 
 // The 32 bits that ride on every write into a ring, empty ones included.
-struct Stamp {
+struct ImmData {
   static constexpr uint32_t kCreditMask = (1U << 30) - 1;
   static constexpr uint32_t kQuietBit = 1U << 30;
 
@@ -21,10 +21,10 @@ struct Stamp {
   // Everything that the writer has accepted from its program precedes this write.
   bool quiet = false;
 
-  static Stamp of(uint64_t consumed, bool quiet = false) {
+  static ImmData of(uint64_t consumed, bool quiet = false) {
     return {static_cast<uint32_t>(consumed) & kCreditMask, quiet};
   }
-  static Stamp unpack(uint32_t bits) { return {bits & kCreditMask, (bits & kQuietBit) != 0}; }
+  static ImmData unpack(uint32_t bits) { return {bits & kCreditMask, (bits & kQuietBit) != 0}; }
   uint32_t pack() const { return credit | (quiet ? kQuietBit : 0); }
 };
 
@@ -51,10 +51,10 @@ struct Control {
     kOpened,       // I have seen your kOpen; or, with flag, your kOpened.
     kMove,         // First on a later link. offset: what I have read. value: what I have received.
     kIdle,         // offset: what I have read. It wakes a peer that a write's credit would not.
-    kAppetite,     // value: the size of my program's blocking reads.
-    kLoan,         // offset, key, value: the address, key and size of my stream's next bytes.
-    kTaken,        // value: how much of your loan my program has read. 0: I decline it.
-    kRecall,       // My loan's key is gone.
+    kRndvHint,     // value: the size of my program's blocking reads.
+    kRndvRts,      // offset, key, value: the address, key and size of my stream's next bytes.
+    kRndvAck,      // value: how much of your loan my program has read. 0: I decline it.
+    kRndvCancel,   // My loan's key is gone.
     kProbe,        // Send me a kIdle.
     kLast = kProbe,
   };
@@ -79,7 +79,7 @@ struct Control {
 struct ReplayHeader {
   static constexpr size_t kSize = 37;
   // The marker and the secret may go ahead of the rest, to find out whether the anchor works.
-  static constexpr size_t kKnockSize = 17;
+  static constexpr size_t kFallbackProbeSize = 17;
 
   static std::byte marker_for(std::byte first_byte, const Token& secret) {
     return first_byte == secret[0] ? ~secret[0] : secret[0];

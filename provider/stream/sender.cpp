@@ -76,11 +76,11 @@ bool Sender::open(Link& link, const Control& ring) {
 
 // Small sends would each wait for a line to come back from the reader's cache. Stores to free room
 // fetch many at once, which a prefetch does not do for lines that both CPUs hold.
-void Sender::claim_lines_ahead() {
+void Sender::prefetch_lines() {
   constexpr size_t kLine = 64;
-  if (room_in_ring() >= 2 * kClaim) {
-    const uint64_t start = (written_ / kClaim + 1) * kClaim;
-    const std::span<std::byte> ahead = kept_.run(start, start + kClaim);
+  if (room_in_ring() >= 2 * kPrefetchSize) {
+    const uint64_t start = (written_ / kPrefetchSize + 1) * kPrefetchSize;
+    const std::span<std::byte> ahead = kept_.run(start, start + kPrefetchSize);
     for (size_t at = 0; at < ahead.size(); at += kLine) {
       ahead[at] = {};
     }
@@ -136,13 +136,13 @@ void Sender::move_to(Ring ring, const Control& remote) {
   remote_ = {remote.offset, remote.key};
 }
 
-bool Sender::lend(std::span<const std::byte> bytes, Transfer& transfer) {
+bool Sender::rndv_send(std::span<const std::byte> bytes, Transfer& transfer) {
   // A replay is told from its header by the first byte, which must have gone through the ring.
-  return written_ > 0 && unposted() == 0 && !finished_ && lender_.lend(*link_, bytes, transfer);
+  return written_ > 0 && unposted() == 0 && !finished_ && rndv_.rndv_send(*link_, bytes, transfer);
 }
 
-bool Sender::on_taken(uint64_t size) {
-  if (!lender_.awaits_answer() || !lender_.on_answer(size)) {
+bool Sender::on_rndv_ack(uint64_t size) {
+  if (!rndv_.awaits_answer() || !rndv_.on_answer(size)) {
     return false;
   }
   if (size > 0) {
@@ -151,19 +151,19 @@ bool Sender::on_taken(uint64_t size) {
   return true;
 }
 
-void Sender::accept_owed() {
-  if (!lender_.awaits_answer()) {
-    IoCursor from(lender_.owed());
+void Sender::accept_cancelled_bytes() {
+  if (!rndv_.awaits_answer()) {
+    IoCursor from(rndv_.cancelled_bytes());
     const size_t size = std::min(from.remaining(), room_in_ring());
     kept_.put(written_, size, from);
     written_ += size;
-    lender_.repay(size);
+    rndv_.drop_cancelled_bytes(size);
   }
 }
 
 void Sender::pause() {
   inline_limit_ = 0;
-  lender_.on_appetite(0);
+  rndv_.on_rndv_hint(0);
 }
 
 void Sender::use(Link& link) {
@@ -173,7 +173,7 @@ void Sender::use(Link& link) {
 
 bool Sender::rewind(const Control& move) {
   // It stands for an answer that was lost.
-  if (lender_.awaits_answer() && !on_taken(move.value - std::min(move.value, posted_))) {
+  if (rndv_.awaits_answer() && !on_rndv_ack(move.value - std::min(move.value, posted_))) {
     return false;
   }
   if (move.offset < consumed_ || move.offset > move.value || move.value > posted_) {
@@ -196,13 +196,13 @@ bool Sender::resume(const Control& ring) {
 
 ReplayHeader Sender::header_from(uint64_t start) const {
   return {ReplayHeader::marker_for(first_byte_, secret_), secret_, epoch_ + 1, start,
-          written_ + lender_.owed().size()};
+          written_ + rndv_.cancelled_bytes().size()};
 }
 
-void Sender::knock() {
-  if (!std::exchange(knocked_, true)) {
+void Sender::send_fallback_probe() {
+  if (!std::exchange(fallback_probe_sent_, true)) {
     const auto header = header_from(0).encode();
-    inject(std::span(header).first(ReplayHeader::kKnockSize));
+    inject(std::span(header).first(ReplayHeader::kFallbackProbeSize));
   }
 }
 
@@ -215,7 +215,8 @@ bool Sender::skip_replay_to(uint64_t offset) {
 }
 
 bool Sender::reserve_replay() {
-  const size_t size = ReplayHeader::kSize + (written_ - replay_start()) + lender_.owed().size();
+  const size_t size =
+      ReplayHeader::kSize + (written_ - replay_start()) + rndv_.cancelled_bytes().size();
   return !on_link() || backlog_.reserve(size);
 }
 
@@ -226,11 +227,11 @@ void Sender::return_to_anchor() {
   const uint64_t start = replay_start();
   if (start > 0 || confirmed_) {
     const auto header = header_from(start).encode();
-    inject(std::span(header).subspan(knocked_ ? ReplayHeader::kKnockSize : 0));
+    inject(std::span(header).subspan(fallback_probe_sent_ ? ReplayHeader::kFallbackProbeSize : 0));
   }
   kept_.copy_to(backlog_, start, written_);
   anchor_length_ += written_ - start;
-  inject(lender_.owed());
+  inject(rndv_.cancelled_bytes());
   release_link();
 }
 
@@ -241,7 +242,7 @@ void Sender::abandon() {
 }
 
 void Sender::release_link() {
-  lender_.cancel();
+  rndv_.cancel();
   if (on_link()) {
     link_->retire(kept_.release());
   }

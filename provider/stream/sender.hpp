@@ -1,6 +1,6 @@
 #pragma once
 
-#include "provider/stream/loans.hpp"
+#include "provider/stream/rendezvous.hpp"
 
 namespace ibwsd {
 
@@ -41,18 +41,18 @@ class Sender {
   void confirm() { confirmed_ = true; }
   bool confirmed() const { return confirmed_; }
 
-  // A move to another link: recall(), pause(), use(), then the peer's kMove and kRing. The last two
-  // give false if the record does not fit what was sent, or if there is no memory.
+  // A move to another link: cancel_rndv(), pause(), use(), then the peer's kMove and kRing. The
+  // last two give false if the record does not fit what was sent, or if there is no memory.
   void pause();
   void use(Link& link);
   bool rewind(const Control& move);
   bool resume(const Control& ring);
   // Starts the replay's header on the anchor, without leaving the link.
-  void knock();
-  bool knocked() const { return knocked_; }
+  void send_fallback_probe();
+  bool fallback_probe_sent() const { return fallback_probe_sent_; }
 
   // On the link.
-  size_t room() const { return lender_.busy() ? 0 : room_in_ring(); }
+  size_t room() const { return rndv_.busy() ? 0 : room_in_ring(); }
   bool writable() const { return room() >= kept_.capacity() / 4; }
   // Gives 0 if the buffers are bad, or if there is no room.
   size_t accept(IoCursor& from) {
@@ -84,14 +84,14 @@ class Sender {
     written_ += bytes.size();
     if (shares_ring_) {
       link_->on_accepted(written_);
-      if (written_ % kClaim < bytes.size()) [[unlikely]] {
-        claim_lines_ahead();
+      if (written_ % kPrefetchSize < bytes.size()) [[unlikely]] {
+        prefetch_lines();
       }
     }
     return true;
   }
   // Accepts and posts a small write in one step, or does nothing. The caller has seen to the room.
-  bool post_and_accept(std::span<const std::byte> bytes, Stamp stamp) {
+  bool post_and_accept(std::span<const std::byte> bytes, ImmData imm) {
     const size_t position = kept_.position(written_);
     if (bytes.empty() || bytes.size() > inline_limit_ || bytes.size() > capacity() - position ||
         posted_ != written_ || written_ == 0) {
@@ -104,7 +104,7 @@ class Sender {
     const bool stages = !shares_ring_ && bytes.size() <= staging.size();
     const std::span<std::byte> copy = stages ? std::span(staging).first(bytes.size()) : place;
     if (!guarded_copy(copy.data(), bytes.data(), bytes.size()) ||
-        !link_->write(copy, 0, remote_, position, stamp)) {
+        !link_->write(copy, 0, remote_, position, imm)) {
       return false;
     }
     if (stages) {
@@ -114,11 +114,11 @@ class Sender {
     return true;
   }
   // Gives the link what it will take of the accepted bytes. True if it took any.
-  bool post(Stamp stamp) {
+  bool post(ImmData imm) {
     const uint64_t before = posted_;
     while (posted_ < written_) {
       const std::span<const std::byte> run = kept_.run(posted_, written_);
-      if (!link_->write(run, kept_.block().key, remote_, kept_.position(posted_), stamp)) {
+      if (!link_->write(run, kept_.block().key, remote_, kept_.position(posted_), imm)) {
         break;
       }
       posted_ += run.size();
@@ -126,12 +126,12 @@ class Sender {
     return posted_ != before;
   }
   size_t unposted() const { return written_ - posted_; }
-  size_t unsent() const { return unposted() + lender_.owed().size() + backlog_.size(); }
+  size_t unsent() const { return unposted() + rndv_.cancelled_bytes().size() + backlog_.size(); }
   uint64_t written() const { return written_; }
   uint64_t consumed() const { return consumed_; }
   // False if the peer claims to have read what was never sent.
   bool take_credit(uint32_t credit) {
-    const uint64_t gain = (credit - consumed_) & Stamp::kCreditMask;
+    const uint64_t gain = (credit - consumed_) & ImmData::kCreditMask;
     if (gain > posted_ - consumed_) {
       return false;
     }
@@ -140,15 +140,15 @@ class Sender {
   }
 
   // Loans. The offsets count lent bytes only once the peer has taken them, or the ring has.
-  bool lending() const { return lender_.busy(); }
-  size_t appetite() const { return lender_.appetite(); }
-  void on_appetite(uint64_t size) { lender_.on_appetite(size); }
-  bool lend(std::span<const std::byte> bytes, Transfer& transfer);
-  Lender::Recall recall() { return lender_.recall(); }
+  bool rndv_pending() const { return rndv_.busy(); }
+  size_t rndv_hint() const { return rndv_.rndv_hint(); }
+  void on_rndv_hint(uint64_t size) { rndv_.on_rndv_hint(size); }
+  bool rndv_send(std::span<const std::byte> bytes, Transfer& transfer);
+  RndvSender::Cancellation cancel_rndv() { return rndv_.cancel_rndv(); }
   // False if that much was not lent.
-  bool on_taken(uint64_t size);
+  bool on_rndv_ack(uint64_t size);
   // Puts into the ring what fits of a recalled loan.
-  void accept_owed();
+  void accept_cancelled_bytes();
 
   size_t capacity() const { return kept_.capacity(); }
   bool resizing() const { return static_cast<bool>(next_); }
@@ -165,7 +165,7 @@ class Sender {
 
   // The peer needs no replay below `offset`. False if that was never sent.
   bool skip_replay_to(uint64_t offset);
-  bool needs_replay() const { return replay_start() < written_ || lending(); }
+  bool needs_replay() const { return replay_start() < written_ || rndv_pending(); }
   // False if there is no memory for the replay. Otherwise return_to_anchor() needs no more.
   bool reserve_replay();
   void return_to_anchor();
@@ -181,9 +181,9 @@ class Sender {
 
  private:
   uint64_t replay_start() const { return std::max(consumed_, replay_floor_); }
-  static constexpr size_t kClaim = 2048;
+  static constexpr size_t kPrefetchSize = 2048;
 
-  void claim_lines_ahead();
+  void prefetch_lines();
   size_t room_in_ring() const { return kept_.capacity() - kOddMargin - (written_ - consumed_); }
   ReplayHeader header_from(uint64_t start) const;
   void move_to(Ring ring, const Control& remote);
@@ -200,12 +200,12 @@ class Sender {
   uint64_t replay_floor_ = 0;
   Ring next_;  // The peer has been asked for one of this size.
   bool shares_ring_ = false;
-  Lender lender_;
+  RndvSender rndv_;
   std::byte first_byte_{};
   Token secret_{};
   uint32_t epoch_ = 0;
   bool confirmed_ = false;
-  bool knocked_ = false;
+  bool fallback_probe_sent_ = false;
 
   Anchor& anchor_;
   uint64_t anchor_length_;  // The backlog included.

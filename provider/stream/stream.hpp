@@ -45,7 +45,7 @@ class Stream {
   // For a stream on its link: posts a small write from the program's buffer, if it can.
   bool write_inline(std::span<const std::byte> bytes) {
     if (sender_.room() < sender_.capacity() / 2 ||
-        !sender_.post_and_accept(bytes, Stamp::of(receiver_.consumed()))) {
+        !sender_.post_and_accept(bytes, ImmData::of(receiver_.consumed()))) {
       return false;
     }
     credit_sent_ = receiver_.consumed();
@@ -79,16 +79,16 @@ class Stream {
   void flush() { pump(); }
   // A blocking send or read that gets true from these two waits until `transfer` is over.
   // The second is for a read that has found nothing, and declines a loan that it cannot take.
-  bool lend(std::span<const std::byte> bytes, Transfer& transfer);
-  bool borrow(std::span<std::byte> into, Transfer& transfer);
+  bool rndv_send(std::span<const std::byte> bytes, Transfer& transfer);
+  bool rndv_receive(std::span<std::byte> into, Transfer& transfer);
   // These end the sender's wait and the reader's. If the bytes are being fetched just then, the
   // link fails.
-  void recall();
-  void stop_borrowing() { borrower_.give_up(); }
-  void show_appetite(size_t size);
-  bool holds_loan() const { return borrower_.holds_loan(); }
+  void cancel_rndv();
+  void stop_rndv_receive() { rndv_.give_up(); }
+  void send_rndv_hint(size_t size);
+  bool holds_rts() const { return rndv_.holds_rts(); }
   // For a call that cannot borrow.
-  void decline_loan();
+  void decline_rts();
 
   // Endings (stream_endings.cpp).
   // The last descriptor is closed. The anchor must stay open until may_release().
@@ -119,7 +119,7 @@ class Stream {
   bool moving() const { return move_ != Move::kNone; }
   // Asks the peer, over the anchor, to come back to it. If the anchor's route is dead too, the
   // stream is still free to move to a link.
-  void knock();
+  void send_fallback_probe();
   // Moves both directions back to the anchor. With `refill`, the peer replays what is unread here.
   void leave(ibwsd_reason reason, bool refill);
   // Ends the link without waiting for the peer.
@@ -129,14 +129,14 @@ class Stream {
   void abort_for_lack_of_memory();
 
   // The link's events.
-  void on_data(size_t size, Stamp stamp);
+  void on_data(size_t size, ImmData imm);
   // The same for a message of the size of `into`, together with its read_quietly(). Does nothing,
   // and gives false, unless it is the only unread one and there is no more to it. The caller has
   // no use for the changes.
-  bool pass_through(Stamp stamp, std::span<std::byte> into) {
-    if (reset_ || peer_closed_ || read_shut_ || peer_farewell_ || sender_.lending() ||
+  bool pass_through(ImmData imm, std::span<std::byte> into) {
+    if (reset_ || peer_closed_ || read_shut_ || peer_farewell_ || sender_.rndv_pending() ||
         receiver_.received() + into.size() - credit_sent_ >= receiver_.capacity() / 4 ||
-        !receiver_.can_pass(into.size()) || !sender_.take_credit(stamp.credit)) [[unlikely]] {
+        !receiver_.can_pass(into.size()) || !sender_.take_credit(imm.credit)) [[unlikely]] {
       return false;
     }
     return receiver_.pass(into);
@@ -181,9 +181,9 @@ class Stream {
   // A send that gave EAGAIN will go through in a moment, whatever the peer's program does.
   bool briefly_held() const { return held_for_proof() || (waking_ticks_ > 0 && offloaded()); }
   // The kernel's socket alone now behaves as this stream would.
-  bool plain() const;
-  // Whether plain() can come true without either program's help.
-  bool may_become_plain() const;
+  bool on_kernel() const;
+  // Whether on_kernel() can come true without either program's help.
+  bool may_return_to_kernel() const;
   // The peer has closed, all is read, and the anchor shows just that.
   bool ended_as_anchor_did();
   // Makes the anchor's state that of the stream, before the stream is dropped.
@@ -213,7 +213,7 @@ class Stream {
   };
 
   // A record that waits its turn behind the data, and that a move must repeat.
-  struct Notice {
+  struct QueuedRecord {
     bool due = false;
     bool sent = false;
 
@@ -237,7 +237,7 @@ class Stream {
   const char* on_ring(const Control& ring);
   void finish_move(const Control& ring);
   const char* on_want_room(const Control& want);
-  const char* on_loan_record(const Control& record);
+  const char* on_rndv_record(const Control& record);
   const char* on_leave(const Control& leave);
   [[gnu::cold, gnu::noinline]] void refuse_data();
   void on_peer_closed(const Control& close);
@@ -249,8 +249,8 @@ class Stream {
   // As if the socket's buffer were full.
   bool blocks_sends() const { return strict_ || (proof_ && proof_->paces_sends()); }
   bool leaving() const { return leave_.due || leave_.sent; }
-  bool has_unread() { return holds_loan() || receiver_.probe() > 0; }
-  bool takes_loans() const { return offloaded() && !moving() && !leaving() && !link_closing_; }
+  bool has_unread() { return holds_rts() || receiver_.probe() > 0; }
+  bool carries_records() const { return offloaded() && !moving() && !leaving() && !link_closing_; }
   bool held_for_proof() const { return proof_ && proof_->holds_sends() && !strict_; }
   bool holds_sends() const { return blocks_sends() || held_for_proof(); }
   // The reader of a shared ring can see for itself that nothing is missing.
@@ -260,7 +260,7 @@ class Stream {
       reset_guard_.set(true);
     }
   }
-  bool recall_or_abort();
+  bool cancel_rndv_or_abort();
   void secure_link_bytes();
   void review_reset_guard();
   bool reset_if_written_unseen();
@@ -280,7 +280,7 @@ class Stream {
   Link* link_ = nullptr;
   std::optional<Proof> proof_;  // Until the sender is on the link, or set-up is given up.
   std::optional<Control> first_ring_;
-  Borrower borrower_;
+  RndvReceiver rndv_;
   Token move_secret_{};
   uint32_t changes_ = 0;
   uint64_t credit_sent_ = 0;
@@ -297,11 +297,11 @@ class Stream {
   Move move_ = Move::kNone;
   bool congested_ = false;
   bool quiet_due_ = false;
-  Notice finish_;
-  Notice close_;
-  Notice farewell_;
+  QueuedRecord finish_;
+  QueuedRecord close_;
+  QueuedRecord farewell_;
   Farewell farewell_kind_ = Farewell::kExec;  // kTakenBack only for an exit's.
-  Notice leave_;
+  QueuedRecord leave_;
 
   bool was_attached_ = false;
   bool closed_ = false;
@@ -334,7 +334,7 @@ class Stream {
   int doubtful_ticks_ = 0;
   int close_ticks_ = 0;
   int replay_hold_ticks_ = 0;
-  int knock_error_ = 0;  // The kernel reports a reset once, and EPIPE ever after.
+  int fallback_probe_error_ = 0;  // The kernel reports a reset once, and EPIPE ever after.
 };
 
 }  // namespace ibwsd

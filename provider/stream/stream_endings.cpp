@@ -11,7 +11,7 @@ void Stream::review_reset_guard() {
     const bool arrived = sender_.shares_ring()
                              ? link_->tail_visible()
                              : !quiet_due_ && sender_.unposted() == 0 && link_->acknowledged();
-    at_risk = at_risk || !arrived || moving() || sender_.lending();
+    at_risk = at_risk || !arrived || moving() || sender_.rndv_pending();
   }
   // Bytes that a reset has dropped stay missing.
   reset_guard_.set(at_risk || (reset_ && reset_guard_.armed()));
@@ -43,7 +43,7 @@ void Stream::secure_link_bytes() {
       abort_for_lack_of_memory();
     }
   }
-  recall_or_abort();
+  cancel_rndv_or_abort();
   if (!close_delivered_ && !last_holder_died_ && !sender_.reserve_replay()) {
     abort_for_lack_of_memory();
   }
@@ -89,11 +89,12 @@ void Stream::tick_close() {
   if (close_ticks_ < patience) {
     return;
   }
-  const bool anchor_works = sender_.knocked() && sender_.drained() && anchor_.unacknowledged() == 0;
+  const bool anchor_works =
+      sender_.fallback_probe_sent() && sender_.drained() && anchor_.unacknowledged() == 0;
   if (anchor_works || strict_ || closed_abortively_ || !can_move()) {
     close_link();
   } else {
-    knock();
+    send_fallback_probe();
   }
 }
 

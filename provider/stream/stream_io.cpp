@@ -194,7 +194,7 @@ int Stream::shut_down(int how) {
     }
     pump();
   }
-  if (read_shut_ && sender_.finished() && !last_unread_ && !closed_ && !plain()) {
+  if (read_shut_ && sender_.finished() && !last_unread_ && !closed_ && !on_kernel()) {
     last_unread_ = receiver_.available(2 * kLargestRing);
   }
   return was_over ? ENOTCONN : 0;
@@ -204,14 +204,14 @@ void Stream::pump() {
   if (link_ == nullptr || moving()) {
     return;
   }
-  if (sender_.lending()) [[unlikely]] {
-    sender_.accept_owed();
-    changes_ |= sender_.lending() ? 0 : kWritable;
+  if (sender_.rndv_pending()) [[unlikely]] {
+    sender_.accept_cancelled_bytes();
+    changes_ |= sender_.rndv_pending() ? 0 : kWritable;
   }
-  if (sender_.unposted() > 0 && sender_.post(Stamp::of(receiver_.consumed()))) {
+  if (sender_.unposted() > 0 && sender_.post(ImmData::of(receiver_.consumed()))) {
     credit_sent_ = receiver_.consumed();
   }
-  congested_ = sender_.unposted() > 0 || sender_.lending();
+  congested_ = sender_.unposted() > 0 || sender_.rndv_pending();
   const uint64_t credit = receiver_.consumed() - credit_sent_;
   if (credit > 0 && credit >= receiver_.capacity() / 4) [[unlikely]] {
     congested_ = !send_credit(false) || congested_;
@@ -225,7 +225,7 @@ void Stream::pump() {
 }
 
 bool Stream::send_credit(bool quiet) {
-  const bool sent = link_->write({}, 0, {}, 0, Stamp::of(receiver_.consumed(), quiet));
+  const bool sent = link_->write({}, 0, {}, 0, ImmData::of(receiver_.consumed(), quiet));
   credit_sent_ = sent ? receiver_.consumed() : credit_sent_;
   return sent;
 }
@@ -257,7 +257,7 @@ bool Stream::rest() {
 }
 
 void Stream::probe_peer() {
-  if (takes_loans() && !link_->backed_up()) {
+  if (carries_records() && !link_->backed_up()) {
     link_->send({.type = Control::Type::kProbe});
   }
 }
@@ -296,7 +296,7 @@ bool Stream::needs_tick() const {
   }
   // No event tells when the anchor's last bytes are acknowledged.
   const bool awaits_anchor = closed_ && (sender_.drained() || sender_.on_link());
-  return link_ticks_left_ > 0 || waking_ticks_ > 0 || in_doubt() || awaits_anchor || holds_loan() ||
+  return link_ticks_left_ > 0 || waking_ticks_ > 0 || in_doubt() || awaits_anchor || holds_rts() ||
          replay_hold_ticks_ > 0 || (proof_ && proof_->needs_tick());
 }
 

@@ -3,9 +3,9 @@
 
 namespace ibwsd {
 
-bool Stream::lend(std::span<const std::byte> bytes, Transfer& transfer) {
+bool Stream::rndv_send(std::span<const std::byte> bytes, Transfer& transfer) {
   pump();
-  const bool lent = takes_loans() && sender_.lend(bytes, transfer);
+  const bool lent = carries_records() && sender_.rndv_send(bytes, transfer);
   if (lent) {
     congested_ = true;
     on_written();
@@ -14,70 +14,70 @@ bool Stream::lend(std::span<const std::byte> bytes, Transfer& transfer) {
 }
 
 // The peer may have read some of a loan, so without a copy the stream cannot go on.
-bool Stream::recall_or_abort() {
-  const Lender::Recall outcome = sender_.recall();
-  if (outcome == Lender::Recall::kNoCopy) {
+bool Stream::cancel_rndv_or_abort() {
+  const RndvSender::Cancellation outcome = sender_.cancel_rndv();
+  if (outcome == RndvSender::Cancellation::kNoCopy) {
     abort_for_lack_of_memory();
   }
-  return outcome == Lender::Recall::kDone;
+  return outcome == RndvSender::Cancellation::kDone;
 }
 
-void Stream::recall() {
-  if (recall_or_abort()) {
-    link_->send({.type = Control::Type::kRecall});
+void Stream::cancel_rndv() {
+  if (cancel_rndv_or_abort()) {
+    link_->send({.type = Control::Type::kRndvCancel});
     changes_ |= kWritable;
   }
 }
 
-void Stream::show_appetite(size_t size) {
-  if (takes_loans() && link_->fetches()) {
-    borrower_.show_appetite(*link_, size);
+void Stream::send_rndv_hint(size_t size) {
+  if (carries_records() && link_->fetches()) {
+    rndv_.send_rndv_hint(*link_, size);
   }
 }
 
-bool Stream::borrow(std::span<std::byte> into, Transfer& transfer) {
-  if (holds_loan() && takes_loans() && receiver_.at_ring_end() && !read_shut_ &&
-      borrower_.borrow(*link_, into, transfer)) {
+bool Stream::rndv_receive(std::span<std::byte> into, Transfer& transfer) {
+  if (holds_rts() && carries_records() && receiver_.at_ring_end() && !read_shut_ &&
+      rndv_.rndv_receive(*link_, into, transfer)) {
     return true;
   }
-  decline_loan();
+  decline_rts();
   return false;
 }
 
-void Stream::decline_loan() {
-  if (borrower_.holds_loan()) [[unlikely]] {
-    borrower_.decline(*link_);
+void Stream::decline_rts() {
+  if (rndv_.holds_rts()) [[unlikely]] {
+    rndv_.decline(*link_);
   }
 }
 
 void Stream::on_fetched() {
   changes_ |= kReadable;
   if (reset_ || peer_closed_) {
-    borrower_.reset();
-  } else if (!receiver_.on_borrowed(borrower_.fetching())) {
-    borrower_.reset();
+    rndv_.reset();
+  } else if (!receiver_.on_rndv_read(rndv_.fetching())) {
+    rndv_.reset();
     violated("bytes, or an end, before the answer to its loan");
   } else {
     peer_farewell_.reset();
     credit_sent_ = receiver_.consumed();
-    borrower_.on_fetched(*link_);
+    rndv_.on_fetched(*link_);
   }
 }
 
-const char* Stream::on_loan_record(const Control& record) {
+const char* Stream::on_rndv_record(const Control& record) {
   switch (record.type) {
-    case Control::Type::kAppetite:
-      sender_.on_appetite(record.value);
+    case Control::Type::kRndvHint:
+      sender_.on_rndv_hint(record.value);
       return nullptr;
-    case Control::Type::kLoan:
-      if (!receiver_.on_loan() || !borrower_.on_loan(record)) {
+    case Control::Type::kRndvRts:
+      if (!receiver_.on_rts() || !rndv_.on_rts(record)) {
         return "a loan out of turn";
       }
       peer_farewell_.reset();
       changes_ |= kReadable;
       return nullptr;
-    case Control::Type::kTaken:
-      if (!sender_.on_taken(record.value)) {
+    case Control::Type::kRndvAck:
+      if (!sender_.on_rndv_ack(record.value)) {
         return "an answer to a loan that was not made";
       }
       on_written();
@@ -85,7 +85,7 @@ const char* Stream::on_loan_record(const Control& record) {
       pump();
       return nullptr;
     default:
-      decline_loan();
+      decline_rts();
       return nullptr;
   }
 }

@@ -40,16 +40,16 @@ bool Stream::can_move() const {
 
 void Stream::on_link_lost() {
   move_ = Move::kLinkLost;
-  changes_ |= sender_.lending() || borrower_.fetching() > 0 ? kReadable | kWritable : 0;
-  recall_or_abort();
+  changes_ |= sender_.rndv_pending() || rndv_.fetching() > 0 ? kReadable | kWritable : 0;
+  cancel_rndv_or_abort();
   sender_.pause();
-  borrower_.reset();
+  rndv_.reset();
 }
 
 void Stream::move_to(Link& link) {
   on_link_lost();
-  for (Notice* notice : {&finish_, &close_, &farewell_}) {
-    notice->repeat();
+  for (QueuedRecord* queued : {&finish_, &close_, &farewell_}) {
+    queued->repeat();
   }
   link_ = &link;
   move_ = Move::kAwaitingMove;
@@ -89,9 +89,9 @@ void Stream::finish_move(const Control& ring) {
   pump();
 }
 
-void Stream::knock() {
+void Stream::send_fallback_probe() {
   if ((moving() || closed_) && sender_.on_link() && !link_closing_ && !strict_) {
-    sender_.knock();
+    sender_.send_fallback_probe();
     receiver_.excuse_reset();
     drain_anchor();
   }
@@ -110,7 +110,7 @@ void Stream::leave(ibwsd_reason reason, bool refill) {
   if (link_ == nullptr || leaving() || (closed_ && sender_.on_link())) {
     return;
   }
-  decline_loan();
+  decline_rts();
   leave_.due = true;
   reason_ = reason;
   proof_.reset();
@@ -193,13 +193,13 @@ void Stream::drain_anchor() {
   }
   if (error != 0 && sender_.on_link()) {
     // Our knock drew a reset, and the link may hold the peer's last records.
-    knock_error_ = error;
+    fallback_probe_error_ = error;
     close_link();
   } else if (error != 0) {
     // If the peer is gone, it was our own header that drew this reset.
     follow_receiver();
     if (!peer_closed_) {
-      reset_with(knock_error_ != 0 ? knock_error_ : error);
+      reset_with(fallback_probe_error_ != 0 ? fallback_probe_error_ : error);
     }
   }
 }
@@ -211,8 +211,8 @@ void Stream::on_link_closed(bool fault) {
   // A peer that replays is alive, and the record that took its farewell back may have been lost.
   // One that has had our knock ends the link without exiting.
   const bool peer_exits = peer_farewell_ && peer_farewell_->key == uint32_t(Farewell::kExit);
-  if (peer_farewell_ && !fault && !sender_.knocked() && !leaving() && !peer_closed_ && !reset_ &&
-      !receiver_.replay_began() &&
+  if (peer_farewell_ && !fault && !sender_.fallback_probe_sent() && !leaving() && !peer_closed_ &&
+      !reset_ && !receiver_.replay_began() &&
       (peer_exits || (anchor_.events() & (POLLRDHUP | POLLERR)) == POLLRDHUP)) {
     on_peer_closed(*peer_farewell_);
   }
@@ -246,7 +246,7 @@ void Stream::on_link_closed(bool fault) {
   proof_.reset();
   link_closing_ = true;
   link_ticks_left_ = 0;
-  borrower_.reset();
+  rndv_.reset();
   receiver_.on_link_closed(parting);
   // The peer may have given up first, but its reset is not the cause.
   if (strict_ && fault && sender_.on_link() && !close_delivered_) {
@@ -291,8 +291,8 @@ void Stream::on_anchor_ready() {
 
 void Stream::tick() {
   pump();
-  if (holds_loan()) {
-    borrower_.tick(*link_);
+  if (holds_rts()) {
+    rndv_.tick(*link_);
   }
   if (sender_.on_link() && !moving()) {
     tick_sender();
@@ -323,12 +323,12 @@ void Stream::tick() {
   }
 }
 
-bool Stream::plain() const {
+bool Stream::on_kernel() const {
   return link_ == nullptr && !reset_ && !peer_closed_ && sender_.drained() &&
          receiver_.on_anchor_only();
 }
 
-bool Stream::may_become_plain() const {
+bool Stream::may_return_to_kernel() const {
   return !reset_ && !peer_closed_ && receiver_.may_reach_anchor();
 }
 

@@ -23,7 +23,7 @@ void Stream::pump_records() {
   if (peer_closed_) {
     finish_.due = farewell_.due = close_.due = false;
   }
-  if (sender_.unposted() > 0 || sender_.lending()) {
+  if (sender_.unposted() > 0 || sender_.rndv_pending()) {
     return;
   }
   if (finish_.take_turn()) {
@@ -57,24 +57,24 @@ void Stream::send_ending(Type type, bool reset) {
                .value = receiver_.consumed()});
 }
 
-void Stream::on_data(size_t size, Stamp stamp) {
+void Stream::on_data(size_t size, ImmData imm) {
   if (reset_ || peer_closed_) [[unlikely]] {
     return;
   }
   const bool was_writable = sender_.writable();
-  if (!sender_.take_credit(stamp.credit)) [[unlikely]] {
+  if (!sender_.take_credit(imm.credit)) [[unlikely]] {
     violated("credit for bytes that were never sent");
     return;
   }
   changes_ |= sender_.writable() && !was_writable ? kWritable : 0;
-  if (sender_.lending()) [[unlikely]] {
+  if (sender_.rndv_pending()) [[unlikely]] {
     pump();
   }
   if (size > 0 && read_shut_ && sender_.finished() && !closed_ && sender_.on_link()) [[unlikely]] {
     refuse_data();
     return;
   }
-  if (!receiver_.on_data(size, stamp.quiet)) [[unlikely]] {
+  if (!receiver_.on_data(size, imm.quiet)) [[unlikely]] {
     violated("data that the ring has no room for");
     return;
   }
@@ -86,7 +86,7 @@ void Stream::on_data(size_t size, Stamp stamp) {
 
 void Stream::on_tail(uint64_t offset) {
   if (offset > receiver_.received()) {
-    on_data(offset - receiver_.received(), Stamp::of(sender_.consumed()));
+    on_data(offset - receiver_.received(), ImmData::of(sender_.consumed()));
   }
   // A peer that lives may add to its ring before it notices the link's end.
   receiver_.set_quiet(false);
@@ -169,7 +169,7 @@ const char* Stream::handle(const Control& control) {
     case Type::kMove:
       return on_move(control);
     case Type::kIdle:
-      on_data(0, Stamp::of(control.offset));
+      on_data(0, ImmData::of(control.offset));
       return nullptr;
     case Type::kProbe:
       if (receiver_.on_link() && !link_->backed_up()) {
@@ -199,11 +199,11 @@ const char* Stream::handle(const Control& control) {
       return nullptr;
     case Type::kLeave:
       return on_leave(control);
-    case Type::kAppetite:
-    case Type::kLoan:
-    case Type::kTaken:
-    case Type::kRecall:
-      return on_loan_record(control);
+    case Type::kRndvHint:
+    case Type::kRndvRts:
+    case Type::kRndvAck:
+    case Type::kRndvCancel:
+      return on_rndv_record(control);
   }
   return "an unknown record";
 }
@@ -292,7 +292,7 @@ void Stream::on_peer_closed(const Control& close) {
   receiver_.on_end(close.offset);
   proof_.reset();
   // Once both directions have ended, Linux has nothing left to reset.
-  if ((close.flag || close.value < sender_.written() || sender_.lending()) &&
+  if ((close.flag || close.value < sender_.written() || sender_.rndv_pending()) &&
       !(had_end && sender_.finished())) {
     // The link stays until the peer ends it, so that the peer gets its acknowledgement.
     reset_ = true;

@@ -53,8 +53,8 @@ std::optional<uid_t> user_of_peer(int line) {
                                                                       : std::nullopt;
 }
 
-bool send_parcel(int line, std::span<const std::byte> bytes,
-                 std::initializer_list<int> descriptors) {
+bool send_with_fds(int line, std::span<const std::byte> bytes,
+                   std::initializer_list<int> descriptors) {
   Envelope envelope(const_cast<std::byte*>(bytes.data()), bytes.size(), descriptors.size());
   cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
   *header = {envelope.message.msg_controllen, SOL_SOCKET, SCM_RIGHTS};
@@ -62,19 +62,19 @@ bool send_parcel(int line, std::span<const std::byte> bytes,
   return sendmsg(line, &envelope.message, MSG_NOSIGNAL | MSG_DONTWAIT) > 0;
 }
 
-Parcel receive_parcel(int line, std::span<std::byte> into) {
+FdMessage receive_with_fds(int line, std::span<std::byte> into) {
   Envelope envelope(into.data(), into.size(), kMostPassed);
-  Parcel parcel{.size = recvmsg(line, &envelope.message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT)};
-  const cmsghdr* header = parcel.size >= 0 ? CMSG_FIRSTHDR(&envelope.message) : nullptr;
+  FdMessage received{.size = recvmsg(line, &envelope.message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT)};
+  const cmsghdr* header = received.size >= 0 ? CMSG_FIRSTHDR(&envelope.message) : nullptr;
   if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
-    return parcel;
+    return received;
   }
   for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= header->cmsg_len; at += sizeof(int)) {
     int fd = -1;
     std::memcpy(&fd, CMSG_DATA(header) + at, sizeof fd);
-    parcel.descriptors.emplace_back(fd);
+    received.descriptors.emplace_back(fd);
   }
-  return parcel;
+  return received;
 }
 
 }  // namespace ibwsd

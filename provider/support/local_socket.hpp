@@ -37,13 +37,13 @@ std::optional<uid_t> user_of_peer(int line);
 
 inline constexpr size_t kMostPassed = 2;
 
-struct Parcel {
+struct FdMessage {
   ssize_t size = 0;  // As recvmsg gives it.
   std::vector<PrivateFd> descriptors;
 };
 
-bool send_parcel(int line, std::span<const std::byte> bytes,
-                 std::initializer_list<int> descriptors);
-Parcel receive_parcel(int line, std::span<std::byte> into);
+bool send_with_fds(int line, std::span<const std::byte> bytes,
+                   std::initializer_list<int> descriptors);
+FdMessage receive_with_fds(int line, std::span<std::byte> into);
 
 }  // namespace ibwsd

@@ -4,9 +4,9 @@
 
 namespace ibwsd {
 
-Error system_error(const char* what, int code) {
+std::string error_text(const char* what, int code) {
   const char* text = strerrordesc_np(code);
-  return {code, std::string(what) + ": " + (text != nullptr ? text : "unknown error")};
+  return std::string(what) + ": " + (text != nullptr ? text : "unknown error");
 }
 
 }  // namespace ibwsd

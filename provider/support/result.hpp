@@ -2,7 +2,14 @@
 
 #include <string>
 #include <utility>
-#include <variant>
+
+// Debian's release of it lacks the attribute.
+namespace tl {
+template <class T, class E>
+class [[nodiscard]] expected;
+}
+
+#include <tl/expected.hpp>
 
 namespace ibwsd {
 
@@ -11,27 +18,36 @@ struct Error {
   std::string message;
 };
 
+template <typename T>
+using Result = tl::expected<T, Error>;
+using Status = Result<void>;
+using Failure = tl::unexpected<Error>;
+
+inline Failure make_error(int code, std::string message) {
+  return Failure(Error{code, std::move(message)});
+}
+
 // "what: the text of `code`".
-Error system_error(const char* what, int code);
+std::string error_text(const char* what, int code);
+inline Failure system_error(const char* what, int code) {
+  return make_error(code, error_text(what, code));
+}
 
 template <typename T>
-class [[nodiscard]] Result {
- public:
-  Result(T value) : state_(std::move(value)) {}
-  Result(Error error) : state_(std::move(error)) {}
-
-  explicit operator bool() const { return state_.index() == 0; }
-  T& operator*() { return *std::get_if<0>(&state_); }
-  const T& operator*() const { return *std::get_if<0>(&state_); }
-  T* operator->() { return std::get_if<0>(&state_); }
-  const T* operator->() const { return std::get_if<0>(&state_); }
-  const Error& error() const { return *std::get_if<1>(&state_); }
-
- private:
-  std::variant<T, Error> state_;
-};
-
-using Status = Result<std::monostate>;
-inline constexpr std::monostate kOk;
+T unwrap(Result<T> result) {
+  if constexpr (!std::is_void_v<T>) {
+    return std::move(*result);
+  }
+}
 
 }  // namespace ibwsd
+
+// Gives the value of a Result, or returns its error from the calling function.
+#define IBWSD_TRY(...)                                         \
+  ({                                                           \
+    auto ibwsd_tried = (__VA_ARGS__);                          \
+    if (!ibwsd_tried) {                                        \
+      return ::ibwsd::Failure(std::move(ibwsd_tried.error())); \
+    }                                                          \
+    ::ibwsd::unwrap(std::move(ibwsd_tried));                   \
+  })

@@ -64,11 +64,11 @@ Result<std::vector<Rule>> parse_rules_file(const std::string& path) {
     return system_error("cannot open the file", errno);
   }
   if (!S_ISREG(status.st_mode)) {
-    return Error{EINVAL, "it is not a regular file"};
+    return make_error(EINVAL, "it is not a regular file");
   }
   if (status.st_size > kLargestRulesFile) {
-    return Error{EFBIG, concat("the file has ", status.st_size, " bytes, and the most is ",
-                               kLargestRulesFile)};
+    return make_error(EFBIG, concat("the file has ", status.st_size, " bytes, and the most is ",
+                                    kLargestRulesFile));
   }
   std::string text(status.st_size, '\0');
   const ssize_t got = read(file.get(), text.data(), text.size());
@@ -104,7 +104,7 @@ bool Rules::offload_nothing(std::optional<uint16_t> listening_port) const {
 
 bool Rules::leave_out(const Endpoint& peer, uint16_t listening_port) const {
   if (broken_) {
-    return !settings().no_ipoib;
+    return !settings().strict;
   }
   const auto has_peer = [&](const Rule::Network& network) { return in_network(network, peer); };
   for (const Rule& rule : rules_) {

@@ -8,13 +8,14 @@
 namespace ibwsd {
 namespace {
 
-Error wrong_word(std::string_view word, std::string_view cause) {
+Failure wrong_word(std::string_view word, std::string_view cause) {
   constexpr size_t kLongestShown = 60;
   std::string shown;
   for (const char byte : word.substr(0, kLongestShown)) {
     shown += byte >= ' ' && byte <= '~' ? std::string(1, byte) : escaped_byte(byte);
   }
-  return {EINVAL, concat("'", shown, word.size() > kLongestShown ? "...' " : "' ", cause)};
+  return make_error(EINVAL,
+                    concat("'", shown, word.size() > kLongestShown ? "...' " : "' ", cause));
 }
 
 // Takes a rule apart. A comma is a word of its own.
@@ -48,7 +49,7 @@ Status add_ports(Rule& rule, std::string_view word) {
     return wrong_word(word, "is not a port from 1 to 65535, or a range such as 8000-8099");
   }
   rule.ports.push_back({static_cast<uint16_t>(*first), static_cast<uint16_t>(*last)});
-  return kOk;
+  return {};
 }
 
 Status add_network(Rule& rule, std::string_view word) {
@@ -72,7 +73,7 @@ Status add_network(Rule& rule, std::string_view word) {
     return wrong_word(word, concat("needs a prefix length from ", least, " to ", most));
   }
   rule.networks.push_back({base, *bits - least});
-  return kOk;
+  return {};
 }
 
 Status add_program(Rule& rule, std::string_view word) {
@@ -83,13 +84,13 @@ Status add_program(Rule& rule, std::string_view word) {
     return wrong_word(word, "has a no-break space");
   }
   rule.programs.emplace_back(word);
-  return kOk;
+  return {};
 }
 
 Status add_condition(Rule& rule, RuleWords& words) {
   const std::string_view kind = words.next();
   if (is_word(kind, "all")) {
-    return kOk;
+    return {};
   }
   const auto add = is_word(kind, "program")   ? add_program
                    : is_word(kind, "network") ? add_network
@@ -102,17 +103,15 @@ Status add_condition(Rule& rule, RuleWords& words) {
     if (words.ended() || words.skip_comma()) {
       return wrong_word(kind, "lacks a value");
     }
-    if (Status added = add(rule, words.next()); !added) {
-      return added;
-    }
+    IBWSD_TRY(add(rule, words.next()));
   } while (words.skip_comma());
-  return kOk;
+  return {};
 }
 
 Status add_rule(std::vector<Rule>& all, std::string_view text) {
   RuleWords words(text);
   if (words.ended()) {
-    return kOk;
+    return {};
   }
   const std::string_view action = words.next();
   if (!is_word(action, "offload") && !is_word(action, "kernel")) {
@@ -123,11 +122,9 @@ Status add_rule(std::vector<Rule>& all, std::string_view text) {
   }
   Rule& rule = all.emplace_back(Rule{.offloads = is_word(action, "offload")});
   while (!words.ended()) {
-    if (Status added = add_condition(rule, words); !added) {
-      return added;
-    }
+    IBWSD_TRY(add_condition(rule, words));
   }
-  return kOk;
+  return {};
 }
 
 // Gives what comes before the first of `ends`, and leaves what follows that.
@@ -142,7 +139,7 @@ std::string_view cut_at(std::string_view& text, std::string_view ends) {
 
 Result<std::vector<Rule>> parse_rules(std::string_view text) {
   if (text.find('\0') != std::string_view::npos) {
-    return Error{EILSEQ, "it has zero bytes, as UTF-16 does; save it as UTF-8"};
+    return make_error(EILSEQ, "it has zero bytes, as UTF-16 does; save it as UTF-8");
   }
   text = without_byte_order_mark(text);
   std::vector<Rule> all;
@@ -150,7 +147,7 @@ Result<std::vector<Rule>> parse_rules(std::string_view text) {
     std::string_view line = cut_at(text, "\r\n");
     for (line = line.substr(0, line.find('#')); !line.empty();) {
       if (const Status added = add_rule(all, cut_at(line, ";")); !added) {
-        return Error{EINVAL, concat("line ", number, ": ", added.error().message)};
+        return make_error(EINVAL, concat("line ", number, ": ", added.error().message));
       }
     }
   }

@@ -140,7 +140,7 @@ constexpr std::array kRows{
     row<Switch<&Settings::use_apm>>("IBWSD_USE_APM", "0",
                                     "Keep an alternate path or a standby queue pair ready for a "
                                     "fault. Needed at both ends. `ibwsd run --apm`."),
-    row<Switch<&Settings::no_ipoib>>(
+    row<Switch<&Settings::strict>>(
         "IBWSD_NO_IPOIB", "0", "Fail instead of falling back to kernel TCP. `ibwsd run --strict`."),
     row<Switch<&Settings::shm>>("IBWSD_SHM", "1",
                                 "Use shared memory when both ends are on one host."),

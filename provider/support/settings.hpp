@@ -20,7 +20,7 @@ struct Settings {
   size_t smallest_read() const { return read_from > 0 ? read_from : 1 << 20; }
 
   bool use_apm;
-  bool no_ipoib;
+  bool strict;
   bool shm;
   bool offload_short;
   int sa_retry;

@@ -20,7 +20,7 @@ constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 Result<PrivateFd> SharedMemory::create(const char* label, size_t size) {
   // Past this limit, ftruncate raises SIGXFSZ.
   if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size) {
-    return Error{EFBIG, "the limit on a file's size (ulimit -f) is too low for shared memory"};
+    return make_error(EFBIG, "the limit on a file's size (ulimit -f) is too low for shared memory");
   }
   PrivateFd file(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 ||
@@ -39,7 +39,7 @@ Result<SharedMemory> SharedMemory::map(const PrivateFd& file, size_t size) {
   if (seals < 0 || (seals & kSeals) != kSeals || fstat(file.get(), &facts) != 0 ||
       facts.st_size != static_cast<off_t>(size) || fstatfs(file.get(), &kind) != 0 ||
       kind.f_type != TMPFS_MAGIC) {
-    return Error{EPROTO, "the peer's shared memory is not sealed, or has the wrong size"};
+    return make_error(EPROTO, "the peer's shared memory is not sealed, or has the wrong size");
   }
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (address == MAP_FAILED) {

@@ -13,14 +13,14 @@
 
 namespace ibwsd {
 
-PrivateFd make_deed(int socket) {
+PrivateFd make_ownership_fd(int socket) {
   struct stat status {};
   return fstat(socket, &status) == 0 && status.st_uid != geteuid()
              ? PrivateFd(open(concat("/proc/self/fd/", socket).c_str(), O_PATH | O_CLOEXEC))
              : PrivateFd();
 }
 
-bool holds_socket(uid_t user, const PrivateFd& deed, const Ends& ends) {
+bool holds_socket(uid_t user, const PrivateFd& ownership_fd, const Ends& ends) {
   struct {
     nlmsghdr header;
     inet_diag_req_v2 body;
@@ -49,7 +49,7 @@ bool holds_socket(uid_t user, const PrivateFd& deed, const Ends& ends) {
   struct stat shown {};
   struct stat any_socket {};
   return answer.body.idiag_uid == user ||
-         (fstat(deed.get(), &shown) == 0 && fstat(kernel.get(), &any_socket) == 0 &&
+         (fstat(ownership_fd.get(), &shown) == 0 && fstat(kernel.get(), &any_socket) == 0 &&
           shown.st_dev == any_socket.st_dev && shown.st_ino == answer.body.idiag_inode);
 }
 

@@ -9,10 +9,10 @@ namespace ibwsd {
 
 // For a process that has changed its user since it accepted `socket`: a descriptor that shows that
 // it holds the socket, and gives no use of it. Else none.
-PrivateFd make_deed(int socket);
+PrivateFd make_ownership_fd(int socket);
 
 // Whether `user` accepted the TCP socket of this network namespace that has these ends, or `deed`
 // is that socket's.
-bool holds_socket(uid_t user, const PrivateFd& deed, const Ends& ends);
+bool holds_socket(uid_t user, const PrivateFd& ownership_fd, const Ends& ends);
 
 }  // namespace ibwsd

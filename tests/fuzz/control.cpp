@@ -1,6 +1,6 @@
 // A link's messages: their parsers, and what a stream and a book of rails make of them.
-#include "provider/cm/rail_book.hpp"
-#include "provider/fabric/apm.hpp"
+#include "provider/transport/rdma/path/apm.hpp"
+#include "provider/transport/rdma/path/rail_table.hpp"
 #include "tests/fuzz/scene.hpp"
 #include "tests/fuzz/targets.hpp"
 
@@ -33,18 +33,18 @@ void check_parsers(Bytes bytes) {
 void tell_of_rails(Input& input) {
   const std::vector<Gid> own{{{0xfe, 0x80}, {1}}, {{}, {0, 0, 0xff, 0xff, 192, 0, 2, 1}}};
   const size_t down = input.below(own.size() + 1);
-  RailBook book([&](const Gid& rail) { return down == own.size() || rail != own[down]; });
-  book.set_own(own, {.infiniband = input.flag()});
+  RailTable rails([&](const Gid& rail) { return down == own.size() || rail != own[down]; });
+  rails.set_own(own, {.infiniband = input.flag()});
   while (!input.empty()) {
     std::array<std::byte, RailMessage::kSize> bytes{std::byte{RailMessage::kType}};
     std::ranges::copy(input.bytes(input.below(bytes.size())), bytes.begin() + 1);
     if (const auto message = RailMessage::decode(bytes)) {
-      book.learn(*message);
+      rails.learn(*message);
     }
-    if (!book.known()) {
+    if (!rails.known()) {
       continue;
     }
-    const auto pairs = book.ranked(book.standby_for(book.home()), input.flag());
+    const auto pairs = rails.ranked(rails.standby_for(rails.home()), input.flag());
     require(pairs.size() <= own.size() * RailMessage::kMostRails, "the peer's rails are bounded");
     for (const RailPair& pair : pairs) {
       require(std::ranges::count(own, pair.local) == 1 && pair.remote != Gid{},
@@ -62,7 +62,7 @@ void lie_to_stream(Input& input, Scene::Liar liar) {
     } else if (choice < 15) {
       scene.forge_control();
     } else {
-      scene.forge_stamp();
+      scene.forge_imm();
     }
   }
   scene.finish();

@@ -2,7 +2,7 @@
 // of a same-host link.
 #include <cerrno>
 
-#include "provider/cm/wire.hpp"
+#include "provider/transport/rdma/cm/wire.hpp"
 #include "tests/fuzz/targets.hpp"
 
 namespace ibwsd::fuzz {

@@ -9,9 +9,10 @@ namespace {
 // A replay whose outcome follows from its header alone.
 bool ready_for_header(const Scene& scene) {
   const auto settled = [](const test::End& end) {
-    return !end.closed && !end.borrows() && end.stream != nullptr && end.stream->can_move() &&
-           !end.stream->moving() && !end.stream->shut() && !end.stream->sender().knocked() &&
-           end.stream->receiver().on_ring() && !end.lends();
+    return !end.closed && !end.rndv_receives() && end.stream != nullptr && end.stream->can_move() &&
+           !end.stream->moving() && !end.stream->shut() &&
+           !end.stream->sender().fallback_probe_sent() && end.stream->receiver().on_ring() &&
+           !end.uses_rndv();
   };
   return !scene.lied() && settled(scene.victim) && settled(scene.peer);
 }
@@ -83,7 +84,7 @@ void replay(Bytes bytes) {
     if (choice < 27) {
       scene.honest_step();
     } else if (choice < 29) {
-      scene.forge_stamp();
+      scene.forge_imm();
     } else if (choice == 29) {
       scene.forge_anchor_bytes();
     } else if (scene.settle(); ready_for_header(scene)) {

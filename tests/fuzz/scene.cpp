@@ -17,7 +17,7 @@ test::Options choose_options(Input& input, Scene::Liar liar) {
           .link_depth = input.flag() ? size_t{2} : size_t{8},
           .hands_over = stranger,
           .rails = stranger ? 0 : input.below(3),
-          .lends = !stranger && input.flag()};
+          .uses_rndv = !stranger && input.flag()};
 }
 
 bool is_legal_ring(uint64_t size) {
@@ -127,7 +127,7 @@ void Scene::move(End& end) {
   } else if (!has_link(end)) {
     end.spill();
   } else {
-    end.recall();
+    end.cancel_rndv();
   }
 }
 
@@ -192,11 +192,11 @@ void Scene::forge_control() {
     record.offset = reinterpret_cast<uintptr_t>(ring->bytes.data());
     forged_rings_.push_back(std::move(ring));
   }
-  forged_bytes_ += record.type == Type::kLoan ? End::kLargestCall : 0;
+  forged_bytes_ += record.type == Type::kRndvRts ? End::kLargestCall : 0;
   lie(illegal, [&](Stream& stream) { stream.on_control(record); });
 }
 
-void Scene::forge_stamp() {
+void Scene::forge_imm() {
   if (!listens()) {
     return;
   }
@@ -205,13 +205,13 @@ void Scene::forge_stamp() {
   const size_t room = receiver.on_link() ? receiver.capacity() - receiver.unread_in_ring() : 0;
   const auto size = static_cast<uint32_t>(input_.around({0, 1, room, room / 2}));
   const auto credit = static_cast<uint32_t>(input_.around({sender.consumed(), sender.written()}));
-  const Stamp stamp = Stamp::unpack(credit ^ static_cast<uint32_t>(input_.below(4) << 30));
-  const uint64_t gain = (stamp.credit - sender.consumed()) & Stamp::kCreditMask;
+  const ImmData imm = ImmData::unpack(credit ^ static_cast<uint32_t>(input_.below(4) << 30));
+  const uint64_t gain = (imm.credit - sender.consumed()) & ImmData::kCreditMask;
   // Bytes for a socket that is shut both ways draw an ordinary reset.
   const bool illegal =
       gain > sender.written() - sender.consumed() || (size > room && !victim.stream->shut());
   forged_bytes_ += std::min<size_t>(size, room);
-  lie(illegal, [&](Stream& stream) { stream.on_data(size, stamp); });
+  lie(illegal, [&](Stream& stream) { stream.on_data(size, imm); });
 }
 
 void Scene::forge_anchor_bytes() {

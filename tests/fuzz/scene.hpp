@@ -19,7 +19,7 @@ class Scene {
   // A program's call, a move, a fault, an event or some time, at either end.
   void honest_step();
   void forge_control();
-  void forge_stamp();
+  void forge_imm();
   void forge_anchor_bytes();
   // Ends the connection, and checks that the victim's program learns of it.
   void finish();

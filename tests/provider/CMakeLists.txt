@@ -6,8 +6,9 @@ target_link_libraries(stream_tests PRIVATE ibwsd-stream GTest::gtest_main)
 gtest_discover_tests(stream_tests TEST_PREFIX stream. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS stream TIMEOUT 300)
 
-add_executable(provider_tests cpu_quota_test.cpp failover_test.cpp formats_test.cpp gate_test.cpp
-               parts_test.cpp rules_test.cpp safety_test.cpp share_test.cpp
+add_executable(provider_tests cpu_quota_test.cpp failover_test.cpp formats_test.cpp
+               connect_limiter_test.cpp
+               parts_test.cpp rules_test.cpp safety_test.cpp owner_record_test.cpp
                short_flow_filter_test.cpp wake_test.cpp
                ${PROJECT_SOURCE_DIR}/preload/seccomp_filter.cpp)
 target_link_libraries(provider_tests PRIVATE ibwsd-provider GTest::gtest_main)

@@ -4,8 +4,8 @@
 #include <future>
 #include <set>
 
-#include "provider/cm/rail_book.hpp"
-#include "provider/fabric/quarantine.hpp"
+#include "provider/transport/rdma/path/hold_down.hpp"
+#include "provider/transport/rdma/path/rail_table.hpp"
 #include "tests/provider/running_loop.hpp"
 
 namespace ibwsd {
@@ -21,21 +21,21 @@ Gid ipv4(uint8_t network, uint8_t host) {
 class Rails : public testing::Test {
  protected:
   Rails() {
-    book_.set_own({ipv4(1, 1), ipv4(2, 1), ipv4(3, 1)}, {.infiniband = false});
-    book_.learn({2, true, ipv4(2, 2)});
-    book_.learn({1, true, ipv4(3, 2)});
-    EXPECT_FALSE(book_.known());
-    book_.learn({0, true, ipv4(1, 2)});
+    rails_.set_own({ipv4(1, 1), ipv4(2, 1), ipv4(3, 1)}, {.infiniband = false});
+    rails_.learn({2, true, ipv4(2, 2)});
+    rails_.learn({1, true, ipv4(3, 2)});
+    EXPECT_FALSE(rails_.known());
+    rails_.learn({0, true, ipv4(1, 2)});
   }
   static RailPair on(uint8_t own, uint8_t peer) { return {ipv4(own, 1), ipv4(peer, 2)}; }
 
   std::set<Gid> down_;
-  RailBook book_{[this](const Gid& rail) { return !down_.contains(rail); }};
+  RailTable rails_{[this](const Gid& rail) { return !down_.contains(rail); }};
 };
 
 TEST_F(Rails, HomeComesFirstUnlessItHasFailed) {
-  EXPECT_EQ(book_.ranked({}, true).front(), on(1, 1));
-  const std::vector<RailPair> pairs = book_.ranked(on(1, 1), true);
+  EXPECT_EQ(rails_.ranked({}, true).front(), on(1, 1));
+  const std::vector<RailPair> pairs = rails_.ranked(on(1, 1), true);
   ASSERT_EQ(pairs.size(), 9);
   EXPECT_EQ(pairs[0], on(2, 2));
   EXPECT_EQ(pairs[1], on(3, 3));
@@ -44,50 +44,50 @@ TEST_F(Rails, HomeComesFirstUnlessItHasFailed) {
 
 TEST_F(Rails, ThePeersWordMayBeDoubtedButNotOurOwn) {
   down_ = {ipv4(1, 1), ipv4(2, 1)};
-  book_.learn({1, false, ipv4(3, 2)});
-  EXPECT_EQ(book_.ranked({}, true).size(), 2);
-  EXPECT_EQ(book_.ranked({}, false).size(), 3);
+  rails_.learn({1, false, ipv4(3, 2)});
+  EXPECT_EQ(rails_.ranked({}, true).size(), 2);
+  EXPECT_EQ(rails_.ranked({}, false).size(), 3);
 }
 
 TEST_F(Rails, AStandbySharesNoPort) {
-  EXPECT_EQ(book_.standby_for(on(1, 1)), on(2, 2));
+  EXPECT_EQ(rails_.standby_for(on(1, 1)), on(2, 2));
   down_ = {ipv4(2, 1), ipv4(3, 1)};
-  EXPECT_EQ(book_.standby_for(on(1, 1)), std::nullopt);
+  EXPECT_EQ(rails_.standby_for(on(1, 1)), std::nullopt);
 }
 
 TEST_F(Rails, OnlyChangesAreNews) {
-  EXPECT_EQ(book_.news({}, true).size(), 3);
-  EXPECT_TRUE(book_.news({}, false).empty());
+  EXPECT_EQ(rails_.news({}, true).size(), 3);
+  EXPECT_TRUE(rails_.news({}, false).empty());
   down_ = {ipv4(2, 1)};
-  const std::vector<RailMessage> news = book_.news({}, false);
+  const std::vector<RailMessage> news = rails_.news({}, false);
   ASSERT_EQ(news.size(), 1);
   EXPECT_EQ(std::pair(news[0].index, news[0].up), std::pair(uint8_t{1}, false));
 }
 
-TEST_F(Rails, AnotherPassIsAnotherProcess) {
-  book_.learn({.index = 1, .address = ipv4(3, 2), .pass = {std::byte{1}}});
-  EXPECT_FALSE(book_.known());
+TEST_F(Rails, AnotherJoinTokenIsAnotherProcess) {
+  rails_.learn({.index = 1, .address = ipv4(3, 2), .join_token = {std::byte{1}}});
+  EXPECT_FALSE(rails_.known());
 }
 
 // A timer may be late but never early, so only lower bounds are checked.
-class HoldDown : public testing::Test {
+class HoldDownTest : public testing::Test {
  protected:
   static constexpr Duration kHoldDown = 10ms;
 
-  void SetUp() override { quarantine_.emplace(loop(), kHoldDown); }
+  void SetUp() override { hold_down_.emplace(loop(), kHoldDown); }
   void TearDown() override {
-    loop().call([&] { quarantine_.reset(); });
+    loop().call([&] { hold_down_.reset(); });
   }
 
   // The time from `fault` to the trial, which ends as `verdict` says.
-  Duration wait_after(const EventLoop::Task& fault, void (Quarantine::*verdict)(const RailPair&)) {
+  Duration wait_after(const EventLoop::Task& fault, void (HoldDown::*verdict)(const RailPair&)) {
     std::promise<Deadline> tried;
-    Quarantine::Ticket ticket;
+    HoldDown::Ticket ticket;
     const Deadline start = Clock::now();
     loop().call([&] {
       fault();
-      ticket = quarantine_->when_clear(path_, [&] {
-        (*quarantine_.*verdict)(path_);
+      ticket = hold_down_->when_clear(path_, [&] {
+        (*hold_down_.*verdict)(path_);
         tried.set_value(Clock::now());
       });
     });
@@ -96,38 +96,38 @@ class HoldDown : public testing::Test {
     return waited;
   }
 
-  std::optional<Quarantine> quarantine_;
+  std::optional<HoldDown> hold_down_;
   const RailPair path_{ipv4(1, 1), ipv4(1, 2)};
 };
 
-TEST_F(HoldDown, DoublesWithEachFlap) {
+TEST_F(HoldDownTest, DoublesWithEachFlap) {
   for (const int times : {1, 2, 4}) {
-    const auto fault = [&] { quarantine_->on_broken(path_, Clock::now()); };
-    EXPECT_GE(wait_after(fault, &Quarantine::on_worked), times * kHoldDown);
+    const auto fault = [&] { hold_down_->on_broken(path_, Clock::now()); };
+    EXPECT_GE(wait_after(fault, &HoldDown::on_worked), times * kHoldDown);
   }
 }
 
-TEST_F(HoldDown, DoublesWithEachFailedTrial) {
+TEST_F(HoldDownTest, DoublesWithEachFailedTrial) {
   const Deadline start = Clock::now();
-  wait_after([&] { quarantine_->on_missed(path_); }, &Quarantine::on_missed);
-  wait_after([] {}, &Quarantine::on_missed);
-  wait_after([] {}, &Quarantine::on_worked);
+  wait_after([&] { hold_down_->on_missed(path_); }, &HoldDown::on_missed);
+  wait_after([] {}, &HoldDown::on_missed);
+  wait_after([] {}, &HoldDown::on_worked);
   EXPECT_GE(Clock::now() - start, (1 + 2 + 4) * kHoldDown);
 }
 
-TEST_F(HoldDown, OneTriesForAllOfTenThousand) {
+TEST_F(HoldDownTest, OneTriesForAllOfTenThousand) {
   constexpr int kWaiters = 10'000;
   int calls = 0;
   int calls_before_success = 0;
   std::promise<void> all;
-  std::vector<Quarantine::Ticket> tickets;
+  std::vector<HoldDown::Ticket> tickets;
   const auto try_path = [&] {
     if (++calls < 3) {
-      quarantine_->on_missed(path_);
+      hold_down_->on_missed(path_);
     } else if (calls == 3) {
       loop().post([&] {
         calls_before_success = calls;
-        quarantine_->on_worked(path_);
+        hold_down_->on_worked(path_);
       });
     } else if (calls == kWaiters) {
       all.set_value();
@@ -135,9 +135,9 @@ TEST_F(HoldDown, OneTriesForAllOfTenThousand) {
   };
   const Deadline start = Clock::now();
   loop().call([&] {
-    quarantine_->on_missed(path_);
+    hold_down_->on_missed(path_);
     std::generate_n(std::back_inserter(tickets), kWaiters,
-                    [&] { return quarantine_->when_clear(path_, try_path); });
+                    [&] { return hold_down_->when_clear(path_, try_path); });
   });
   all.get_future().wait();
   loop().call([] {});

@@ -3,8 +3,8 @@
 
 #include <cerrno>
 
-#include "provider/cm/wire.hpp"
-#include "provider/fabric/apm.hpp"
+#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/rdma/path/apm.hpp"
 
 namespace ibwsd {
 namespace {
@@ -126,7 +126,7 @@ TEST(Records, ControlTypesKeepTheirNumbers) {
   int number = 0;
   for (const Control::Type type :
        {kPropose, kExpecting, kRing, kOpen, kWantRoom, kSwitch, kFinish, kClose, kFarewell, kLeave,
-        kOpened, kMove, kIdle, kAppetite, kLoan, kTaken, kRecall}) {
+        kOpened, kMove, kIdle, kRndvHint, kRndvRts, kRndvAck, kRndvCancel}) {
     EXPECT_EQ(static_cast<int>(type), ++number);
   }
 }
@@ -144,11 +144,11 @@ TEST(Records, ReplayHeaderLayout) {
   EXPECT_EQ(ReplayHeader::decode(bytes).encode(), bytes);
 }
 
-TEST(Records, StampHoldsThirtyBitsOfCreditAndTheQuietBit) {
-  EXPECT_EQ(Stamp::of(0x1'ffff'fffe).pack(), 0x3fff'fffe);
-  EXPECT_EQ(Stamp::of(5, true).pack(), 0x4000'0005);
-  EXPECT_TRUE(Stamp::unpack(0x4000'0005).quiet);
-  EXPECT_EQ(Stamp::unpack(0x8000'0005).pack(), 5);
+TEST(Records, ImmDataHoldsThirtyBitsOfCreditAndTheQuietBit) {
+  EXPECT_EQ(ImmData::of(0x1'ffff'fffe).pack(), 0x3fff'fffe);
+  EXPECT_EQ(ImmData::of(5, true).pack(), 0x4000'0005);
+  EXPECT_TRUE(ImmData::unpack(0x4000'0005).quiet);
+  EXPECT_EQ(ImmData::unpack(0x8000'0005).pack(), 5);
 }
 
 TEST(PathMessages, Layout) {

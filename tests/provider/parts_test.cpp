@@ -2,15 +2,15 @@
 #include <arpa/inet.h>
 #include <gtest/gtest.h>
 
-#include "provider/fabric/path.hpp"
-#include "provider/link/ring_filler.hpp"
-#include "provider/socket/burst.hpp"
-#include "provider/socket/surge.hpp"
-#include "provider/socket/waiter.hpp"
+#include "provider/runtime/waiter.hpp"
+#include "provider/socket/autocork.hpp"
+#include "provider/socket/shrink_throttle.hpp"
 #include "provider/stream/io_cursor.hpp"
 #include "provider/support/endpoint.hpp"
 #include "provider/support/settings.hpp"
 #include "provider/support/socket_owner.hpp"
+#include "provider/transport/rdma/path/path.hpp"
+#include "provider/transport/shm/ring_filler.hpp"
 
 namespace ibwsd {
 namespace {
@@ -52,7 +52,7 @@ TEST_F(Setting, EmptyCountsAsUnset) {
   EXPECT_EQ(defaults.qp_retry, 6);
   EXPECT_EQ(defaults.cm_retry, 4);
   EXPECT_EQ(defaults.sa_timeout, 500ms);
-  EXPECT_FALSE(defaults.use_apm || defaults.no_ipoib);
+  EXPECT_FALSE(defaults.use_apm || defaults.strict);
 }
 
 TEST_F(Setting, RangesIncludeBothEndsAndNoMore) {
@@ -206,40 +206,40 @@ TEST_F(Cursor, DiscardingOneOnlyCounts) {
   EXPECT_FALSE(cursor_.discards());
 }
 
-TEST(Bursts, SendsThatAnswerReadsGoAtOnce) {
-  Burst burst;
+TEST(Autocorks, SendsThatAnswerReadsGoAtOnce) {
+  Autocork autocork;
   for (uint32_t turn = 1; turn < 1000; ++turn) {
-    ASSERT_EQ(burst.on_send(64, 0, turn), Burst::Verdict::kSend);
+    ASSERT_EQ(autocork.on_send(64, 0, turn), Autocork::Verdict::kSend);
   }
 }
 
-TEST(Bursts, LargeSendsGoAtOnce) {
-  Burst burst;
+TEST(Autocorks, LargeSendsGoAtOnce) {
+  Autocork autocork;
   for (int i = 0; i < 1000; ++i) {
-    ASSERT_EQ(burst.on_send(4096, 0, 0), Burst::Verdict::kSend);
+    ASSERT_EQ(autocork.on_send(4096, 0, 0), Autocork::Verdict::kSend);
   }
 }
 
-TEST(Bursts, ShortRunsGoAtOnce) {
-  Burst burst;
+TEST(Autocorks, ShortRunsGoAtOnce) {
+  Autocork autocork;
   for (int i = 0; i < 1000; ++i) {
-    ASSERT_EQ(burst.on_send(64, 0, 0), Burst::Verdict::kSend);
+    ASSERT_EQ(autocork.on_send(64, 0, 0), Autocork::Verdict::kSend);
     if (i % 16 == 0) {
-      burst.end();
+      autocork.end();
     }
   }
 }
 
 // This holds however fast the loop runs.
-TEST(Bursts, NothingIsGatheredBeforeATimerIsSet) {
-  Burst burst;
+TEST(Autocorks, NothingIsGatheredBeforeATimerIsSet) {
+  Autocork autocork;
   bool timer_set = false;
   for (int i = 1; i < 10'000; ++i) {
-    const Burst::Verdict verdict = burst.on_send(64, 0, 0);
-    timer_set = timer_set || verdict == Burst::Verdict::kGatherAndSetTimer;
-    ASSERT_TRUE(timer_set || verdict == Burst::Verdict::kSend);
+    const Autocork::Verdict verdict = autocork.on_send(64, 0, 0);
+    timer_set = timer_set || verdict == Autocork::Verdict::kGatherAndSetTimer;
+    ASSERT_TRUE(timer_set || verdict == Autocork::Verdict::kSend);
     if (i % 100 == 0) {
-      burst.end();
+      autocork.end();
       timer_set = false;
     }
   }
@@ -307,21 +307,21 @@ TEST(Spinning, ACrowdedCpuIsForgivenOnlyByManySuccesses) {
   EXPECT_TRUE(policy.should_spin());
 }
 
-TEST(Meeting, LooksAgainWhenAQuietConnectionTurnsBusy) {
-  Meeting meeting;
-  meeting.open({});
-  EXPECT_FALSE(meeting.has_outgrown(100)) << "the first looks are frequent anyway";
+TEST(DiscoveryBackoff, LooksAgainWhenAQuietConnectionTurnsBusy) {
+  DiscoveryBackoff backoff;
+  backoff.open({});
+  EXPECT_FALSE(backoff.has_outgrown(100)) << "the first looks are frequent anyway";
   for (int look = 0; look < 40; ++look) {
-    meeting.count_look({});
-    meeting.see_worth(look);
+    backoff.count_look({});
+    backoff.see_worth(look);
   }
-  EXPECT_LT(meeting.due(), Deadline() + std::chrono::seconds(5));
-  EXPECT_FALSE(meeting.has_outgrown(70));
-  EXPECT_TRUE(meeting.has_outgrown(100));
+  EXPECT_LT(backoff.due(), Deadline() + std::chrono::seconds(5));
+  EXPECT_FALSE(backoff.has_outgrown(70));
+  EXPECT_TRUE(backoff.has_outgrown(100));
 }
 
 // Gives how many of `turns` went the other way, which takes `cost` against the usual way's 100.
-int hold(Contest& contest, int turns, int cost) {
+int hold(AdaptiveChoice& contest, int turns, int cost) {
   int others = 0;
   for (; turns > 0; --turns) {
     const bool other = contest.try_other();
@@ -331,15 +331,15 @@ int hold(Contest& contest, int turns, int cost) {
   return others;
 }
 
-TEST(Contest, FollowsTheFasterWayAsThatChanges) {
-  Contest contest(1);
+TEST(AdaptiveChoice, FollowsTheFasterWayAsThatChanges) {
+  AdaptiveChoice contest(1);
   EXPECT_LT(hold(contest, 10'000, 200), 30);
   hold(contest, 5'000, 50);
   EXPECT_GT(hold(contest, 10'000, 50), 9'970);
   EXPECT_LT(hold(contest, 10'000, 200), 40);
 }
 
-TEST(SocketOwner, StrangerNeedsTheVerySocketsDeed) {
+TEST(SocketOwner, AnotherUserNeedsTheVerySocketsOwnershipFd) {
   const PrivateFd listener(socket(AF_INET, SOCK_STREAM, 0));
   const PrivateFd client(socket(AF_INET, SOCK_STREAM, 0));
   sockaddr_storage address = Endpoint{.family = AF_INET, .address = {127, 0, 0, 1}}.to_sockaddr();
@@ -356,15 +356,15 @@ TEST(SocketOwner, StrangerNeedsTheVerySocketsDeed) {
   EXPECT_TRUE(holds_socket(stranger, server, ends));
 }
 
-TEST(Surge, LastsOnlyWhileConnectionsClimbSteeply) {
-  constexpr size_t kGain = Surge::kLeastGain;
-  Surge surge;
-  EXPECT_TRUE(surge.goes_on(kGain));
-  EXPECT_TRUE(surge.goes_on(5 * kGain));
-  EXPECT_FALSE(surge.goes_on(6 * kGain - 1));
-  EXPECT_FALSE(surge.goes_on(6 * kGain - 1));
-  EXPECT_FALSE(surge.goes_on(kGain));
-  EXPECT_TRUE(surge.goes_on(2 * kGain));
+TEST(ShrinkThrottle, LastsOnlyWhileConnectionsClimbSteeply) {
+  constexpr size_t kGain = ShrinkThrottle::kLeastGain;
+  ShrinkThrottle throttle;
+  EXPECT_TRUE(throttle.goes_on(kGain));
+  EXPECT_TRUE(throttle.goes_on(5 * kGain));
+  EXPECT_FALSE(throttle.goes_on(6 * kGain - 1));
+  EXPECT_FALSE(throttle.goes_on(6 * kGain - 1));
+  EXPECT_FALSE(throttle.goes_on(kGain));
+  EXPECT_TRUE(throttle.goes_on(2 * kGain));
 }
 
 TEST(RingFiller, CopiesAnySizeToAnyPlace) {

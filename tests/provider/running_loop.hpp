@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "provider/support/event_loop.hpp"
+#include "provider/runtime/event_loop.hpp"
 
 namespace ibwsd {
 

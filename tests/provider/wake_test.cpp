@@ -6,7 +6,7 @@
 #include <latch>
 #include <thread>
 
-#include "provider/link/shm_link.hpp"
+#include "provider/transport/shm/shm_link.hpp"
 
 namespace ibwsd {
 namespace {
@@ -56,7 +56,7 @@ class Waking : public testing::Test, LinkUser {
     EXPECT_TRUE(writer_->write(byte, 0, {}, 0, {}));
   }
   WakeSocket route_to_new_socket() {
-    WakeSocket socket = WakeSocket::borrow();
+    WakeSocket socket = WakeSocket::rndv_receive();
     reader_->route_wakes(socket.mask());
     hub_.locked([&] { hub_.on_event(); });
     return socket;
@@ -69,11 +69,11 @@ class Waking : public testing::Test, LinkUser {
     return std::max<ssize_t>(recv(fd, bytes.data(), bytes.size(), MSG_DONTWAIT), 0);
   }
   static ssize_t take_rings(const WakeSocket& socket) { return take_bytes(socket.fd()); }
-  bool service_is_rung() { return take_bytes(channels_[0]->bell()) > 0; }
+  bool service_is_woken() { return take_bytes(channels_[0]->wake_socket()) > 0; }
 
   Mutex& mutex() override { return user_mutex_; }
   void after_link_events() override {}
-  bool serve_spinning_read(size_t /*size*/, Stamp /*stamp*/) override { return false; }
+  bool serve_spinning_read(size_t /*size*/, ImmData /*imm*/) override { return false; }
 
   Mutex user_mutex_;
   Mutex hub_mutex_;
@@ -114,7 +114,7 @@ TEST_F(Waking, ALaterSleeperDoesNotReviveATicket) {
 
 TEST_F(Waking, DataWakesOnlyTheSocketThatSleepsOnItsLink) {
   const WakeSocket routed = route_to_new_socket();
-  const WakeSocket other = WakeSocket::borrow();
+  const WakeSocket other = WakeSocket::rndv_receive();
   count_sleeper(other, 1);
   write();
   EXPECT_EQ(take_rings(routed), 0) << "nobody sleeps on it";
@@ -124,7 +124,7 @@ TEST_F(Waking, DataWakesOnlyTheSocketThatSleepsOnItsLink) {
   write();
   EXPECT_EQ(take_rings(routed), 1);
   EXPECT_EQ(take_rings(other), 0);
-  EXPECT_FALSE(service_is_rung());
+  EXPECT_FALSE(service_is_woken());
 }
 
 TEST_F(Waking, ASleeperThatIsLeftIsWokenByTheNextMessage) {
@@ -139,12 +139,12 @@ TEST_F(Waking, ASleeperThatIsLeftIsWokenByTheNextMessage) {
 }
 
 TEST_F(Waking, ThePeerWakesTheServiceThreadUntilItHasTheSocket) {
-  const WakeSocket socket = WakeSocket::borrow();
+  const WakeSocket socket = WakeSocket::rndv_receive();
   reader_->route_wakes(socket.mask());
   count_sleeper(socket, 1);
   write();
   EXPECT_EQ(take_rings(socket), 0);
-  EXPECT_TRUE(service_is_rung());
+  EXPECT_TRUE(service_is_woken());
 }
 
 TEST_F(Waking, ASocketThatAPeerHasShutDownIsLeftToTheServiceThread) {
@@ -154,7 +154,7 @@ TEST_F(Waking, ASocketThatAPeerHasShutDownIsLeftToTheServiceThread) {
   EXPECT_EQ(socket.fd(), -1);
   count_sleeper(socket, 1);
   write();
-  EXPECT_TRUE(service_is_rung());
+  EXPECT_TRUE(service_is_woken());
   EXPECT_EQ(hub_.locked([&] { return channels_[0]->woken_by_peer(); }), 0);
 }
 

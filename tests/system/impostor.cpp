@@ -12,7 +12,7 @@
 #include <map>
 #include <sstream>
 
-#include "provider/cm/wire.hpp"
+#include "provider/transport/rdma/cm/wire.hpp"
 
 namespace ibwsd {
 namespace {
@@ -163,7 +163,7 @@ class Impostor {
                         .num_sge = bytes.empty() ? 0 : 1,
                         .opcode = opcode,
                         .send_flags = IBV_SEND_INLINE | IBV_SEND_SOLICITED};
-    request.imm_data = htobe32(Stamp::of(1).pack());
+    request.imm_data = htobe32(ImmData::of(1).pack());
     ibv_send_wr* refused = nullptr;
     require(ibv_post_send(qp_, &request, &refused) == 0, "ibv_post_send");
   }

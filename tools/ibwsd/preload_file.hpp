@@ -18,7 +18,7 @@ inline Result<std::string> find_preload() {
     return system_error(("cannot read " + library).c_str(), error);
   }
   if (library.find_first_of(": ") != std::string::npos) {
-    return Error{EINVAL, "LD_PRELOAD cannot hold a space or a colon, as in " + library};
+    return make_error(EINVAL, "LD_PRELOAD cannot hold a space or a colon, as in " + library);
   }
   return library;
 }

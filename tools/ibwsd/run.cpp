@@ -52,7 +52,7 @@ void check_rules(const Settings& given) {
   } else if (!bad.empty()) {
     complain(0, "warning: " + bad.front().message);
     // The same, without another warning. But a rule would excuse connections from strictness.
-    if (!given.no_ipoib) {
+    if (!given.strict) {
       setenv("IBWSD_RULES", "kernel all", 1);
     }
   }

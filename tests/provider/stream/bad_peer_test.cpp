@@ -42,18 +42,18 @@ TEST_F(BadPeer, IllegalRecordResetsAfterTheBytesBeforeIt) {
 TEST_F(BadPeer, SecondOpenFallsBack) {
   forge(server, {.type = Type::kOpen, .offset = 1000});
   settle();
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(BadPeer, CreditForUnsentBytesResets) {
   server.write(5);
-  server.stream->on_data(0, Stamp::of(6));
+  server.stream->on_data(0, ImmData::of(6));
   EXPECT_EQ(server.read(), -ECONNRESET);
 }
 
 TEST_F(BadPeer, CreditThatGoesBackResets) {
   transfer(server, client, 2000);
-  server.stream->on_data(0, Stamp::of(1999));
+  server.stream->on_data(0, ImmData::of(1999));
   EXPECT_EQ(server.read(), -ECONNRESET);
 }
 

@@ -82,11 +82,11 @@ IoResult End::note(IoResult result) {
 }
 
 // These two give 0 if the call is to go on in the usual way.
-IoResult End::lend(size_t size) {
+IoResult End::rndv_send(size_t size) {
   if (!lending_.transfer) {
     const auto bytes = pattern(role_ == Role::kClient, written, std::min(size, kLargestCall));
     lending_.buffer.assign(bytes.begin(), bytes.end());
-    if (stream == nullptr || !stream->lend(lending_.buffer, lending_.transfer.emplace())) {
+    if (stream == nullptr || !stream->rndv_send(lending_.buffer, lending_.transfer.emplace())) {
       lending_.transfer.reset();
       return 0;
     }
@@ -100,34 +100,34 @@ IoResult End::lend(size_t size) {
   return static_cast<IoResult>(std::exchange(lending_.transfer, std::nullopt)->count);
 }
 
-IoResult End::borrow(size_t size) {
-  if (!borrowing_.transfer) {
+IoResult End::rndv_receive(size_t size) {
+  if (!rndv_receiving_.transfer) {
     if (stream == nullptr) {
       return 0;
     }
-    stream->show_appetite(size);
-    if (!stream->holds_loan() || stream->available(1) > 0) {
+    stream->send_rndv_hint(size);
+    if (!stream->holds_rts() || stream->available(1) > 0) {
       return 0;
     }
-    borrowing_.buffer.resize(std::min(size, kLargestCall));
-    if (!stream->borrow(borrowing_.buffer, borrowing_.transfer.emplace())) {
-      borrowing_.transfer.reset();
+    rndv_receiving_.buffer.resize(std::min(size, kLargestCall));
+    if (!stream->rndv_receive(rndv_receiving_.buffer, rndv_receiving_.transfer.emplace())) {
+      rndv_receiving_.transfer.reset();
       return 0;
     }
   }
-  if (!borrowing_.transfer->over) {
+  if (!rndv_receiving_.transfer->over) {
     return -EAGAIN;
   }
-  const size_t count = std::exchange(borrowing_.transfer, std::nullopt)->count;
-  check_read(std::span(borrowing_.buffer).first(count));
+  const size_t count = std::exchange(rndv_receiving_.transfer, std::nullopt)->count;
+  check_read(std::span(rndv_receiving_.buffer).first(count));
   received += count;
   return static_cast<IoResult>(count);
 }
 
-void End::recall() {
+void End::cancel_rndv() {
   if (stream != nullptr) {
-    stream->recall();
-    stream->stop_borrowing();
+    stream->cancel_rndv();
+    stream->stop_rndv_receive();
     wakes |= kReadable;
     follow();
   }
@@ -142,7 +142,7 @@ void End::check_read(std::span<const std::byte> bytes) {
 }
 
 IoResult End::write(size_t size, bool gather) {
-  if (const IoResult taken = options_.lends ? lend(size) : 0) {
+  if (const IoResult taken = options_.uses_rndv ? rndv_send(size) : 0) {
     return note(taken);
   }
   IoCursor from(pattern(role_ == Role::kClient, written, std::min(size, kLargestCall)));
@@ -157,8 +157,8 @@ void End::append(size_t size) {
 }
 
 IoResult End::read(size_t size, bool peek) {
-  if (const IoResult borrowed = options_.lends ? borrow(size) : 0) {
-    return note(borrowed);
+  if (const IoResult rndv_received = options_.uses_rndv ? rndv_receive(size) : 0) {
+    return note(rndv_received);
   }
   thread_local std::vector<std::byte> buffer(kLargestCall);
   IoCursor into{std::span(buffer).first(std::min(size, kLargestCall))};
@@ -270,8 +270,8 @@ bool End::can(Event event) const {
       return linked && current->can_fail();
     case Event::kSwitch:
       return linked && !current->close_asked() && next_link() != nullptr;
-    case Event::kKnock:
-      return linked && stream->moving() && !knocked_ &&
+    case Event::kFallbackProbe:
+      return linked && stream->moving() && !fallback_probe_sent_ &&
              (options_.impatient || (current->stopped() && next_link() == nullptr));
   }
   return false;
@@ -303,9 +303,9 @@ void End::run(Event event, size_t segment) {
       return lose_link();
     case Event::kSwitch:
       return switch_to(*next_link());
-    case Event::kKnock:
-      knocked_ = true;
-      stream->knock();
+    case Event::kFallbackProbe:
+      fallback_probe_sent_ = true;
+      stream->send_fallback_probe();
       return follow();
   }
 }
@@ -382,7 +382,7 @@ void End::follow() {
   if (closed && !anchor.closed && stream->may_release()) {
     anchor.close();
     stream->close_link();
-  } else if (!closed && options_.hands_over && stream->plain()) {
+  } else if (!closed && options_.hands_over && stream->on_kernel()) {
     stream->hand_to_kernel();
     drop_stream();
     wakes = kAnyEvent;
@@ -397,13 +397,13 @@ void End::follow() {
 void End::describe(Digest& digest) {
   digest.add(written, received, closed, killed_early, saw_end, end_offset, error,
              stream != nullptr);
-  for (const Call* call : {&lending_, &borrowing_}) {
+  for (const Call* call : {&lending_, &rndv_receiving_}) {
     const Transfer transfer = call->transfer.value_or(Transfer{});
     digest.add(call->transfer.has_value(), transfer.count, transfer.over);
   }
   anchor.describe(digest);
   const bool linked = stream != nullptr && stream->has_link();
-  digest.add(linked ? current - links.data() : 0, linked && knocked_);
+  digest.add(linked ? current - links.data() : 0, linked && fallback_probe_sent_);
   for (const FakeLink& each : std::span(links).first(1 + options_.rails)) {
     each.describe(digest);
   }

@@ -18,7 +18,7 @@ struct Options {
   // Knock at any time during a move, and not only when no rail is left.
   bool impatient = true;
   // Writes and reads are large blocking ones: after EAGAIN, the next call is the same one.
-  bool lends = false;
+  bool uses_rndv = false;
 };
 
 // What happens to an end without its program's doing.
@@ -31,13 +31,13 @@ enum class Event : uint8_t {
   kEnd,
   kFail,
   kSwitch,  // To a later link: this one is lost, or the peer has spoken there.
-  kKnock,
+  kFallbackProbe,
 };
 inline constexpr std::array kEvents{Event::kLand,     Event::kPoll,        Event::kAcknowledge,
                                     Event::kTransmit, Event::kAnchorReady, Event::kEnd,
-                                    Event::kFail,     Event::kSwitch,      Event::kKnock};
+                                    Event::kFail,     Event::kSwitch,      Event::kFallbackProbe};
 
-// A stream, driven as Connection and Navigator drive it, and a program that writes a pattern and
+// A stream, driven as Connection and PathManager drive it, and a program that writes a pattern and
 // checks all that it reads against the peer's.
 class End {
  public:
@@ -54,9 +54,9 @@ class End {
   // Adds to a batch, for which the caller has seen to the room.
   void append(size_t size);
   IoResult read(size_t size = kLargestCall, bool peek = false);
-  void recall();
-  bool borrows() const { return borrowing_.transfer.has_value(); }
-  bool lends() const { return lending_.transfer.has_value(); }
+  void cancel_rndv();
+  bool rndv_receives() const { return rndv_receiving_.transfer.has_value(); }
+  bool uses_rndv() const { return lending_.transfer.has_value(); }
   void shut_down();
   void close(bool abortive = false);
   void leave(bool refill = false);
@@ -103,8 +103,8 @@ class End {
     std::optional<Transfer> transfer;
   };
 
-  IoResult lend(size_t size);
-  IoResult borrow(size_t size);
+  IoResult rndv_send(size_t size);
+  IoResult rndv_receive(size_t size);
   void check_read(std::span<const std::byte> bytes);
   void make_stream();
   void drop_stream();
@@ -116,9 +116,9 @@ class End {
 
   Role role_;
   Options options_;
-  bool knocked_ = false;
+  bool fallback_probe_sent_ = false;
   Call lending_;
-  Call borrowing_;
+  Call rndv_receiving_;
   alignas(Stream) std::array<std::byte, sizeof(Stream)> storage_;
 };
 

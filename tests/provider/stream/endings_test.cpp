@@ -135,7 +135,7 @@ TEST_F(Endings, FarewellThatIsTakenBackCountsForNothing) {
   settle();
   client.end_link(false);
   pass_ticks(100);
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Endings, FailedExecGoesOnThoughTheLinkEndsBeforeItSaysSo) {
@@ -147,7 +147,7 @@ TEST_F(Endings, FailedExecGoesOnThoughTheLinkEndsBeforeItSaysSo) {
   server.end_link(false);
   EXPECT_EQ(server.read(), -EAGAIN);
   settle();
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Endings, WriteAfterTheFarewellOfAnExitTakesTheAnchor) {
@@ -155,7 +155,7 @@ TEST_F(Endings, WriteAfterTheFarewellOfAnExitTakesTheAnchor) {
   settle();
   client.take_back_farewell();
   settle();
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Endings, WriteAfterTheFarewellOfAnExitFailsIfThePeerMayHaveSeenTheEnd) {
@@ -182,7 +182,7 @@ TEST_F(Endings, ReplayTakesAFarewellBack) {
   client.take_back_farewell();
   client.write(5);
   settle();
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Endings, AnchorsResetIsNotTakenForAQuietDeath) {

@@ -180,8 +180,8 @@ void FakeAnchor::describe(Digest& digest) const {
 }
 
 struct FakeLink::Memory final : Block {
-  Memory(FakeLink& owner, std::span<std::byte> borrowed) : link(owner) {
-    bytes = borrowed;
+  Memory(FakeLink& owner, std::span<std::byte> rndv_received) : link(owner) {
+    bytes = rndv_received;
     key = static_cast<uint32_t>(link.exposed_.size());
   }
   Memory(FakeLink& owner, size_t size) : Memory(owner, std::span<std::byte>()) {
@@ -244,12 +244,12 @@ void FakeLink::retire(std::unique_ptr<Block> block) {
 }
 
 bool FakeLink::write(std::span<const std::byte> bytes, uint32_t /*key*/, RemoteRing ring,
-                     size_t position, Stamp stamp) {
+                     size_t position, ImmData imm) {
   const Hold hold(wire_);
   if (requests_.size() - completed_ >= depth_ || close_asked_ || stopped_) {
     return false;
   }
-  requests_.push_back({bytes, {ring.address + position, ring.key}, Stamp::unpack(stamp.pack())});
+  requests_.push_back({bytes, {ring.address + position, ring.key}, ImmData::unpack(imm.pack())});
   if (bytes.size() <= inline_limit()) {
     std::ranges::copy(bytes, requests_.back().inlined.begin());
   }
@@ -327,7 +327,7 @@ void FakeLink::poll(Stream& stream) {
   if (request.control) {
     stream.on_control(Control::decode(request.control->encode()).value_or(Control{}));
   } else if (!request.fetch_into) {
-    stream.on_data(request.bytes.size(), request.stamp);
+    stream.on_data(request.bytes.size(), request.imm);
   }
 }
 
@@ -392,9 +392,9 @@ void FakeLink::describe(Digest& digest) const {
     const Request& request = requests_[i];
     const Control control = request.control.value_or(Control{});
     const bool names_memory =
-        control.type == Control::Type::kRing || control.type == Control::Type::kLoan;
-    digest.add(i < landed_, request.bytes.size(), request.stamp.pack(), control.type, control.flag,
-               control.type == Control::Type::kLoan ? 0 : control.key, control.value,
+        control.type == Control::Type::kRing || control.type == Control::Type::kRndvRts;
+    digest.add(i < landed_, request.bytes.size(), request.imm.pack(), control.type, control.flag,
+               control.type == Control::Type::kRndvRts ? 0 : control.key, control.value,
                names_memory ? 0 : control.offset, request.fetch_into.has_value());
   }
 }

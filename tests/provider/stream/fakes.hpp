@@ -92,7 +92,7 @@ class FakeLink final : public Link {
   std::unique_ptr<Block> allocate(size_t size, Use use) override;
   void retire(std::unique_ptr<Block> block) override;
   bool write(std::span<const std::byte> bytes, uint32_t key, RemoteRing ring, size_t position,
-             Stamp stamp) override;
+             ImmData imm) override;
   bool shares_rings() const override { return claims_to_share; }
   bool fetches() const override { return true; }
   std::unique_ptr<Block> pin(std::span<std::byte> bytes, Use use) override;
@@ -135,7 +135,7 @@ class FakeLink final : public Link {
   struct Request {
     std::span<const std::byte> bytes;  // Read when it lands, as an adapter would.
     RemoteRing target;
-    Stamp stamp;
+    ImmData imm;
     std::optional<Control> control;
     std::array<std::byte, 2> inlined;
     std::optional<uint32_t> fetch_into;  // The key of the memory that `bytes` lie in.

@@ -44,10 +44,10 @@ class StreamTest : public testing::Test, public World {
     EXPECT_EQ(client.received, server.written);
     EXPECT_EQ(server.received, client.written);
   }
-  void expect_plain() {
+  void expect_on_kernel() {
     expect_both_ways_work();
-    EXPECT_TRUE(client.stream->plain());
-    EXPECT_TRUE(server.stream->plain());
+    EXPECT_TRUE(client.stream->on_kernel());
+    EXPECT_TRUE(server.stream->on_kernel());
   }
 };
 

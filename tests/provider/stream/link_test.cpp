@@ -67,7 +67,7 @@ TEST_F(Data, BlockedWriterFallsBackIfItsPeerCannotGrow) {
   EXPECT_TRUE(client.stream->offloaded());
   pass_ticks(60);
   EXPECT_EQ(server.stream->reason(), IBWSD_REASON_NO_RESOURCES);
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Data, BlockedWriterFallsBackIfItCannotGrow) {
@@ -75,7 +75,7 @@ TEST_F(Data, BlockedWriterFallsBackIfItCannotGrow) {
   fill(client);
   pass_ticks(60);
   EXPECT_EQ(client.stream->reason(), IBWSD_REASON_NO_RESOURCES);
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Data, CreditWakesABlockedWriter) {
@@ -98,7 +98,7 @@ TEST_F(Data, SmallCreditRidesOnTheAnswer) {
 
 TEST_F(Data, CreditsWrapAtThirtyBits) {
   client.link.copies = false;
-  const uint64_t total = Stamp::kCreditMask + 4 * kLargestRing;
+  const uint64_t total = ImmData::kCreditMask + 4 * kLargestRing;
   while (client.stream->sender().consumed() < total) {
     IoCursor from = IoCursor::discarding(kLargestRing);
     IoCursor into = IoCursor::discarding(kLargestRing);

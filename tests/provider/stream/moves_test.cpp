@@ -11,7 +11,7 @@ TEST_F(Moves, AgreedMoveReplaysNothingThatHasArrived) {
   client.leave();
   settle();
   EXPECT_EQ(client.anchor.sent, sizeof(Token) + ReplayHeader::kSize);
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Moves, RefillPutsUnreadBytesBackOnTheAnchor) {
@@ -20,9 +20,9 @@ TEST_F(Moves, RefillPutsUnreadBytesBackOnTheAnchor) {
   server.read(30);
   server.leave(true);
   settle();
-  EXPECT_TRUE(server.stream->plain());
+  EXPECT_TRUE(server.stream->on_kernel());
   EXPECT_EQ(server.anchor.unread(), 70);
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Moves, UnansweredMoveTimesOut) {
@@ -32,7 +32,7 @@ TEST_F(Moves, UnansweredMoveTimesOut) {
   }
   EXPECT_TRUE(client.link.can_end());
   client.end_link(false);
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Moves, ReplayTellsAnEndThatNeverSawTheFault) {
@@ -41,7 +41,7 @@ TEST_F(Moves, ReplayTellsAnEndThatNeverSawTheFault) {
   client.write(100);
   settle();
   EXPECT_FALSE(server.stream->has_link());
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Moves, PeekAndAvailableSeeRingAndReplayAsOne) {
@@ -86,7 +86,7 @@ TEST_F(Moves, SpillKeepsUnreadBytesAndHalfAHeader) {
   server.spill();
   client.spill();
   EXPECT_EQ(server.read(), 10);
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Moves, SpillKeepsAPendingError) {

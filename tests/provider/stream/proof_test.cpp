@@ -46,7 +46,7 @@ TEST_F(Proving, NeitherTokenNorHeaderLeavesNagleWaitingForAnAck) {
   client.follow();
   settle();
   ASSERT_GT(client.anchor.sent, kTokenSize);
-  ASSERT_TRUE(client.stream->plain() && server.stream->plain());
+  ASSERT_TRUE(client.stream->on_kernel() && server.stream->on_kernel());
   EXPECT_FALSE(client.anchor.owes_ack || server.anchor.owes_ack);
 }
 
@@ -87,7 +87,7 @@ TEST_F(Proving, ClientRefusesAProposalBeforeItHasWritten) {
   forge(client, {.type = Type::kPropose});
   EXPECT_EQ(client.violation, "a proposal out of turn");
   settle();
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Proving, ForgedPeerNeverMakesTheServerWrite) {
@@ -105,7 +105,7 @@ TEST_F(Proving, DataFromAnUnprovenPeerEndsOnlyTheLink) {
   server.stream->on_data(10, {});
   settle();
   EXPECT_EQ(server.stream->reason(), IBWSD_REASON_PROOF_FAILED);
-  expect_plain();
+  expect_on_kernel();
 }
 
 TEST_F(Proving, NoRecordFromAnUnprovenPeerHarmsTheConnection) {
@@ -122,7 +122,7 @@ TEST_F(Proving, NoRecordFromAnUnprovenPeerHarmsTheConnection) {
       EXPECT_EQ(world.server.read(), 0);
       EXPECT_EQ(world.server.failure, "");
       EXPECT_EQ(world.server.anchor.sent, 0);
-      EXPECT_TRUE(world.server.stream->plain());
+      EXPECT_TRUE(world.server.stream->on_kernel());
     }
   }
 }
@@ -193,7 +193,7 @@ TEST_F(Proving, TokenThatStallsOnceTheLinkIsGoneIsStillStripped) {
   }
   send_raw(std::span(token_).subspan(1));
   EXPECT_EQ(server.read(), -EAGAIN);
-  EXPECT_TRUE(server.stream->plain());
+  EXPECT_TRUE(server.stream->on_kernel());
 }
 
 TEST_F(Proving, DoubtThatNeverEndsFailsTheConnection) {
@@ -211,8 +211,8 @@ TEST_F(Proving, TokenIsStrippedEvenAfterTheLinkHasDied) {
   settle({Event::kTransmit});
   client.end_link(true);
   server.end_link(true);
-  EXPECT_FALSE(server.stream->plain());
-  expect_plain();
+  EXPECT_FALSE(server.stream->on_kernel());
+  expect_on_kernel();
 }
 
 TEST_F(Proving, SendsAreHeldUntilTheOffsetIsConfirmed) {
@@ -261,7 +261,7 @@ TEST_F(Proving, LackOfMemoryAtAnyStepFallsBack) {
     World world;
     (step % 2 == 0 ? world.client : world.server).link.allocations_left = step / 2;
     world.offload();
-    EXPECT_TRUE(world.client.stream->plain() && world.server.stream->plain()) << step;
+    EXPECT_TRUE(world.client.stream->on_kernel() && world.server.stream->on_kernel()) << step;
     EXPECT_EQ((step % 2 == 0 ? world.client : world.server).stream->reason(),
               IBWSD_REASON_NO_RESOURCES);
   }

@@ -200,22 +200,22 @@ std::vector<Scenario> small_scenarios() {
     return Scenario{
         .name = name, .threads = std::move(threads), .options = options, .takes_long = takes_long};
   };
-  const auto on_loan = [](const char* name, std::vector<Thread> troubles, size_t rails = 0) {
+  const auto on_rts = [](const char* name, std::vector<Thread> troubles, size_t rails = 0) {
     // The first write goes through the ring, and the reader takes the second in two parts.
     troubles.push_back(client({{kWrite, 1}, kWriteSome, {kClose}}));
     troubles.push_back(server({{kRead, 3}, kReadAll, {kClose}}));
     return Scenario{
         .name = name,
         .threads = std::move(troubles),
-        .options = {.hands_over = true, .rails = rails, .impatient = false, .lends = true},
+        .options = {.hands_over = true, .rails = rails, .impatient = false, .uses_rndv = true},
         .takes_long = true};
   };
   return {
-      on_loan("LoanRecalled", {client({{kRecall}})}),
-      on_loan("LoanGivenUpByItsReader", {server({{kRecall}})}),
-      on_loan("LoanAndAFault", {kCutter}),
-      on_loan("LoanAndAMoveToTheAnchor", {refiller}),
-      on_loan("LoanAndARailMove", {server({{kMove}})}, 1),
+      on_rts("LoanRecalled", {client({{kRndvCancel}})}),
+      on_rts("LoanGivenUpByItsReader", {server({{kRndvCancel}})}),
+      on_rts("LoanAndAFault", {kCutter}),
+      on_rts("LoanAndAMoveToTheAnchor", {refiller}),
+      on_rts("LoanAndARailMove", {server({{kMove}})}, 1),
       {"Fault", {asker, answerer, kCutter}},
       {"CrossingMoves", {writer, reader, leaver, refiller}},
       {"FaultDuringCrossingMoves", {writer, reader, leaver, refiller, kCutter}},
@@ -300,8 +300,8 @@ std::vector<Scenario> large_scenarios() {
 void add_troubles(Scenario& scenario, std::mt19937& random) {
   const std::array troubles{kCutter,
                             server({{kCut}}),
-                            client({{kRecall}}),
-                            server({{kRecall}}),
+                            client({{kRndvCancel}}),
+                            server({{kRndvCancel}}),
                             client({{kMove}}),
                             server({{kMove}}),
                             client({{kLeave}}),
@@ -321,7 +321,7 @@ void add_troubles(Scenario& scenario, std::mt19937& random) {
                       .link_depth = 1 + random() % 4,
                       .hands_over = random() % 4 != 0,
                       .rails = random() % 3,
-                      .lends = random() % 3 == 0};
+                      .uses_rndv = random() % 3 == 0};
 }
 
 class EverySchedule : public testing::TestWithParam<Scenario> {};
@@ -369,11 +369,11 @@ TEST(RandomWalk, LargeTransfersSurviveGrowthMovesAndFaults) {
                  .link_depth = 1 + random() % 8,
                  .hands_over = true,
                  .rails = random() % 3,
-                 .lends = round % 2 == 1});
+                 .uses_rndv = round % 2 == 1});
     for (const Role role : {Role::kClient, Role::kServer}) {
       const auto some = [&] { return random() % 500'000 + 1; };
       const std::array<Step, 9> troubles{{{kCut},
-                                          {kRecall},
+                                          {kRndvCancel},
                                           {kMove},
                                           {kMove},
                                           {kLeave},

@@ -140,8 +140,8 @@ void World::step(Thread& thread, size_t amount) {
       return end.kill();
     case Kind::kCut:
       return end.current->cut();
-    case Kind::kRecall:
-      return end.recall();
+    case Kind::kRndvCancel:
+      return end.cancel_rndv();
     case Kind::kStarve:
       for (FakeLink& link : end.links) {
         link.allocations_left = static_cast<int>(now.size);

@@ -21,7 +21,7 @@ struct Step {
     kTakeBack,
     kKill,
     kCut,
-    kRecall,
+    kRndvCancel,
     kStarve,  // Each link has memory for only `size` more rings.
     kPause,   // The peer and the network stand still for `size` ticks.
   };

@@ -17,8 +17,8 @@ Result<Endpoint> look_up_peer(const std::string& name) {
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
   if (const int failure = getaddrinfo(name.c_str(), nullptr, &hints, &first)) {
-    return Error{EINVAL,
-                 concat("'", name, "' is no address or host name: ", gai_strerror(failure))};
+    return make_error(EINVAL,
+                      concat("'", name, "' is no address or host name: ", gai_strerror(failure)));
   }
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> list(first, freeaddrinfo);
   sockaddr_storage address{};
@@ -29,24 +29,19 @@ Result<Endpoint> look_up_peer(const std::string& name) {
 Status check_host(doctor::Report& report, std::span<const std::string> peer_names) {
   std::vector<Endpoint> addresses;
   for (const std::string& name : peer_names) {
-    const Result<Endpoint> address = look_up_peer(name);
-    if (!address) {
-      return address.error();
-    }
-    addresses.push_back(*address);
+    const Endpoint address = IBWSD_TRY(look_up_peer(name));
+    addresses.push_back(address);
   }
   doctor::check_setup(report);
   doctor::Probe probe;
-  if (Status started = probe.start(); !started) {
-    return started;
-  }
+  IBWSD_TRY(probe.start());
   const bool has_fabric = doctor::check_fabric(report, probe);
   if (!addresses.empty() && has_fabric) {
     doctor::check_peer(report, probe, addresses);
   } else if (!addresses.empty()) {
     report.note("route", "the peer cannot be checked until the problems above are fixed");
   }
-  return kOk;
+  return {};
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ bool has_go_section(std::istream& file, const ElfW(Ehdr) & header) {
 Result<ElfFile> ElfFile::read(std::istream& file) {
   const auto header = read_at<ElfW(Ehdr)>(file, 0);
   if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) {
-    return Error{ENOEXEC, "is neither an ELF program nor a script that starts with #!"};
+    return make_error(ENOEXEC, "is neither an ELF program nor a script that starts with #!");
   }
   const ElfW(Ehdr)& own = __ehdr_start;
   if (header.e_ident[EI_CLASS] != own.e_ident[EI_CLASS] ||
@@ -69,7 +69,7 @@ Result<ElfFile> ElfFile::read(std::istream& file) {
   }
   std::string loader = loader_of(file, header);
   if (!file || (header.e_type != ET_EXEC && header.e_type != ET_DYN)) {
-    return Error{ENOEXEC, "is an ELF file, but damaged or no program"};
+    return make_error(ENOEXEC, "is an ELF file, but damaged or no program");
   }
   return ElfFile{.native = true, .loader = std::move(loader), .go = has_go_section(file, header)};
 }

@@ -106,7 +106,7 @@ Status try_pinning(const Device& device, size_t size) {
   const RdmaHandle<ibv_mr, &RdmaApi::ibv_dereg_mr> region(
       rdma.ibv_reg_mr(device.protection_domain(), memory.data(), size, IBV_ACCESS_LOCAL_WRITE));
   const int error = errno;
-  return region ? Status(kOk) : system_error(concat("pinning ", size >> 10, " KiB").c_str(), error);
+  return region ? Status() : system_error(concat("pinning ", size >> 10, " KiB").c_str(), error);
 }
 
 // By trial, since CAP_IPC_LOCK lifts the limit, but not in a user namespace.
@@ -157,7 +157,7 @@ void check_second_rail(Report& report, const std::vector<LocalPort>& usable) {
 }
 
 void check_fallback(Report& report) {
-  if (settings().no_ipoib) {
+  if (settings().strict) {
     report.note("kernel", "IBWSD_NO_IPOIB is set: a connection with no RDMA path fails");
   } else {
     report.ok("kernel", "a stream with no RDMA path returns to TCP, if its route still works");

@@ -1,6 +1,6 @@
-#include "provider/fabric/apm.hpp"
-#include "provider/fabric/mtu.hpp"
 #include "provider/support/log.hpp"
+#include "provider/transport/rdma/path/apm.hpp"
+#include "provider/transport/rdma/path/mtu.hpp"
 #include "tools/ibwsd/doctor/checks.hpp"
 #include "tools/ibwsd/doctor/probe.hpp"
 
@@ -82,7 +82,7 @@ Result<PortPath> query_alternate(Probe& probe, const PortPath& primary, std::vec
       }
     }
   }
-  return Error{EHOSTUNREACH, "the subnet administrator knows none"};
+  return make_error(EHOSTUNREACH, "the subnet administrator knows none");
 }
 
 Result<PortPath> find_alternate(Probe& probe, const PortPath& primary,
@@ -92,7 +92,7 @@ Result<PortPath> find_alternate(Probe& probe, const PortPath& primary,
   }
   Result<PortPath> route = probe.route_to(other_address.front());
   if (route && route->port.state().infiniband != primary.port.state().infiniband) {
-    return Error{EINVAL, "one address is on InfiniBand and the other on RoCE"};
+    return make_error(EINVAL, "one address is on InfiniBand and the other on RoCE");
   }
   return route && route->port.state().infiniband
              ? query_alternate(probe, primary, {route->path.remote})

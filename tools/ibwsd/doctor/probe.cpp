@@ -2,8 +2,8 @@
 
 #include <future>
 
-#include "provider/fabric/mtu.hpp"
 #include "provider/support/log.hpp"
+#include "provider/transport/rdma/path/mtu.hpp"
 
 namespace ibwsd::doctor {
 namespace {
@@ -52,7 +52,7 @@ Result<const Device*> Probe::open_device(const std::string& name) {
   return await<Result<const Device*>>([&](auto answer) {
     auto opened = Device::open(service(), name, [](ibv_event_type, uint32_t) {});
     if (!opened) {
-      return answer(opened.error());
+      return answer(Failure(opened.error()));
     }
     const Device* device = served_->devices.emplace_back(std::move(*opened)).get();
     for (int number = 1; number <= device->limits().phys_port_cnt; ++number) {
@@ -80,7 +80,7 @@ Result<PortPath> Probe::route_to(const Endpoint& peer) {
       }
     });
     if (!id) {
-      return answer(id.error());
+      return answer(Failure(id.error()));
     }
     sockaddr_storage address = peer.to_sockaddr();
     if (rdma.rdma_resolve_addr((*id)->get(), nullptr, as_sockaddr(address), kRouteTimeoutMs) != 0) {
@@ -93,18 +93,18 @@ Result<PortPath> Probe::route_to(const Endpoint& peer) {
 // Empty if another event is to come.
 std::optional<Result<PortPath>> Probe::on_route_event(const CmEvent& event) {
   if (event.type != RDMA_CM_EVENT_ADDR_RESOLVED && event.type != RDMA_CM_EVENT_ROUTE_RESOLVED) {
-    return Error{EHOSTUNREACH, event.text()};
+    return make_error(EHOSTUNREACH, event.text());
   }
   rdma_cm_id* id = served_->id->get();
   const auto port = std::find_if(ports_.begin(), ports_.end(), [&](const LocalPort& local) {
     return local.device->name() == id->verbs->device->name && local.number == id->port_num;
   });
   if (port == ports_.end()) {
-    return Error{ENODEV, concat("its route leaves by ", id->verbs->device->name,
-                                ", which ibwsd cannot use")};
+    return make_error(ENODEV, concat("its route leaves by ", id->verbs->device->name,
+                                     ", which ibwsd cannot use"));
   }
   if (!port->usable()) {
-    return Error{ENETDOWN, concat("its route leaves by ", port->name(), ", which is down")};
+    return make_error(ENETDOWN, concat("its route leaves by ", port->name(), ", which is down"));
   }
   Path path = served_->id->path();
   if (port->state().infiniband) {
@@ -114,9 +114,7 @@ std::optional<Result<PortPath>> Probe::on_route_event(const CmEvent& event) {
     path.mtu = local_mtu(*served_->id, *port->device, port->state());
     return PortPath{*port, path};
   }
-  if (const Status started = served_->id->resolve_route(kRouteTimeoutMs); !started) {
-    return started.error();
-  }
+  IBWSD_TRY(served_->id->resolve_route(kRouteTimeoutMs));
   return std::nullopt;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "provider/fabric/device.hpp"
-#include "provider/fabric/path_resolver.hpp"
 #include "provider/support/endpoint.hpp"
+#include "provider/transport/rdma/path/path_resolver.hpp"
+#include "provider/transport/rdma/verbs/device.hpp"
 
 namespace ibwsd::doctor {
 

@@ -38,7 +38,7 @@ Result<mode_t> mode_of_readable(const std::string& path) {
     return system_error(concat("cannot read '", path, "'").c_str(), error);
   }
   if (!S_ISREG(file.st_mode)) {
-    return Error{EINVAL, concat("'", path, "' is not a regular file")};
+    return make_error(EINVAL, concat("'", path, "' is not a regular file"));
   }
   return file.st_mode;
 }
@@ -102,10 +102,7 @@ void check_linking(Report& report, const std::string& path, const ElfFile& elf) 
 }
 
 Status check_file(Report& report, const std::string& path, int scripts_left) {
-  const Result<mode_t> mode = mode_of_readable(path);
-  if (!mode) {
-    return mode.error();
-  }
+  const mode_t mode = IBWSD_TRY(mode_of_readable(path));
   if (access(path.c_str(), X_OK) != 0) {
     report.problem("executable", "this user may not execute " + path,
                    "chmod +x it, and keep it off file systems that are mounted noexec");
@@ -115,7 +112,7 @@ Status check_file(Report& report, const std::string& path, int scripts_left) {
     report.note("interpreter", concat(path, " is a script for ", *interpreter,
                                       "; the programs that it starts need a check of their own"));
     const Status followed = scripts_left > 0 ? check_file(report, *interpreter, scripts_left - 1)
-                                             : Error{ELOOP, "scripts are nested too deeply"};
+                                             : make_error(ELOOP, "scripts are nested too deeply");
     if (!followed) {
       report.problem("interpreter", followed.error().message,
                      interpreter->ends_with('\r')
@@ -124,12 +121,12 @@ Status check_file(Report& report, const std::string& path, int scripts_left) {
     }
   } else if (const Result<ElfFile> elf = ElfFile::read(file)) {
     check_linking(report, path, *elf);
-    check_privileges(report, path, *mode);
+    check_privileges(report, path, mode);
   } else {
     report.problem("format", concat(path, " ", elf.error().message),
                    "name the program itself, or start the script with a #! line");
   }
-  return kOk;
+  return {};
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 #include <sys/stat.h>
 
-#include "provider/cm/shared_key.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/rules.hpp"
+#include "provider/transport/rdma/cm/shared_key.hpp"
 #include "tools/ibwsd/doctor/checks.hpp"
 #include "tools/ibwsd/preload_file.hpp"
 

@@ -57,16 +57,16 @@ Status take_number(const cxxopts::ParseResult& given, const std::string& name,
                    std::optional<Number>& into) {
   constexpr Number kMost = std::numeric_limits<Number>::max();
   if (given.count(name) == 0) {
-    return kOk;
+    return {};
   }
   const auto& text = given[name].as<std::string>();
   const auto number = whole_number(text, 10);
   if (!number || *number < 1 || *number > kMost) {
-    return Error{EINVAL, "--" + name + " takes a number from 1 to " + std::to_string(kMost) +
-                             ", not '" + text + "'"};
+    return make_error(EINVAL, "--" + name + " takes a number from 1 to " + std::to_string(kMost) +
+                                  ", not '" + text + "'");
   }
   into = static_cast<Number>(*number);
-  return kOk;
+  return {};
 }
 
 Result<StatRequest> stat_request(const cxxopts::ParseResult& given) {
@@ -75,7 +75,7 @@ Result<StatRequest> stat_request(const cxxopts::ParseResult& given) {
   for (const Status& taken : {take_number(given, "pid", request.filter.pid),
                               take_number(given, "port", request.filter.port)}) {
     if (!taken) {
-      return taken.error();
+      return Failure(taken.error());
     }
   }
   std::span<const std::string> rest = given.unmatched();
@@ -87,15 +87,15 @@ Result<StatRequest> stat_request(const cxxopts::ParseResult& given) {
     const double seconds = std::strtod(text.c_str(), &end);
     const bool in_range = seconds >= 0.01 && seconds <= 86'400;
     if (*end != '\0' || !in_range) {
-      return Error{EINVAL, "--watch takes from 0.01 to 86400 seconds, not '" + text + "'"};
+      return make_error(EINVAL, "--watch takes from 0.01 to 86400 seconds, not '" + text + "'");
     }
     request.period = Seconds(seconds);
   }
   if (!rest.empty()) {
-    return Error{EINVAL, "stat takes no argument, but got " + rest.front()};
+    return make_error(EINVAL, "stat takes no argument, but got " + rest.front());
   }
   if (request.prometheus && (request.json || request.period)) {
-    return Error{EINVAL, "--prometheus goes with neither --json nor --watch"};
+    return make_error(EINVAL, "--prometheus goes with neither --json nor --watch");
   }
   return request;
 }
@@ -127,7 +127,7 @@ int show_stats(const StatRequest& request) {
     }
     meter.measure(survey->processes);
     if (!(std::cout << formatted(request, survey->processes) << std::flush)) {
-      return complain(EXIT_FAILURE, system_error("cannot write", errno).message);
+      return complain(EXIT_FAILURE, error_text("cannot write", errno));
     }
     if (!request.period) {
       return 0;

@@ -68,11 +68,11 @@ Result<Snapshot> read_table(int fd) {
   const Mapping mapping(fd, 0, count * kRecordSize, PROT_READ);
   const auto* header = reinterpret_cast<const Header*>(mapping.bytes().data());
   if (header == nullptr || header->magic != kMagic) {
-    return Error{EINVAL, "it is not a table"};
+    return make_error(EINVAL, "it is not a table");
   }
   if (header->version != kVersion) {
-    return Error{EPROTONOSUPPORT, concat("its table has version ", header->version,
-                                         ", and this ibwsd reads version ", kVersion)};
+    return make_error(EPROTONOSUPPORT, concat("its table has version ", header->version,
+                                              ", and this ibwsd reads version ", kVersion));
   }
 
   Snapshot snapshot{.table = status.st_ino, .owner = header->owner};

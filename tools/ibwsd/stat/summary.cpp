@@ -29,7 +29,7 @@ Status Summary::open() {
   if (!listener_ || listen(listener_.get(), SOMAXCONN) != 0) {
     return system_error("opening a socket for the summary", errno);
   }
-  return kOk;
+  return {};
 }
 
 void Summary::admit_all() {
@@ -48,9 +48,10 @@ bool Summary::hear(Source& source) {
     return false;
   }
   SummaryTicket shown{};
-  Parcel parcel = receive_parcel(source.line.get(), std::as_writable_bytes(std::span(shown)));
-  if (shown == ticket_ && !parcel.descriptors.empty()) {
-    source.table = std::move(parcel.descriptors.front());
+  FdMessage received =
+      receive_with_fds(source.line.get(), std::as_writable_bytes(std::span(shown)));
+  if (shown == ticket_ && !received.descriptors.empty()) {
+    source.table = std::move(received.descriptors.front());
   }
   return static_cast<bool>(source.table);
 }

@@ -71,9 +71,7 @@ int await_child(pid_t child, int signals, Summary& summary) {
 
 Status continue_under_summary() {
   Summary summary;
-  if (Status opened = summary.open(); !opened) {
-    return opened;
-  }
+  IBWSD_TRY(summary.open());
   const sigset_t taken = signals_to_take();
   const PrivateFd signals(signalfd(-1, &taken, SFD_CLOEXEC | SFD_NONBLOCK));
   if (!signals) {
@@ -99,7 +97,7 @@ Status continue_under_summary() {
   signal(SIGCHLD, inherited_action);
   sigprocmask(SIG_SETMASK, &inherited_mask, nullptr);
   setenv("IBWSD_SUMMARY_TICKET", summary.ticket().c_str(), 1);
-  return kOk;
+  return {};
 }
 
 }  // namespace ibwsd::stats

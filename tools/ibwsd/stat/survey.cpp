@@ -36,13 +36,10 @@ Result<std::vector<int>> numbers_in(const std::string& path) {
 // Empty if the process has none.
 Result<PrivateFd> open_table_of(pid_t pid) {
   const std::string directory = concat("/proc/", pid, "/fd");
-  const auto descriptors = numbers_in(directory);
-  if (!descriptors) {
-    return descriptors.error();
-  }
+  const auto descriptors = IBWSD_TRY(numbers_in(directory));
   const std::string wanted = concat("/memfd:", kTableName, " (deleted)");
   // The library's descriptors have high numbers.
-  for (auto fd = descriptors->rbegin(); fd != descriptors->rend(); ++fd) {
+  for (auto fd = descriptors.rbegin(); fd != descriptors.rend(); ++fd) {
     const std::string path = concat(directory, "/", *fd);
     std::array<char, 64> target{};
     if (readlink(path.c_str(), target.data(), target.size() - 1) < 0 && errno == EACCES) {
@@ -76,18 +73,15 @@ int64_t innermost_id(pid_t pid) {
 }  // namespace
 
 Result<Survey> take_survey(const Filter& filter) {
-  const auto pids = filter.pid ? std::vector{*filter.pid} : numbers_in("/proc");
-  if (!pids) {
-    return pids.error();
-  }
+  const auto pids = IBWSD_TRY(filter.pid ? std::vector{*filter.pid} : numbers_in("/proc"));
   Survey survey;
   KernelSockets sockets;
-  for (const pid_t pid : *pids) {
+  for (const pid_t pid : pids) {
     const auto table = open_table_of(pid);
     if (!table && filter.pid) {
-      return Error{table.error().code, table.error().code == ENOENT
-                                           ? concat("there is no process ", pid)
-                                           : concat("cannot read ", table.error().message)};
+      return make_error(table.error().code, table.error().code == ENOENT
+                                                ? concat("there is no process ", pid)
+                                                : concat("cannot read ", table.error().message));
     }
     if (!table || !*table) {
       continue;

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "provider/socket/services.hpp"
+#include "provider/transport/rdma/cm/conn_req_queue.hpp"
+#include "provider/transport/shm/shm_peer_table.hpp"
+
+namespace ibwsd {
+
+// The service thread and all that it runs. A process has at most one; it starts on first need and
+// is never destroyed. The child of fork leaves its parent's untouched and starts its own.
+class Engine {
+ public:
+  // The error's code is ENODEV if the host has no RDMA device, and EAGAIN if it has just lost it.
+  static Result<Engine*> get();
+  static Result<Engine*> get_even_without_rdma();
+  static Engine* running() { return running_.load(std::memory_order_acquire); }
+  // For new connections.
+  static Offloader& offloader();
+  // False if the socket is not connected.
+  static bool describe(Connection& connection, ibwsd_info& info);
+
+  // Keep the service thread out of rdma-core and the allocator while the process is copied.
+  static void before_fork();
+  static void after_fork_in_parent();
+  static void after_fork_in_child();
+
+  // Ends the service thread, and starts no other in this process. No connection may be engaged.
+  static void retire();
+  // For a process with one thread and no engine: closes what a former engine had open.
+  static void let_go_of_descriptors();
+
+  // For calls that the kernel refuses to a process with threads. The new thread is in whatever
+  // namespaces the caller then is.
+  void without_service_thread(const std::function<void()>& change);
+  // The kernel's connection manager serves a descriptor only under the credentials that opened it.
+  // So the service thread stands still during `change`, and then opens another.
+  void change_credentials(const std::function<void()>& change);
+  // Before exit or exec, so that no request meets a door that is being torn down.
+  void leave_listeners();
+  // Now, and not on first use: a driver may need a thread or a right that the process gives up.
+  void open_devices();
+
+  EventLoop& loop() { return loop_; }
+  Services& services() { return services_; }
+  CmContext& context() { return context_; }
+  ConnReqQueue& request_queue() { return request_queue_; }
+  ShmPeerTable& shm_peers() { return shm_peers_; }
+
+ private:
+  static Result<Engine*> start_with_rdma();
+  static Result<Engine*> start();
+  void reopen_channel();
+
+  static inline constinit std::atomic<Engine*> running_ = nullptr;
+
+  std::atomic<bool> has_rdma_ = false;
+  EventLoop loop_;
+  Services services_{loop_};
+  CmChannel channel_{loop_};
+  CmContext context_{loop_, channel_};
+  ConnReqQueue request_queue_{context_};
+  ShmPeerTable shm_peers_{loop_};
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "provider/transport/rdma/cm/cm_listener.hpp"
+
+namespace ibwsd {
+
+class Engine;
+
+// A listening TCP socket's hold on its door, and its notice to this host's clients. The sockets
+// accepted from it share both, since their requests may come after the listener has been closed.
+class Listener {
+ public:
+  // Null if the socket has no IP address.
+  static std::shared_ptr<Listener> create(int fd, int backlog);
+  Listener(const ListenAddress& address, int backlog) : address_(address), backlog_(backlog) {}
+  ~Listener();
+
+  const ListenAddress& address() const { return address_; }
+  // Whether this process holds the door. From the first call on it does, or stands by to. These
+  // two may wait for the service thread.
+  bool hold_cm_listener();
+  // For a process that is about to lose the right to open the door.
+  void take_cm_listener();
+
+ private:
+  Engine* join();
+
+  ListenAddress address_;
+  int backlog_;
+  PrivateFd advertisement_;
+  std::atomic<Engine*> joined_ = nullptr;  // After fork it differs from the child's own engine.
+  CmListener* cm_listener_ = nullptr;
+  std::atomic<Deadline> next_try_{};
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <sys/epoll.h>
+
+#include <atomic>
+
+#include "provider/runtime/deferred_wake.hpp"
+#include "provider/runtime/event_loop.hpp"
+
+namespace ibwsd {
+
+// Which events raise a wake-up.
+enum class Armed : uint32_t { kNo, kForUrgent, kForAll };
+
+// Where the events of many links arrive. Any thread may poll, but not with a connection's lock
+// held: the links take theirs as they get their events.
+class EventSource {
+ public:
+  struct Seat {
+    // Not the source's own, since a poll takes it before it knows that the source is still there.
+    Mutex& mutex;
+    // Counts those who want to be woken by every event, not only by urgent ones.
+    const std::atomic<int>& interest;
+    // Counts the sleepers, who want that only of a source that does not wake them directly.
+    const std::atomic<int>& sleepers;
+  };
+
+  explicit EventSource(const Seat& seat)
+      : mutex_(seat.mutex), interest_(seat.interest), sleepers_(seat.sleepers) {}
+  EventSource(const EventSource&) = delete;
+  virtual ~EventSource() = default;
+
+  // These need the lock.
+  virtual void take_batch() = 0;
+  // Asks to be woken as `interest` says, then takes all that is there.
+  virtual void arm_and_drain() = 0;
+  // For whoever saw event_fd() readable.
+  virtual void on_event() = 0;
+  virtual int event_fd() const = 0;
+  // While muted, the service thread leaves event_fd() to a thread that sleeps on it.
+  void mute(bool muted) { watch_->mute(muted); }
+  // Whether the sender of an event wakes the very thread that waits for it. If not, one of the
+  // sleepers takes the events for all.
+  virtual bool wakes_directly() const { return false; }
+  // A thread begins or ends a sleep on that WakeSocket.
+  virtual void count_sleeper(WakeMask /*socket*/, int /*change*/) {}
+  void stop_events() { watch_.reset(); }
+
+ protected:
+  Status start_events(EventLoop& loop) {
+    auto watch = EventLoop::Watch::start(loop, event_fd(), EPOLLIN, [this] {
+      const DeferredWake wake;
+      const Guard guard(mutex_);
+      on_event();
+    });
+    if (!watch) {
+      return Failure(watch.error());
+    }
+    watch_ = std::move(*watch);
+    return {};
+  }
+  Armed wanted() const {
+    const bool all = interest_.load() > 0 || (sleepers_.load() > 0 && !wakes_directly());
+    return all ? Armed::kForAll : Armed::kForUrgent;
+  }
+
+  Mutex& mutex_;
+
+ private:
+  const std::atomic<int>& interest_;
+  const std::atomic<int>& sleepers_;
+  std::unique_ptr<EventLoop::Watch> watch_;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "provider/support/clock.hpp"
+#include "provider/support/endpoint.hpp"
+
+namespace ibwsd {
+
+// What both ends of a connection on one host know it by.
+struct FlowKey {
+  Ends ends;  // As the client sees them.
+  // Tells network namespaces apart, which all have the same local addresses. 0 between two of them.
+  uint64_t network = 0;
+
+  auto operator<=>(const FlowKey&) const = default;
+};
+
+// How to reach a process's reception.
+struct ShmAddress {
+  static constexpr uint32_t kIds = 1 << 24;
+
+  uint32_t id = 0;  // Part of an abstract socket name.
+  // For another network namespace: the process, and its descriptor for the socket's unlinked file.
+  pid_t process = 0;
+  int handle = 0;
+};
+
+// When an end looks for its peer on this host: at the program's I/O, ever more rarely, and then no
+// more.
+class DiscoveryBackoff {
+ public:
+  void open(Deadline first_look) {
+    due_ = first_look;
+    looks_ = 0;
+  }
+  void close() { due_ = kNever; }
+  bool is_open() const { return due_ != kNever; }
+  Deadline due() const { return due_; }
+  int looks() const { return looks_; }
+  void put_off(Deadline until) { due_ = std::max(due_, until); }
+  // Between looks that have become rare, one more is due whenever the traffic has doubled.
+  bool has_outgrown(int64_t worth) const { return looks_ >= kRareFrom && worth > 2 * worth_seen_; }
+  int64_t worth_seen() const { return worth_seen_; }
+  void see_worth(int64_t worth) { worth_seen_ = worth; }
+  void count_look(Deadline now) {
+    due_ = now + kFirstPause * (1 << std::min(looks_++, kMostDoublings));
+  }
+
+ private:
+  static constexpr Duration kFirstPause = std::chrono::milliseconds(2);
+  static constexpr int kRareFrom = 6;
+  static constexpr int kMostDoublings = 11;
+
+  Deadline due_ = kNever;
+  int looks_ = 0;
+  int64_t worth_seen_ = 0;  // At the last look.
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,239 @@
+#include "provider/transport/kernel/kernel_anchor.hpp"
+
+#include <fcntl.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+
+#include "provider/support/poll_now.hpp"
+
+namespace ibwsd {
+namespace {
+
+using Name = AnchorOptions::Name;
+
+constexpr uint8_t kEstablished = 1;
+constexpr uint8_t kCloseWait = 8;
+
+tcp_info read_info(int fd) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info;
+}
+
+uint64_t acknowledged_in(const tcp_info& info, bool accepted) {
+  return info.tcpi_bytes_acked - (!accepted && info.tcpi_bytes_acked > 0 ? 1 : 0);
+}
+
+// TCP writes nothing with MSG_TRUNC, but valgrind reports a buffer that does not exist. A peek
+// cannot be done in parts.
+iovec room_to_discard(size_t size, bool peek) {
+  static constinit std::array<std::byte, 64 << 10> never_written{};
+  if (peek && size > never_written.size()) {
+    return {nullptr, size};
+  }
+  return {never_written.data(), std::min(size, never_written.size())};
+}
+
+// Runs a system call over the cursor's buffers, a stackful of them at a time.
+template <typename Call>
+IoResult transfer(IoCursor& cursor, size_t limit, bool once, Call call) {
+  IoResult total = 0;
+  for (;;) {
+    std::array<iovec, 64> storage;
+    const std::span<iovec> parts = cursor.describe(storage, limit - total);
+    const ssize_t done = call(parts);
+    if (done <= 0) {
+      return total > 0 || done == 0 ? total : -errno;
+    }
+    cursor.skip(done);
+    total += done;
+    size_t offered = 0;
+    for (const iovec& part : parts) {
+      offered += part.iov_len;
+    }
+    if (once || static_cast<size_t>(done) < offered || cursor.remaining() == 0 ||
+        static_cast<size_t>(total) == limit) {
+      return total;
+    }
+  }
+}
+
+}  // namespace
+
+bool KernelAnchor::keep_open() {
+  if (!kept_) {
+    kept_ = PrivateFd::duplicate(fd_);
+    fd_ = kept_ ? kept_.get() : fd_;
+  }
+  return static_cast<bool>(kept_);
+}
+
+void KernelAnchor::release() {
+  kept_ = {};
+  fd_ = -1;
+}
+
+IoResult KernelAnchor::send(IoCursor& from, int flags) {
+  flags |= MSG_DONTWAIT | MSG_NOSIGNAL;
+  return transfer(from, from.remaining(), false, [&](std::span<iovec> parts) {
+    if (parts.size() == 1) {
+      return ::send(fd_, parts[0].iov_base, parts[0].iov_len, flags);
+    }
+    const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+    return sendmsg(fd_, &message, flags);
+  });
+}
+
+IoResult KernelAnchor::receive(IoCursor& into, size_t limit, bool peek) {
+  const int flags = MSG_DONTWAIT | (peek ? MSG_PEEK : 0) | (into.discards() ? MSG_TRUNC : 0);
+  return transfer(into, limit, peek, [&](std::span<iovec> parts) {
+    if (into.discards() && !parts.empty()) {
+      parts[0] = room_to_discard(parts[0].iov_len, peek);
+    }
+    if (parts.size() <= 1) {
+      const iovec part = parts.empty() ? iovec{} : parts[0];
+      return recv(fd_, part.iov_base, part.iov_len, flags);
+    }
+    msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+    return recvmsg(fd_, &message, flags);
+  });
+}
+
+// Setting TCP_NODELAY sends what is queued, even under TCP_CORK.
+void KernelAnchor::push() {
+  const int before = option(IPPROTO_TCP, TCP_NODELAY);
+  set_option(IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(IPPROTO_TCP, TCP_NODELAY, before);
+}
+
+void KernelAnchor::acknowledge() {
+  set_option(IPPROTO_TCP, TCP_QUICKACK, 1);
+}
+
+void KernelAnchor::shut_down(int how) {
+  shutdown(fd_, how);
+}
+
+void KernelAnchor::reset() {
+  const sockaddr nowhere{.sa_family = AF_UNSPEC};
+  [[maybe_unused]] const int result = connect(fd_, &nowhere, sizeof nowhere);
+}
+
+uint32_t KernelAnchor::events() {
+  pollfd entry{fd_, POLLIN | POLLRDNORM | POLLPRI | POLLOUT | POLLWRNORM | POLLRDHUP, 0};
+  poll_now(std::span(&entry, 1));
+  return static_cast<uint16_t>(entry.revents);
+}
+
+// A writable socket has a third of its buffer free, and half of that may go on overhead. It also
+// has less than half of its limit on unsent bytes.
+size_t KernelAnchor::room_when_writable() const {
+  const int buffer = option(SOL_SOCKET, SO_SNDBUF) / 6;
+  const int unsent = option(IPPROTO_TCP, TCP_NOTSENT_LOWAT) / 2;
+  return std::max(unsent > 0 ? std::min(buffer, unsent) : buffer, 1);
+}
+
+size_t KernelAnchor::queued(unsigned long request) {
+  int bytes = 0;
+  return ioctl(fd_, request, &bytes) == 0 ? bytes : 0;
+}
+
+size_t KernelAnchor::unread() {
+  return queued(SIOCINQ);
+}
+
+size_t KernelAnchor::unacknowledged() {
+  return queued(SIOCOUTQ);
+}
+
+size_t KernelAnchor::unsent() {
+  return queued(SIOCOUTQNSD);
+}
+
+bool KernelAnchor::longer_than(uint64_t length) {
+  const tcp_info info = read_info(fd_);
+  // In the other states a FIN counts as a byte, or the counts are gone.
+  if (info.tcpi_state != kEstablished && info.tcpi_state != kCloseWait) {
+    return false;
+  }
+  const bool in_flight = info.tcpi_unacked > 0 || info.tcpi_notsent_bytes > 0;
+  return (in_flight ? counts().sent : acknowledged_in(info, accepted_)) > length;
+}
+
+KernelAnchor::Counts KernelAnchor::counts() {
+  // The queues are read apart from the totals, so the reading counts only if no segment came
+  // between.
+  for (tcp_info before = read_info(fd_);;) {
+    const uint64_t in_queue = unread();
+    const uint64_t out_queue = unacknowledged();
+    const tcp_info after = read_info(fd_);
+    if (after.tcpi_bytes_acked == before.tcpi_bytes_acked &&
+        after.tcpi_bytes_received == before.tcpi_bytes_received) {
+      return {acknowledged_in(after, accepted_) + out_queue, after.tcpi_bytes_received - in_queue,
+              after.tcpi_state == kEstablished};
+    }
+    before = after;
+  }
+}
+
+Duration KernelAnchor::silence() {
+  const tcp_info info = read_info(fd_);
+  return std::chrono::milliseconds(std::min(info.tcpi_last_data_recv, info.tcpi_last_ack_recv));
+}
+
+std::optional<Duration> KernelAnchor::timeout(int name) {
+  timeval value{};
+  socklen_t size = sizeof value;
+  getsockopt(fd_, SOL_SOCKET, name, &value, &size);
+  const Duration span = to_duration({value.tv_sec, value.tv_usec * 1000});
+  return span != Duration::zero() ? std::optional(span) : std::nullopt;
+}
+
+std::optional<Duration> KernelAnchor::linger_time() {
+  const linger value = lingering();
+  return value.l_onoff != 0 ? std::optional(to_duration({static_cast<unsigned>(value.l_linger), 0}))
+                            : std::nullopt;
+}
+
+bool KernelAnchor::nonblocking() const {
+  return (fcntl(fd_, F_GETFL) & O_NONBLOCK) != 0;
+}
+
+uint64_t KernelAnchor::network() {
+  uint64_t cookie = 1;  // Before Linux 5.14 all look alike.
+  socklen_t size = sizeof cookie;
+  getsockopt(fd_, SOL_SOCKET, SO_NETNS_COOKIE, &cookie, &size);
+  return cookie;
+}
+
+size_t KernelAnchor::low_water() const {
+  return std::max(programs_option(Name::kLowWater), 1);
+}
+
+// With a TCP_USER_TIMEOUT, neither unanswered probes nor retransmissions are counted.
+void KernelAnchor::suspend_options() {
+  options_.impose(fd_, Name::kLowWater, 1);
+  options_.impose(fd_, Name::kUserTimeout, INT_MAX);
+}
+
+void KernelAnchor::keep_known(std::chrono::seconds period) {
+  int seconds = static_cast<int>(period.count());
+  if (programs_option(Name::kKeepalive) != 0) {
+    seconds = std::min(seconds, programs_option(Name::kKeepIdle));
+  }
+  // The idle time comes last: only setting that takes the silence so far into account.
+  options_.impose(fd_, Name::kKeepalive, 1);
+  options_.impose(fd_, Name::kKeepInterval, seconds);
+  options_.impose(fd_, Name::kKeepIdle, seconds);
+}
+
+}  // namespace ibwsd

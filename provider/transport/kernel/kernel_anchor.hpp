@@ -1,0 +1,87 @@
+#pragma once
+
+#include <optional>
+
+#include "provider/stream/carriers.hpp"
+#include "provider/support/clock.hpp"
+#include "provider/support/private_fd.hpp"
+#include "provider/transport/kernel/anchor_options.hpp"
+
+namespace ibwsd {
+
+// The program's own TCP socket, used through one of the program's descriptors.
+class KernelAnchor final : public Anchor {
+ public:
+  explicit KernelAnchor(int fd) : fd_(fd) {}
+
+  int fd() const { return fd_; }
+  void use_descriptor(int fd) { fd_ = fd; }
+  // Keeps the socket open when the program has closed it. False if no descriptor is left for that.
+  bool keep_open();
+  void release();
+
+  IoResult send(IoCursor& from, int flags) override;
+  IoResult receive(IoCursor& into, size_t limit, bool peek) override;
+  void push() override;
+  void acknowledge() override;
+  void shut_down(int how) override;
+  void reset() override;
+  void reset_on_close(bool on) override { options_.reset_on_close(fd_, on); }
+  uint32_t events() override;
+  size_t unread() override;
+  size_t unsent() override;
+  size_t unacknowledged() override;
+  bool longer_than(uint64_t length) override;
+
+  struct Counts {
+    uint64_t sent = 0;
+    uint64_t read = 0;
+    bool established = false;
+  };
+  // What has been written to and read from the socket, by any means, as the kernel counts it.
+  Counts counts();
+  // The kernel counts the SYN of a socket that connected, and not of one that was accepted.
+  void set_accepted(bool accepted) { accepted_ = accepted; }
+  // How long ago the last segment came.
+  Duration silence();
+
+  // SO_RCVTIMEO or SO_SNDTIMEO, if set.
+  std::optional<Duration> timeout(int name);
+  // The program's SO_LINGER.
+  linger lingering() { return options_.programs_linger(fd_); }
+  void set_lingering(const linger& value) { options_.set_programs_linger(fd_, value); }
+  // Its time, if it is on.
+  std::optional<Duration> linger_time();
+  bool lingers_zero() { return linger_time() == Duration::zero(); }
+  bool nonblocking() const;
+  // Names its network namespace. Never 0.
+  uint64_t network();
+  size_t low_water() const;
+  // How much a socket that polls as writable will almost certainly take at once.
+  size_t room_when_writable() const;
+  int option(int level, int name) const { return socket_option(fd_, level, name); }
+  void set_option(int level, int name, int value) { set_socket_option(fd_, level, name, value); }
+
+  // A time-out destroys the socket, and its route may be the very one that failed. So while a link
+  // carries the stream, the kernel has none. Nor has it a low-water mark, which would hide the
+  // peer's knock.
+  void suspend_options();
+  void resume_options() { options_.restore(fd_); }
+  // Has the kernel send keep-alive probes at least this often, so that a firewall on the route does
+  // not forget the connection. Needs suspend_options().
+  void keep_known(std::chrono::seconds period);
+  int programs_option(AnchorOptions::Name name) const { return options_.programs(fd_, name); }
+  AnchorOptions& options() { return options_; }
+  // Another process has the socket now, and will give the program's options back.
+  void forget_options() { options_ = {}; }
+
+ private:
+  size_t queued(unsigned long request);
+
+  int fd_;
+  bool accepted_ = false;
+  PrivateFd kept_;
+  AnchorOptions options_;
+};
+
+}  // namespace ibwsd

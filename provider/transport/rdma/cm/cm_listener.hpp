@@ -1,0 +1,82 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "provider/socket/connection.hpp"
+#include "provider/transport/rdma/cm/request_listener.hpp"
+
+namespace ibwsd {
+
+struct ListenAddress {
+  Endpoint endpoint;
+  bool ipv6_only = false;
+
+  bool needs_privilege() const { return endpoint.port < 1024; }
+};
+
+// A process that holds an accepted socket but not the door tells the door where to redirect to.
+struct RedirectRequest {
+  Ends ends;
+  uint16_t rdma_port = 0;
+};
+
+// The RDMA listener that goes with a listening TCP address. An RDMA port has one listener, so one
+// of the processes that share the address holds it. The others follow: each is connected to the
+// holder's mailbox, sends its claims there, and tries for the door when the holder hangs up.
+class CmListener {
+ public:
+  enum class State { kVacant, kHeld, kFollowing };
+  struct Handlers {
+    CmId::Handler on_request;
+    std::function<void(const RedirectRequest&)> on_redirect_request;
+    std::function<void()> on_stepping_down;
+  };
+
+  CmListener(CmChannel& channel, HostMonitor& host, const ListenAddress& address, Handlers handlers)
+      : loop_(channel.loop()),
+        channel_(channel),
+        host_(host),
+        address_(address),
+        handlers_(std::move(handlers)) {}
+
+  // For any thread. The rest is for the service thread.
+  State state() const { return state_; }
+  const ListenAddress& address() const { return address_; }
+
+  // Holds the door or follows its holder, if it does neither.
+  void attend();
+  // Has the holder hand the door over, which it does for root alone. Blocks for a moment.
+  void take();
+  // Leaves it vacant, until the next attend().
+  void step_down();
+  void ask_for_redirect(const RedirectRequest& redirect_request);
+
+ private:
+  using Line = EventLoop::Watched;
+
+  Status hold_or_follow();
+  Status hold(PrivateFd control_socket);
+  Status follow();
+  void on_holder_gone();
+  void admit_followers();
+  void read_from(int follower);
+  void hand_over(int follower);
+
+  EventLoop& loop_;
+  CmChannel& channel_;
+  HostMonitor& host_;
+  ListenAddress address_;
+  Handlers handlers_;
+  std::atomic<State> state_ = State::kVacant;
+  EventLoop::Timer retry_{loop_};
+  int failures_ = 0;
+  int brief_holders_ = 0;
+  Deadline followed_at_;
+  std::optional<Line> line_;  // The mailbox, or the connection to it.
+  std::map<int, Line> followers_;
+  std::unique_ptr<RequestListener>
+      listener_;  // Last, so that the port is free before a follower is woken.
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,218 @@
+#include "provider/transport/rdma/cm/conn_req_queue.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "provider/support/log.hpp"
+#include "provider/support/rules.hpp"
+#include "provider/transport/rdma/cm/acceptor.hpp"
+#include "provider/transport/rdma/cm/shared_key.hpp"
+#include "provider/transport/rdma/path/path_manager.hpp"
+
+namespace ibwsd {
+namespace {
+
+using Cause = Rejection::Cause;
+
+constexpr int kLongestQueue = 4096;
+
+}  // namespace
+
+CmListener& ConnReqQueue::open_listener(const ListenAddress& address, int backlog) {
+  const Endpoint& at = address.endpoint;
+  UsedListener& used = listeners_[at];
+  if (!used.cm_listener) {
+    used.cm_listener = std::make_unique<CmListener>(
+        context_.channel(), context_.host(), address,
+        CmListener::Handlers{[this, at](CmEvent& event) { on_request(at, event); },
+                             [this](const RedirectRequest& redirect_request) {
+                               on_redirect_request(redirect_request);
+                             },
+                             [this, at] { turn_away(at); }});
+  }
+  ++used.users;
+  // The kernel queues one connection more than the backlog, and takes a negative one as the most.
+  used.backlog = backlog < 0 ? kLongestQueue : std::min(backlog, kLongestQueue) + 1;
+  has_listeners_ = true;
+  used.cm_listener->attend();
+  return *used.cm_listener;
+}
+
+void ConnReqQueue::close_listener(const ListenAddress& address) {
+  const auto used = listeners_.find(address.endpoint);
+  if (used != listeners_.end() && --used->second.users == 0) {
+    used->second.cm_listener->step_down();
+    listeners_.erase(used);
+    has_listeners_ = !listeners_.empty();
+  }
+}
+
+void ConnReqQueue::leave_listeners(bool even_for_good) {
+  for (auto& [endpoint, used] : listeners_) {
+    if (even_for_good || !used.cm_listener->address().needs_privilege() || geteuid() == 0) {
+      used.cm_listener->step_down();
+    }
+  }
+}
+
+// Their senders ask again in a moment, and then find the door's next holder.
+void ConnReqQueue::turn_away(const Endpoint& cm_listener) {
+  std::erase_if(waiting_, [&](const auto& entry) {
+    if (entry.second.cm_listener == cm_listener) {
+      reject(*entry.second.id, {Cause::kFull});
+    }
+    return entry.second.cm_listener == cm_listener;
+  });
+  anyone_waits_ = !waiting_.empty();
+}
+
+// A side door has no queue: its requests come by redirect, for sockets that are accepted already.
+bool ConnReqQueue::has_room_at(const Endpoint& cm_listener) const {
+  const auto held = listeners_.find(cm_listener);
+  const auto waits_there = [&](const auto& entry) {
+    return entry.second.cm_listener == cm_listener;
+  };
+  return held != listeners_.end() &&
+         (std::ssize(waiting_) < held->second.backlog ||
+          std::count_if(waiting_.begin(), waiting_.end(), waits_there) < held->second.backlog);
+}
+
+void ConnReqQueue::redirect_request(const ListenAddress& address, const Ends& ends) {
+  const auto used = listeners_.find(address.endpoint);
+  if (used == listeners_.end()) {
+    return;
+  }
+  const Endpoint local = ends.local.with_port(0);
+  auto redirect_listener = redirect_listeners_.find(local);
+  if (redirect_listener == redirect_listeners_.end()) {
+    auto id = RequestListener::open(context_.channel(), context_.host(), local.to_sockaddr(), false,
+                                    [this, local](CmEvent& event) { on_request(local, event); });
+    if (!id) {
+      log(Level::kWarning, Part::kSetup, id.error().message);
+      return;
+    }
+    redirect_listener = redirect_listeners_.emplace(local, std::move(*id)).first;
+  }
+  used->second.cm_listener->ask_for_redirect({ends, redirect_listener->second->port()});
+}
+
+void ConnReqQueue::on_redirect_request(const RedirectRequest& redirect_request) {
+  if (redirects_.size() < kLongestQueue || redirects_.contains(redirect_request.ends)) {
+    Redirect& redirect =
+        redirects_.try_emplace(redirect_request.ends, context_.loop()).first->second;
+    redirect.rdma_port = redirect_request.rdma_port;
+    redirect.used = false;
+    redirect.expiry.set(2 * kRequestTimeout,
+                        [this, ends = redirect_request.ends] { redirects_.erase(ends); });
+    fetch(redirect_request.ends);
+  }
+}
+
+void ConnReqQueue::expect(const Ends& ends, std::weak_ptr<Connection> connection) {
+  const Connection* raw = connection.lock().get();
+  {
+    const Guard guard(mutex_);
+    accepted_[ends] = {raw, std::move(connection)};
+  }
+  if (anyone_waits_) {
+    context_.loop().post([this, ends] { fetch(ends); });
+  }
+}
+
+void ConnReqQueue::forget(const Ends& ends, const Connection& connection) {
+  const Guard guard(mutex_);
+  const auto found = accepted_.find(ends);
+  if (found != accepted_.end() && found->second.first == &connection) {
+    accepted_.erase(found);
+  }
+}
+
+void ConnReqQueue::on_request(const Endpoint& cm_listener, CmEvent& event) {
+  const rdma_addr& addresses = event.request->get()->route.addr;
+  const auto local = Endpoint::from(addresses.src_storage);
+  const auto peer = Endpoint::from(addresses.dst_storage);
+  const auto request = decode_request(event.private_data);
+  if (!request || !local || !peer) {
+    log(Level::kInfo, Part::kSetup, "rejected a request from ", peer ? peer->text() : "?", ": ",
+        request ? "it has no IP address" : request.error().message);
+    const bool other_version = !request && request.error().code == EPROTONOSUPPORT;
+    reject(*event.request, other_version ? Rejection{Cause::kVersion, kWireVersion}
+                                         : Rejection{Cause::kDeclined, IBWSD_REASON_PLAIN_PEER});
+    return;
+  }
+
+  // The addresses are the connection manager's, so a request from elsewhere matches no socket.
+  const Ends ends{local->with_port(request->server_port), peer->with_port(request->client_port)};
+  // Without a key here, a client that has one refuses the reply.
+  const Token mac = mac_of(*request, {ends.peer, ends.local});
+  if (request->spare || (mac != Token{} && !same_secret(mac, request->mac))) {
+    log(Level::kWarning, Part::kSetup, "rejected a request from ", peer->text(),
+        ": it is not sealed with this host's IBWSD_KEY_FILE");
+    reject(*event.request, {Cause::kDeclined, IBWSD_REASON_WRONG_KEY});
+    return;
+  }
+  if (rules().leave_out(ends.peer, ends.local.port)) {
+    reject(*event.request, {Cause::kDeclined, IBWSD_REASON_RULES});
+    return;
+  }
+  if (waiting_.contains(ends)) {
+    reject(*event.request, {Cause::kDuplicate});
+    return;
+  }
+  // Set first: a socket that is accepted during answer() must find the request.
+  anyone_waits_ = true;
+  Waiting waiting{std::move(event.request), *request, cm_listener};
+  if (answer(ends, waiting)) {
+    anyone_waits_ = !waiting_.empty();
+    return;
+  }
+  if (!has_room_at(cm_listener)) {
+    reject(*waiting.id, {Cause::kFull});
+    anyone_waits_ = !waiting_.empty();
+    return;
+  }
+  waiting.id->set_handler([this, ends](const CmEvent& /*given_up*/) { stop_waiting(ends); });
+  waiting.expiry = std::make_unique<EventLoop::Timer>(context_.loop());
+  waiting.expiry->set(2 * kRequestTimeout, [this, ends] { stop_waiting(ends); });
+  waiting_.emplace(ends, std::move(waiting));
+}
+
+void ConnReqQueue::stop_waiting(const Ends& ends) {
+  waiting_.erase(ends);
+  anyone_waits_ = !waiting_.empty();
+}
+
+void ConnReqQueue::fetch(const Ends& ends) {
+  const auto found = waiting_.find(ends);
+  if (found != waiting_.end() && answer(ends, found->second)) {
+    stop_waiting(ends);
+  }
+}
+
+bool ConnReqQueue::answer(const Ends& ends, Waiting& waiting) {
+  Lock lock(mutex_);
+  const auto found = accepted_.find(ends);
+  const auto connection = found != accepted_.end() ? found->second.second.lock() : nullptr;
+  lock.unlock();
+
+  const PathManager* manager = connection ? context_.path_manager_of(*connection) : nullptr;
+  if (connection && ((manager != nullptr && manager->busy()) || !connection->held_elsewhere())) {
+    context_.path_manager_for(connection)
+        .on_address_request(std::move(waiting.id), waiting.request);
+    return true;
+  }
+  const auto redirect_request = redirects_.find(ends);
+  if (redirect_request == redirects_.end()) {
+    return false;
+  }
+  Redirect& redirect = redirect_request->second;
+  reject(*waiting.id, {Cause::kRedirect, redirect.rdma_port});
+  // The client may fork before it follows, and its heir asks before the claim is made again.
+  if (!std::exchange(redirect.used, true)) {
+    redirect.expiry.set(kFirstRedirectPeriod, [this, ends] { redirects_.erase(ends); });
+  }
+  return true;
+}
+
+}  // namespace ibwsd

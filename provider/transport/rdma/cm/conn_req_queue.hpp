@@ -1,0 +1,71 @@
+#pragma once
+
+#include <map>
+
+#include "provider/transport/rdma/cm/cm_context.hpp"
+#include "provider/transport/rdma/cm/cm_listener.hpp"
+#include "provider/transport/rdma/cm/wire.hpp"
+
+namespace ibwsd {
+
+// Where requests meet the accepted sockets that they are for. A request that comes first waits
+// here, with no queue pair and no buffer, until a process has its socket.
+class ConnReqQueue {
+ public:
+  explicit ConnReqQueue(CmContext& context) : context_(context) {}
+
+  // For the service thread. Each open_listener() is matched by a close_listener(), and the door
+  // lives until then.
+  CmListener& open_listener(const ListenAddress& address, int backlog);
+  void close_listener(const ListenAddress& address);
+  // Lets other processes have the doors. Those that this one could not open again it may keep.
+  void leave_listeners(bool even_for_good);
+  // Has the door's holder, another process, send the request for `ends` here.
+  void redirect_request(const ListenAddress& address, const Ends& ends);
+
+  // For any thread, with a connection's lock held or not.
+  bool has_listeners() const { return has_listeners_; }
+  void expect(const Ends& ends, std::weak_ptr<Connection> connection);
+  void forget(const Ends& ends, const Connection& connection);
+
+ private:
+  struct UsedListener {
+    std::unique_ptr<CmListener> cm_listener;
+    int users = 0;
+    int backlog = 0;
+  };
+  struct Waiting {
+    std::unique_ptr<CmId> id;
+    Request request;
+    Endpoint cm_listener;
+    std::unique_ptr<EventLoop::Timer> expiry;
+  };
+  struct Redirect {
+    explicit Redirect(EventLoop& loop) : expiry(loop) {}
+    uint16_t rdma_port = 0;
+    bool used = false;
+    EventLoop::Timer expiry;
+  };
+
+  void turn_away(const Endpoint& cm_listener);
+  void on_request(const Endpoint& cm_listener, CmEvent& event);
+  void on_redirect_request(const RedirectRequest& redirect_request);
+  void fetch(const Ends& ends);
+  // False if the request has to wait.
+  bool answer(const Ends& ends, Waiting& waiting);
+  bool has_room_at(const Endpoint& cm_listener) const;
+  void stop_waiting(const Ends& ends);
+
+  CmContext& context_;
+  std::map<Endpoint, UsedListener> listeners_;
+  std::map<Endpoint, std::unique_ptr<RequestListener>> redirect_listeners_;
+  std::map<Ends, Waiting> waiting_;
+  std::map<Ends, Redirect> redirects_;
+  std::atomic<bool> has_listeners_ = false;
+  std::atomic<bool> anyone_waits_ = false;
+
+  Mutex mutex_;  // Guards `accepted_`. Nothing is locked under it.
+  std::map<Ends, std::pair<const Connection*, std::weak_ptr<Connection>>> accepted_;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,149 @@
+#pragma once
+
+#include "provider/socket/connection.hpp"
+#include "provider/transport/rdma/cm/cm_context.hpp"
+#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/rdma/path/apm.hpp"
+#include "provider/transport/rdma/verbs/rdma_link.hpp"
+
+namespace ibwsd {
+
+// How long a link may stay unproven while another request wants its place. It is longer than the
+// client's wait for the REP, so that a lost one is the client's to notice and to ask for again.
+inline constexpr Duration kProofTimeout = 2 * kRequestTimeout;
+// How long one attempt at a desk may take. Another pair of rails may be waiting its turn.
+inline constexpr Duration kRailTimeout = std::chrono::seconds(1);
+
+// Why a session ended.
+struct Ending {
+  enum class Kind {
+    kFinal,    // Asking again would change nothing.
+    kPassing,  // It may work later.
+    kFault,    // The queue pair broke, and what was on its way may be lost.
+  };
+
+  ibwsd_reason reason;
+  Kind kind;
+  std::string detail;
+};
+
+class QpEndpointOwner {
+ public:
+  virtual void on_established(QpEndpoint& endpoint) = 0;
+  // The peer has moved its stream to this spare link.
+  virtual void on_peer_moved(QpEndpoint& endpoint) = 0;
+  virtual void on_migrated() = 0;
+  // What describe() gives may have changed.
+  virtual void on_paths_changed() = 0;
+  virtual void on_rail_message(const RailMessage& message) = 0;
+  // The stream is done with this link, which may have ended before.
+  virtual void on_close_asked(QpEndpoint& endpoint) = 0;
+  virtual void on_ended(QpEndpoint& endpoint, const Ending& ending) = 0;
+
+ protected:
+  ~QpEndpointOwner() = default;
+};
+
+// One attempt to connect a queue pair, and then that queue pair's life: what both sides do alike.
+// A first link takes the stream from the anchor by the proof; a spare one waits for a move. Service
+// thread only.
+class QpEndpoint : public LinkOwner, public std::enable_shared_from_this<QpEndpoint> {
+ public:
+  QpEndpoint(CmContext& context, QpEndpointOwner& owner, std::shared_ptr<Connection> connection)
+      : context_(context),
+        owner_(&owner),
+        connection_(std::move(connection)),
+        timer_(context.loop()) {}
+  virtual ~QpEndpoint();
+
+  bool established() const { return established_; }
+  bool attached() const { return attached_; }
+  bool ended() const { return ended_; }
+  // Our REQ is out, and may cross one of the peer's.
+  virtual bool awaits_reply() const { return false; }
+  // The rest of these need a queue pair.
+  const Device& device() const { return *adapter_->device; }
+  const Route& first_route() const { return route_; }
+  const Route& route() const { return apm_ ? apm_->active() : route_; }
+  // Its port is up, and has the address that the path has for it.
+  bool path_intact() const;
+  // Both ends want failover, and APM cannot give it.
+  bool wants_standby() const { return apm_state_ == IBWSD_APM_NO_PATH; }
+  uint32_t migrations() const { return apm_ ? apm_->migrations() : migrations_; }
+
+  // For a link that carries the stream: follows its keep-alive setting.
+  void keep_alive();
+  // Another request has come for the connection, so one of the two may be false.
+  void on_rival_request();
+  void tell(const RailMessage& message, bool may_drop);
+  // Gives a spare link the stream, whose last link has halted. False if it cannot move.
+  bool take_stream(uint32_t earlier_migrations);
+  void describe(ibwsd_info& info);
+  void describe(ibwsd_path& path) const;
+  void on_device_event(ibv_event_type type);
+
+  // Halts, and tells the owner.
+  void end(const Ending& ending);
+  // Stops the queue pair and delivers what had arrived. The peer is not told.
+  void halt();
+  // Halts, and tells the peer. The owner hears no more.
+  void hang_up(ibwsd_reason reason);
+
+  void on_link_failed(const std::string& detail) override;
+  void on_close_asked() override;
+  void on_first_message() override {}
+  void on_records_held() override;
+  void on_path_layer_message(std::span<const std::byte> bytes) override;
+
+ protected:
+  // Sets `route_` from the identifier, once that has its path.
+  void take_route();
+  // Makes the queue pair. These three end the session if they give false.
+  bool create_link();
+  bool attach(const Secrets& secrets);
+  // Brings the queue pair to RTS, with the alternate loaded if there is one.
+  bool make_ready(const std::optional<Route>& alternate);
+  // Call when the REP has been sent or received.
+  void await_proof();
+  void on_established();
+  void probe();
+  // The client's wait in the proof sends nothing, and so would not notice that the link has died.
+  void probe_until_proven(Duration pause);
+  // For the events that mean the same on both sides.
+  void on_cm_failure(const CmEvent& event);
+  rdma_conn_param parameters(std::span<const std::byte> private_data) const;
+  // The session ends before the link is established.
+  virtual void on_giving_up(ibwsd_reason /*reason*/) {}
+  void drop_link();
+
+  CmContext& context_;
+  QpEndpointOwner* owner_;  // Null once hung up.
+  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<Adapter> adapter_;
+  std::unique_ptr<CmId> id_;
+  std::unique_ptr<RdmaLink> link_;
+  Route route_;
+  ibwsd_apm apm_state_ = IBWSD_APM_OFF;  // While there is no `apm_`.
+  std::shared_ptr<ConnectLimiter::Turn> turn_;
+  PathResolver::Ticket query_;
+  EventLoop::Timer timer_;
+  bool established_ = false;
+  bool ended_ = false;
+
+ private:
+  Status move_qp(ibv_qp_state state);
+  void on_path_message(const PathMessage& message);
+  void follow_apm();
+  bool on_dead_ethernet_port() const;
+  void drop_qp();
+
+  std::unique_ptr<Apm> apm_;
+  EventLoop::Timer probe_timer_{context_.loop()};
+  uint32_t migrations_ = 0;  // Those that the owner has heard of.
+  uint8_t ack_timeout_ = 0;
+  bool attached_ = false;
+  bool has_rival_ = false;
+  int proof_periods_ = 0;
+};
+
+}  // namespace ibwsd

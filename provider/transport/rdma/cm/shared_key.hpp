@@ -1,0 +1,20 @@
+#pragma once
+
+#include "provider/socket/connection.hpp"
+#include "provider/transport/rdma/cm/wire.hpp"
+
+// The secret of IBWSD_KEY_FILE, and the seals that show knowledge of it. With no such file, every
+// seal is all zeroes.
+namespace ibwsd {
+
+// Reads the file, unless that has been done. The rest need this to have succeeded.
+Status load_shared_key();
+
+// `ends` are as the client sees them. A message's own seal is no part of what is sealed.
+Token mac_of(Request request, const Ends& ends);
+Token mac_of(Reply reply, const Token& request_mac);
+
+// Takes as long wherever the two differ.
+bool same_secret(const Token& first, const Token& second);
+
+}  // namespace ibwsd

@@ -1,0 +1,40 @@
+#include "provider/transport/rdma/path/rail.hpp"
+
+#include <infiniband/ib.h>
+#include <rdma/rdma_cma.h>
+
+#include <cstring>
+
+#include "provider/support/endpoint.hpp"
+
+namespace ibwsd {
+
+sockaddr_storage Fabric::address_of(const Gid& rail, uint16_t port) const {
+  sockaddr_storage storage{};
+  if (infiniband) {
+    sockaddr_ib address{};
+    address.sib_family = AF_IB;
+    address.sib_pkey = htobe16(pkey);
+    rail.to_bytes(address.sib_addr.sib_raw);
+    address.sib_sid = htobe64(RDMA_IB_IP_PS_TCP | port);
+    address.sib_sid_mask = htobe64(port != 0 ? UINT64_MAX : RDMA_IB_IP_PS_MASK);
+    std::memcpy(&storage, &address, sizeof address);
+    return storage;
+  }
+  sockaddr_in6 address{.sin6_family = AF_INET6, .sin6_port = htons(port)};
+  rail.to_bytes(address.sin6_addr.s6_addr);
+  std::memcpy(&storage, &address, sizeof address);
+  // The connection manager takes no IPv4-mapped address.
+  return Endpoint::from(storage).value_or(Endpoint{}).to_sockaddr();
+}
+
+uint16_t port_of(const sockaddr_storage& address) {
+  if (const auto ip = Endpoint::from(address)) {
+    return ip->port;
+  }
+  sockaddr_ib native{};
+  std::memcpy(&native, &address, sizeof native);
+  return static_cast<uint16_t>(be64toh(native.sib_sid));
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+
+#include "provider/transport/rdma/path/rail.hpp"
+#include "provider/transport/rdma/verbs/cm_channel.hpp"
+#include "provider/transport/rdma/verbs/completion_queue.hpp"
+
+namespace ibwsd {
+
+// A device with what its links share.
+struct Adapter {
+  std::shared_ptr<Device> device;
+  std::shared_ptr<MemoryPool> memory;
+  std::unique_ptr<CompletionQueue> completions;  // Made for the first link.
+};
+
+// The host's devices and rails as they come and go. A device that has failed is let go of, and
+// opened anew when it is back. Service thread only.
+class Adapters {
+ public:
+  // `qp_number` is 0 if the event is not a queue pair's. rail_up() knows of the event already.
+  using Handler = std::function<void(const Adapter&, ibv_event_type type, uint32_t qp_number)>;
+
+  Adapters(EventLoop& loop, Handler handler) : loop_(loop), handler_(std::move(handler)) {}
+
+  // The device to which the identifier is bound, ready for links.
+  Result<std::shared_ptr<Adapter>> of(const CmId& id);
+  void prepare_all();
+  bool is_open(const Adapter& adapter) const;
+  // A device has gone, and may come back.
+  bool any_lost();
+
+  // The rail on which `route` starts, followed by the likeliest others of its kind.
+  std::vector<Gid> rails_beside(const Device& device, const Route& route, size_t most);
+  bool rail_up(const Gid& rail) const;
+
+ private:
+  struct Rail {
+    std::string device;
+    uint8_t port = 0;
+    bool infiniband = false;
+    bool up = false;
+    uint64_t card = 0;
+  };
+
+  Result<std::shared_ptr<Adapter>> open(const std::string& name);
+  Result<std::shared_ptr<Adapter>> prepare(const std::string& name);
+  void survey(const Device& device);
+  void on_event(const std::string& name, ibv_event_type type, uint32_t qp_number);
+  void let_go(const std::string& name);
+  void look_for_lost(Duration pause);
+
+  EventLoop& loop_;
+  Handler handler_;
+  std::map<std::string, std::shared_ptr<Adapter>> open_;
+  std::set<std::string> lost_;
+  std::map<Gid, Rail> rails_;
+  Deadline all_there_until_;
+  bool surveyed_all_ = false;
+  EventLoop::Timer search_{loop_};
+};
+
+}  // namespace ibwsd

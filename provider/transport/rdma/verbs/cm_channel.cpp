@@ -1,0 +1,140 @@
+#include "provider/transport/rdma/verbs/cm_channel.hpp"
+
+#include <sys/epoll.h>
+
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+
+Path CmId::path() const {
+  const rdma_route& route = id_->route;
+  Path path{.local = Gid::from_bytes(route.addr.addr.ibaddr.sgid.raw),
+            .remote = Gid::from_bytes(route.addr.addr.ibaddr.dgid.raw),
+            .pkey = be16toh(route.addr.addr.ibaddr.pkey)};
+  if (route.num_paths > 0) {
+    const ibv_sa_path_rec& record = *route.path_rec;
+    path.local_lid = be16toh(record.slid);
+    path.remote_lid = be16toh(record.dlid);
+    path.service_level = record.sl;
+    path.mtu = record.mtu;
+    path.rate = record.rate;
+    path.lifetime = record.packet_life_time;
+    path.hop_limit = record.hop_limit;
+    path.traffic_class = record.traffic_class;
+    path.flow_label = be32toh(record.flow_label);
+  }
+  return path;
+}
+
+// For an InfiniBand or RoCE device, librdmacm would ask ibacm first. It does so on one static
+// socket, which has no time-out, is shared with children and may have been closed by the program.
+// It has no switch for that, so for this call the identifier shows a device of no known kind.
+Status CmId::resolve_route(int timeout_ms) {
+  ibv_device device{};
+  device.transport_type = IBV_TRANSPORT_UNKNOWN;
+  ibv_context context{};
+  context.device = &device;
+  ibv_context* const real = std::exchange(id_->verbs, &context);
+  const int result = rdma.rdma_resolve_route(get(), timeout_ms);
+  id_->verbs = real;
+  return result == 0 ? Status() : system_error("rdma_resolve_route", errno);
+}
+
+Status CmId::set_path(const Path& path) {
+  constexpr uint8_t kExactly = 0x80;
+  ibv_path_data data{.flags =
+                         IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL};
+  path.local.to_bytes(data.path.sgid.raw);
+  path.remote.to_bytes(data.path.dgid.raw);
+  data.path.slid = htobe16(path.local_lid);
+  data.path.dlid = htobe16(path.remote_lid);
+  data.path.flowlabel_hoplimit = htobe32(path.flow_label << 8 | path.hop_limit);
+  data.path.tclass = path.traffic_class;
+  data.path.reversible_numpath = IBV_PATH_RECORD_REVERSIBLE;
+  data.path.pkey = htobe16(path.pkey);
+  data.path.qosclass_sl = htobe16(path.service_level);
+  data.path.mtu = kExactly | path.mtu;
+  data.path.rate = kExactly | path.rate;
+  data.path.packetlifetime = kExactly | path.lifetime;
+  if (rdma.rdma_set_option(get(), RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &data, sizeof data) != 0) {
+    return system_error("giving the connection manager its path", errno);
+  }
+  return {};
+}
+
+Status CmId::set_option(int name, int value) {
+  if (rdma.rdma_set_option(get(), RDMA_OPTION_ID, name, &value, sizeof value) != 0) {
+    return system_error("rdma_set_option", errno);
+  }
+  return {};
+}
+
+std::string CmEvent::text() const {
+  const char* name = rdma.rdma_event_str(type);
+  return status < 0 ? error_text(name, -status) : concat(name, ", status ", status);
+}
+
+Status CmChannel::open() {
+  auto file = std::make_shared<CmFile>();
+  file->channel.reset(rdma.rdma_create_event_channel());
+  if (!file->channel) {
+    return system_error("opening the RDMA connection manager", errno);
+  }
+  file->descriptor.adopt(file->channel->fd);
+  auto watch = IBWSD_TRY(
+      EventLoop::Watch::start(loop_, file->channel->fd, EPOLLIN, [this] { read_events(); }));
+  watch_ = std::move(watch);
+  // The kernel checks the credentials only of the descriptor that an identifier moves to.
+  for (CmId* id : file_ ? std::exchange(file_->ids, {}) : std::unordered_set<CmId*>()) {
+    if (rdma.rdma_migrate_id(id->get(), file->channel.get()) == 0) {
+      id->file_ = file;
+      file->ids.insert(id);
+    }
+  }
+  file_ = std::move(file);
+  return {};
+}
+
+Result<std::unique_ptr<CmId>> CmChannel::create_id(CmId::Handler handler) {
+  rdma_cm_id* raw = nullptr;
+  if (rdma.rdma_create_id(file_->channel.get(), &raw, nullptr, RDMA_PS_TCP) != 0) {
+    return system_error("rdma_create_id", errno);
+  }
+  auto id = std::make_unique<CmId>(file_, raw);
+  id->set_handler(std::move(handler));
+  return id;
+}
+
+void CmChannel::read_events() {
+  // Bounded, so that a flood of requests cannot keep the service thread from its other work.
+  constexpr int kMostAtOnce = 32;
+  for (int count = 0; count < kMostAtOnce; ++count) {
+    rdma_cm_event* raw = nullptr;
+    if (rdma.rdma_get_cm_event(file_->channel.get(), &raw) != 0) {
+      if (errno == EACCES) {
+        log(Level::kInfo, Part::kSetup,
+            "the process changed its credentials, and the connection manager no longer serves it");
+        watch_.reset();
+      }
+      return;
+    }
+    adopt_cm_context(raw->id->verbs);
+    const bool is_request = raw->event == RDMA_CM_EVENT_CONNECT_REQUEST;
+    const auto* data = static_cast<const std::byte*>(raw->param.conn.private_data);
+    CmEvent event{.type = raw->event, .status = raw->status};
+    if (data != nullptr) {
+      event.private_data.assign(data, data + raw->param.conn.private_data_len);
+    }
+    const CmId::Handler handler =
+        static_cast<CmId*>((is_request ? raw->listen_id : raw->id)->context)->handler_;
+    if (is_request) {
+      event.request = std::make_unique<CmId>(file_, raw->id);
+    }
+    rdma.rdma_ack_cm_event(raw);
+    if (handler) {
+      handler(event);
+    }
+  }
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,140 @@
+#include "provider/transport/shm/shm_channel.hpp"
+
+#include <bit>
+
+#include "provider/support/cancellation.hpp"
+#include "provider/support/local_socket.hpp"
+#include "provider/transport/shm/shm_link.hpp"
+
+namespace ibwsd {
+
+using Queues = std::array<ShmQueue, 2>;
+
+ShmChannel::ShmChannel(SharedMemory memory, int side, PrivateFd wake_socket)
+    : memory_(std::move(memory)),
+      side_(side),
+      waker_(std::make_shared<PeerWaker>(std::move(wake_socket))),
+      in_(memory_.as<Queues>()[side]),
+      out_(memory_.as<Queues>()[1 - side]) {}
+
+void ShmChannel::wake_service() {
+  if (out_.armed.exchange(Armed::kNo) != Armed::kNo) {
+    DeferredWake::wake(waker_, kWakeService);
+  }
+}
+
+// The bit of a socket that this process lacks stays set, so that the peer wakes that sleeper
+// itself.
+void ShmChannel::wake(WakeMask whom) {
+  const WakeMask known = whom & waker_->known();
+  if (const WakeMask due = known != 0 ? out_.sleepers.fetch_and(~known) & known : 0) {
+    DeferredWake::wake(waker_, due);
+  }
+  if (known != whom) {
+    wake_service();
+  }
+}
+
+// Each goes with one byte, its number.
+void ShmChannel::pass_sockets(WakeMask sockets) {
+  const NoCancellation no_cancellation;
+  for (sockets &= ~introduced_.fetch_or(sockets); sockets != 0; sockets &= sockets - 1) {
+    const int index = std::countr_zero(sockets);
+    send_with_fds(wake_socket(), std::array{static_cast<std::byte>(index)},
+                  {WakeSocket::end_for_peers(index)});
+  }
+}
+
+bool ShmChannel::find_room(uint32_t link) {
+  taken_by_peer_ = out_.taken.load(std::memory_order_acquire);
+  if (posted_ - taken_by_peer_ < ShmQueue::kDepth) {
+    return true;
+  }
+  blocked_.insert(link);
+  any_blocked_ = true;
+  out_.writer_waits = 1;
+  wake_peer(true);
+  return false;
+}
+
+void ShmChannel::unblock() {
+  Lock lock(posting_);
+  if (posted_ - out_.taken.load() >= ShmQueue::kDepth) {
+    return;
+  }
+  any_blocked_ = false;
+  const std::set<uint32_t> blocked = std::exchange(blocked_, {});
+  lock.unlock();
+  for (const uint32_t id : blocked) {
+    if (ShmLink* link = find(id)) {
+      link->on_room();
+    } else {
+      tell_closed(id);
+    }
+  }
+}
+
+void ShmChannel::tell_closed(uint32_t link) {
+  post({.link = link, .kind = ShmEvent::Kind::kClosed});
+}
+
+void ShmChannel::add(uint32_t id, ShmLink& link) {
+  links_[id] = &link;
+  last_found_ = {};
+  if (peer_gone_) {
+    link.on_peer_gone();
+  }
+}
+
+void ShmChannel::remove(uint32_t id) {
+  links_.erase(id);
+  last_found_ = {};
+}
+
+ShmLink* ShmChannel::find(uint32_t id) {
+  if (last_found_.first != id) {
+    const auto found = links_.find(id);
+    last_found_ = {id, found != links_.end() ? found->second : nullptr};
+  }
+  return last_found_.second;
+}
+
+void ShmChannel::deliver(uint32_t most) {
+  const uint32_t end = taken_ + most;
+  do {
+    const ShmEvent event = in_.entries[taken_++ % ShmQueue::kDepth].event;
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (ShmLink* link = find(event.link)) [[likely]] {
+      link->on_event(event);
+    }
+  } while (taken_ != end && has_event());
+  in_.taken.store(taken_, std::memory_order_release);
+}
+
+void ShmChannel::drain() {
+  const bool writer_waits = in_.writer_waits.load() != 0 && in_.writer_waits.exchange(0) != 0;
+  take(ShmQueue::kDepth);
+  if (writer_waits) {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    wake_peer(true);
+  }
+}
+
+bool ShmChannel::read_wake_socket() {
+  const NoCancellation no_cancellation;
+  std::array<std::byte, 64> bytes;
+  FdMessage got = receive_with_fds(wake_socket(), bytes);
+  peer_gone_ = got.size == 0 || (got.size < 0 && errno != EAGAIN);
+  // A read ends with the byte that brought a descriptor.
+  if (got.size > 0 && !got.descriptors.empty()) {
+    waker_->adopt(std::to_integer<int>(bytes[got.size - 1]), std::move(got.descriptors[0]));
+  }
+  if (peer_gone_) {
+    for (const auto& [id, link] : links_) {
+      link->on_peer_gone();
+    }
+  }
+  return !peer_gone_;
+}
+
+}  // namespace ibwsd

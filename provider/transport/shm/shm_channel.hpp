@@ -1,0 +1,134 @@
+#pragma once
+
+#include <set>
+#include <unordered_map>
+
+#include "provider/runtime/deferred_wake.hpp"
+#include "provider/support/shared_memory.hpp"
+#include "provider/transport/shm/shm_queue.hpp"
+
+namespace ibwsd {
+
+class ShmLink;
+
+// What all the shared-memory links between two processes have in common: a queue of events each
+// way, and a socket, the bell. That wakes the service thread, passes WakeSockets, and hangs up when
+// its process dies.
+class ShmChannel {
+ public:
+  static constexpr size_t kMemorySize = 2 * sizeof(ShmQueue);
+
+  // The two processes take different sides, 0 and 1.
+  ShmChannel(SharedMemory memory, int side, PrivateFd wake_socket);
+
+  int side() const { return side_; }
+  int wake_socket() const { return waker_->service(); }
+
+  // For any thread. False if the queue is full; ShmLink::on_room follows. Else the event is in
+  // the queue before any later load.
+  bool post(const ShmEvent& event) {
+    Lock lock(posting_);
+    bool urgent = event.kind != ShmEvent::Kind::kData;
+    if (posted_ - taken_by_peer_ >= ShmQueue::kDepth / 2) [[unlikely]] {
+      if (!find_room(event.link)) {
+        return false;
+      }
+      urgent = urgent || posted_ - taken_by_peer_ >= ShmQueue::kDepth * 3 / 4;
+    }
+    ShmQueue::Entry& entry = out_.entries[posted_ % ShmQueue::kDepth];
+    entry.event = event;
+    entry.number.store(++posted_);
+    lock.unlock();
+    wake_peer(urgent);
+    return true;
+  }
+  // After a post of data. `route` names those who want to be woken for it.
+  void wake_sleepers(const std::atomic<WakeMask>& route) {
+    if (const WakeMask sleepers = out_.sleepers.load(); sleepers != 0) [[unlikely]] {
+      wake(sleepers & route.load());
+    }
+  }
+  // Wakes the peer's service thread, unless that has been done since it last looked.
+  [[gnu::noinline]] void wake_service();
+  // Gives the peer those of this process's WakeSockets that it lacks.
+  void introduce(WakeMask sockets) {
+    if (const WakeMask unknown = sockets & ~introduced_.load(std::memory_order_relaxed))
+        [[unlikely]] {
+      pass_sockets(unknown);
+    }
+  }
+  // Needs no link, and is never refused.
+  void tell_closed(uint32_t link);
+
+  // The rest need the hub's lock.
+  void add(uint32_t id, ShmLink& link);
+  void remove(uint32_t id);
+  // Delivers up to `most` events.
+  void take(uint32_t most) {
+    if (has_event()) {
+      deliver(most);
+    }
+    if (any_blocked_.load(std::memory_order_relaxed)) [[unlikely]] {
+      unblock();
+    }
+  }
+  void arm(Armed level) {
+    if (in_.armed.load() != level) {
+      in_.armed = level;
+    }
+  }
+  void show_sleepers(WakeMask sockets, bool asleep) {
+    shown_asleep_ = asleep ? shown_asleep_ | sockets : shown_asleep_ & ~sockets;
+    if (const WakeMask shown = in_.sleepers.load() & sockets; asleep && shown != sockets) {
+      in_.sleepers |= sockets;
+    } else if (!asleep && shown != 0) {
+      in_.sleepers &= ~sockets;
+    }
+  }
+  // Those of the sleeping sockets that the peer has woken.
+  WakeMask woken_by_peer() const {
+    return shown_asleep_ != 0 ? shown_asleep_ & ~in_.sleepers.load() & ~WakeSocket::broken() : 0;
+  }
+  void drain();
+  bool peer_gone() const { return peer_gone_; }
+  // False if the peer has gone, which the links are then told.
+  bool read_wake_socket();
+
+ private:
+  bool has_event() const {
+    return in_.entries[taken_ % ShmQueue::kDepth].number.load() == taken_ + 1;
+  }
+  void wake_peer(bool urgent) {
+    const Armed armed = out_.armed.load();
+    if (armed == Armed::kForAll || (urgent && armed != Armed::kNo)) [[unlikely]] {
+      wake_service();
+    }
+  }
+  [[gnu::noinline]] void wake(WakeMask whom);
+  [[gnu::noinline]] void pass_sockets(WakeMask sockets);
+  [[gnu::noinline]] bool find_room(uint32_t link);
+  [[gnu::noinline]] void unblock();
+  void deliver(uint32_t most);
+  ShmLink* find(uint32_t id);
+
+  SharedMemory memory_;
+  int side_;
+  std::shared_ptr<PeerWaker> waker_;
+  ShmQueue& in_;
+  ShmQueue& out_;
+
+  uint32_t taken_ = 0;
+  std::unordered_map<uint32_t, ShmLink*> links_;
+  std::pair<uint32_t, ShmLink*> last_found_{};
+  bool peer_gone_ = false;
+  WakeMask shown_asleep_ = 0;
+  std::atomic<WakeMask> introduced_ = 0;
+  std::atomic<bool> any_blocked_ = false;
+
+  alignas(64) Mutex posting_;  // Guards the rest. Nothing is locked under it.
+  uint32_t posted_ = 0;
+  uint32_t taken_by_peer_ = 0;
+  std::set<uint32_t> blocked_;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <list>
+
+#include "provider/transport/peer_link.hpp"
+#include "provider/transport/shm/ring_filler.hpp"
+#include "provider/transport/shm/shm_hub.hpp"
+
+namespace ibwsd {
+
+// A link between two processes of one host. Its memory has a place for a ring of each size in each
+// direction, which both ends use as it is. So a byte is copied in once and out once, and outlives
+// its writer.
+class ShmLink final : public PeerLink {
+ public:
+  static constexpr size_t kMemorySize = 4 * kLargestRing;
+
+  // Both ends use the same `id`, which is not 0. `on_end` asks for stop(), from any thread.
+  ShmLink(ShmHub& hub, std::shared_ptr<ShmChannel> channel, uint32_t id, SharedMemory memory,
+          LinkUser& user, std::function<void()> on_end);
+  // These two are for the owner, without the user's lock. The destructor tells the peer.
+  ~ShmLink() override;
+  // Delivers all that had arrived.
+  void stop();
+
+  ibwsd_link kind() const override { return IBWSD_LINK_SHM; }
+  void deliver_to(Stream* stream) override;
+  uint64_t messages() const override { return messages_; }
+  std::shared_ptr<ShmFutex> futex() const override { return {memory_, &own_.futex}; }
+  void route_wakes(WakeMask whom) override;
+
+  size_t first_ring_size() const override { return 64 << 10; }
+  size_t resting_ring_size() const override { return first_ring_size(); }
+  size_t inline_limit() const override { return 16 << 10; }
+  std::unique_ptr<Block> allocate(size_t size, Use use) override;
+  void retire(std::unique_ptr<Block> /*block*/) override {}
+  bool shares_rings() const override { return true; }
+  bool fill(std::span<std::byte> part, IoCursor& from) override;
+  void on_accepted(uint64_t offset) override;
+  bool tail_visible() const override { return tail_known_ && !ended_ && peer_.stopped == 0; }
+  void on_anchor_length(std::optional<uint64_t> length) override;
+  void trim() override;
+  bool write(std::span<const std::byte> bytes, uint32_t key, RemoteRing ring, size_t position,
+             ImmData imm) override;
+  void send(const Control& control) override;
+  bool acknowledged() const override { return waiting_.empty() && !unheard_; }
+  bool backed_up() const override { return !waiting_.empty(); }
+  void close() override;
+
+  // For the channel. These take the user's lock.
+  void on_event(const ShmEvent& event);
+  void on_room();
+  void on_peer_gone();
+
+ private:
+  // What one end shows the other, at the start of the memory.
+  struct Side {
+    alignas(128) std::atomic<uint32_t> stopped;
+    ShmFutex futex;
+    std::atomic<uint32_t> wakes_service;
+    // The WakeSockets that its data is to wake. The peer reads it only while a thread sleeps.
+    alignas(128) std::atomic<WakeMask> route;
+    // How far its ring is filled, or kUnknown.
+    alignas(128) std::atomic<uint64_t> tail;
+    // One more than its last on_anchor_length(), or 0.
+    std::atomic<uint64_t> anchor_end;
+  };
+  static constexpr uint64_t kUnknown = UINT64_MAX;
+
+  std::span<std::byte> ring(size_t size, int writer) const;
+  bool post(const ShmEvent& event);
+  void send_waiting();
+
+  ShmHub& hub_;
+  std::shared_ptr<ShmChannel> channel_;
+  uint32_t id_;
+  std::shared_ptr<SharedMemory> memory_;
+  Side& own_;
+  Side& peer_;
+  LinkUser& user_;
+  Mutex& user_mutex_ = user_.mutex();
+  std::function<void()> on_end_;
+
+  Stream* stream_ = nullptr;
+  std::list<Control> waiting_;
+  RingFiller filler_;
+  WakeMask route_ = 0;
+  uint64_t messages_ = 0;
+  uint64_t accepted_ = 0;
+  size_t sizes_used_ = 0;  // The sum of the sizes of the rings for sending, each once.
+  bool tail_known_ = true;
+  bool unheard_ = false;  // The peer may have stopped before a record.
+  bool ended_ = false;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,78 @@
+// The record by which the holders of a socket pass it between them.
+#include "provider/socket/owner_record.hpp"
+
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <thread>
+
+namespace ibwsd {
+namespace {
+
+class Holders : public testing::Test {
+ protected:
+  // The child's exit status is what `action` gives.
+  template <typename Action>
+  pid_t in_child(Action action) {
+    const pid_t child = fork();
+    if (child == 0) {
+      OwnerRecord::after_fork_in_child();
+      _exit(static_cast<int>(action()));
+    }
+    return child;
+  }
+  pid_t take_over_in_child() {
+    return in_child([&] { return share.take_over(); });
+  }
+  static OwnerRecord::Found found_by(pid_t child) {
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_TRUE(WIFEXITED(status));
+    return static_cast<OwnerRecord::Found>(WEXITSTATUS(status));
+  }
+
+  OwnerRecord share = OwnerRecord::create(1).at(0);
+};
+
+TEST_F(Holders, ACallKeepsThePlainSocketUntilItEnds) {
+  OwnerRecord::Call call = share.begin_call();
+  ASSERT_TRUE(call);
+  const pid_t child = take_over_in_child();
+  while (share.mine() && !share.wanted()) {
+    std::this_thread::yield();
+  }
+  EXPECT_TRUE(share.mine() || share.bar() == IBWSD_REASON_SHARED);
+  call.reset();
+  EXPECT_EQ(found_by(child), OwnerRecord::Found::kOnKernel);
+  EXPECT_FALSE(share.begin_call());
+}
+
+TEST_F(Holders, ACallThatNeverEndsLeavesTheSocketToTheKernel) {
+  OwnerRecord::Call call = share.begin_call();
+  EXPECT_EQ(found_by(take_over_in_child()), OwnerRecord::Found::kOnKernel);
+  EXPECT_EQ(share.bar(), IBWSD_REASON_SHARED);
+  call.reset();
+  EXPECT_FALSE(share.mine());
+}
+
+TEST_F(Holders, AnOwnerThatDiesInACallLosesNothing) {
+  found_by(in_child([&] {
+    share.take_over();
+    return share.begin_call().release() != nullptr;
+  }));
+  EXPECT_EQ(share.take_over(), OwnerRecord::Found::kOnKernel);
+  EXPECT_TRUE(share.begin_call());
+}
+
+TEST_F(Holders, ThoseThatKeepAlternatingStayOnTheKernel) {
+  for (int returns = 0; returns <= 28; ++returns) {
+    EXPECT_EQ(share.bar(), IBWSD_REASON_NONE) << returns;
+    found_by(take_over_in_child());
+    share.take_over();
+  }
+  EXPECT_EQ(share.bar(), IBWSD_REASON_SHARED);
+}
+
+}  // namespace
+}  // namespace ibwsd
