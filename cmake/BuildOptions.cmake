@@ -2,6 +2,8 @@ option(IBWSD_BUILD_TESTS "Build the tests" ON)
 option(IBWSD_WERROR "Treat compiler warnings as errors" OFF)
 set(IBWSD_SANITIZE "" CACHE STRING "Sanitizers: address,undefined or thread")
 
+option(IBWSD_CHECKS "Assert lock ranks and invariants, as every sanitizer build does" OFF)
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
@@ -20,6 +22,9 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion
                     -Wno-missing-field-initializers)
+if(IBWSD_CHECKS OR IBWSD_SANITIZE)
+  add_compile_definitions(IBWSD_CHECKS)
+endif()
 if(IBWSD_WERROR)
   add_compile_options(-Werror)
 endif()

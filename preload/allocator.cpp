@@ -43,7 +43,7 @@ struct FreeBlock {
 };
 
 struct alignas(64) SizeClass {
-  Mutex mutex;
+  Mutex mutex{LockRank::kUnranked};
   FreeBlock* free;
   std::byte* unused;
   std::byte* unused_end;

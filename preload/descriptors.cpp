@@ -5,15 +5,15 @@
 #include "preload/allocator.hpp"
 #include "preload/entry.hpp"
 #include "preload/epoll_set.hpp"
-#include "preload/lifecycle.hpp"
+#include "preload/fork_handlers.hpp"
 #include "preload/withdrawal.hpp"
 
 namespace ibwsd {
 namespace {
 
-constinit Mutex table_mutex;
-constinit Mutex free_mutex;
-constinit OpenFile* free_files = nullptr;
+constinit Mutex table_mutex{LockRank::kDescriptorTable};
+constinit Mutex free_mutex{LockRank::kFreeFiles};
+constinit OpenFile* free_files GUARDED_BY(free_mutex) = nullptr;
 constinit std::atomic<pid_t> owner = 0;
 // These two spare most calls a getpid. The first is on a page that any kind of fork wipes.
 constinit std::atomic<bool*> not_forked = nullptr;
@@ -82,8 +82,8 @@ void Descriptors::enter_slot(int fd, OpenFile& file) {
 }
 
 void Descriptors::drop_stale(int fd) {
-  if (const Pin stale = pin(fd); stale && stale->connection && descriptors_of(*stale).size() == 1) {
-    stale->connection->use_descriptor(-1);
+  if (const Pin stale = pin(fd); stale && stale->socket && descriptors_of(*stale).size() == 1) {
+    stale->socket->driver.use_descriptor(-1);
   }
   remove(fd, Number::kClosed);
 }
@@ -96,7 +96,7 @@ void Descriptors::join_epoll_set(OpenFile& file, const std::shared_ptr<EpollSet>
 void Descriptors::follow_substitute(OpenFile& file) {
   const Guard guard(table_mutex);
   if (!file.descriptors.empty()) {
-    file.epoll_sets.follow_substitute(file.descriptors.front(), *file.connection);
+    file.epoll_sets.follow_substitute(file.descriptors.front(), *file.socket);
   }
 }
 
@@ -116,8 +116,8 @@ Pin Descriptors::add(int fd, Roles roles) {
     return {};
   }
   OpenFile& file = new_file();
-  file.connection = std::move(roles.connection);
-  file.identity = file.connection.get();
+  file.socket = std::move(roles.socket);
+  file.identity = file.socket.get();
   file.listener = std::move(roles.listener);
   file.epoll = std::move(roles.epoll);
   file.ring = std::move(roles.ring);
@@ -166,11 +166,11 @@ void Descriptors::remove(int fd, Number number) {
   file->pins += is_last ? 0 : 1;
   const Pin ours(file);
   const int other = is_last ? -1 : file->descriptors.front();
-  const bool may_move = !file->connection ||
-                        file->epoll_sets.outlive(
-                            fd, number, number == Number::kClosing ? fd : other, *file->connection);
-  if (!is_last && was_in_use && file->connection) {
-    file->connection->use_descriptor(other);
+  const bool may_move =
+      !file->socket ||
+      file->epoll_sets.outlive(fd, number, number == Number::kClosing ? fd : other, *file->socket);
+  if (!is_last && was_in_use && file->socket) {
+    file->socket->driver.use_descriptor(other);
   } else if (!is_last && was_in_use && file->epoll) {
     file->epoll->use_descriptor(other);
   }
@@ -178,8 +178,8 @@ void Descriptors::remove(int fd, Number number) {
   if (!may_move && (!is_last || number == Number::kClosing)) [[unlikely]] {
     return_to_kernel(ours);
   }
-  if (is_last && file->connection) {
-    file->connection->outlive_descriptor();
+  if (is_last && file->socket) {
+    file->socket->driver.outlive_descriptor();
   } else if (is_last && file->epoll) {
     file->epoll->outlive_descriptor();
   }
@@ -211,8 +211,8 @@ void Descriptors::clear() {
 
 void Descriptors::finish(OpenFile& file) {
   try {
-    if (file.connection) {
-      file.connection->close();
+    if (file.socket) {
+      file.socket->teardown.close();
     } else if (file.epoll) {
       file.epoll->close();
     }
@@ -222,7 +222,7 @@ void Descriptors::finish(OpenFile& file) {
   file.epoll_sets.clear();
   file.identity = nullptr;
   file.passes_through.store(false, std::memory_order_relaxed);
-  file.connection.reset();
+  file.socket.reset();
   file.listener.reset();
   file.epoll.reset();
   file.ring.reset();
@@ -230,13 +230,13 @@ void Descriptors::finish(OpenFile& file) {
   file.next = std::exchange(free_files, &file);
 }
 
-void Descriptors::before_fork() {
+void Descriptors::before_fork() NO_THREAD_SAFETY_ANALYSIS {
   table_mutex.lock();
   free_mutex.lock();
   each_file([](OpenFile& file) { file.next = std::exchange(forking_, &file); });
 }
 
-void Descriptors::after_fork(bool in_child) {
+void Descriptors::after_fork(bool in_child) NO_THREAD_SAFETY_ANALYSIS {
   if (in_child) {
     owner = getpid();
     memory_is_shared = false;
@@ -254,14 +254,14 @@ void Descriptors::after_fork(bool in_child) {
   table_mutex.unlock();
 }
 
-void return_to_kernel(const Pin& file, Connection::Use use) {
-  Connection* connection = file.tracked_socket();
-  if (connection == nullptr) {
+void return_to_kernel(const Pin& file, Teardown::Use use) {
+  Socket* socket = file.tracked_socket();
+  if (socket == nullptr) {
     return;
   }
   const std::vector<int> descriptors = Descriptors::descriptors_of(*file);
   bool replaced = false;
-  connection->return_to_kernel(use, [&](int substitute) {
+  socket->teardown.return_to_kernel(use, [&](int substitute) {
     replaced = true;
     for (const int fd : descriptors) {
       fcntl(substitute, F_SETFL, fcntl(fd, F_GETFL));
@@ -273,9 +273,9 @@ void return_to_kernel(const Pin& file, Connection::Use use) {
   }
 }
 
-void return_to_kernel(const Connection& connection) {
+void return_to_kernel(const Socket& socket) {
   for (const Pin& file : Descriptors::pin_all()) {
-    if (file->connection.get() == &connection) {
+    if (file->socket.get() == &socket) {
       return_to_kernel(file);
     }
   }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "preload/epoll_membership.hpp"
-#include "provider/socket/connection.hpp"
+#include "provider/socket/socket.hpp"
 #include "provider/support/own_stack.hpp"
 
 namespace ibwsd {
@@ -21,9 +21,9 @@ class SubmissionQueue;
 struct OpenFile {
   // One for all its descriptors together, and one for each call in progress.
   std::atomic<uint32_t> pins = 0;
-  std::shared_ptr<Connection> connection;
-  std::atomic<const Connection*> identity = nullptr;  // The same, to compare without a pin.
-  // A hint: Connection::passes_through(), as of the last call that took the long way.
+  std::shared_ptr<Socket> socket;
+  std::atomic<const Socket*> identity = nullptr;  // The same, to compare without a pin.
+  // A hint that pass_through() may serve the socket, as of the last call that took the long way.
   std::atomic<bool> passes_through = false;
   std::shared_ptr<Listener> listener;
   std::shared_ptr<EpollSet> epoll;
@@ -46,13 +46,16 @@ class Pin {
   OpenFile* operator->() const { return file_; }
   OpenFile& operator*() const { return *file_; }
   // The connection, unless there is none or the kernel has it for good.
-  [[gnu::always_inline]] Connection* tracked_socket() const {
-    Connection* connection = file_ != nullptr ? file_->connection.get() : nullptr;
-    return connection != nullptr && !connection->settled() ? connection : nullptr;
+  [[gnu::always_inline]] Socket* tracked_socket() const {
+    Socket* socket = file_ != nullptr ? file_->socket.get() : nullptr;
+    return socket != nullptr && !socket->passthrough() ? socket : nullptr;
   }
   void update_hint() const {
-    file_->passes_through.store(!file_->listener && file_->connection->passes_through(),
-                                std::memory_order_relaxed);
+    const Socket& socket = *file_->socket;
+    file_->passes_through.store(
+        !file_->listener &&
+            (socket.passthrough() || (socket.offload.is_earning() && socket.io.nonblocking())),
+        std::memory_order_relaxed);
   }
 
  private:
@@ -101,9 +104,10 @@ class Descriptors {
     return {};
   }
   // The descriptor's connection, if the thread holds it anyway.
-  static Connection* recent(int fd) {
+  static Socket* recent(int fd) {
     const OpenFile* file = peek(fd);
-    Connection* held = this_thread.waiter != nullptr ? this_thread.waiter->recent.get() : nullptr;
+    Socket* held = static_cast<Socket*>(
+        this_thread.waiter != nullptr ? this_thread.waiter->recent.get() : nullptr);
     return file != nullptr && file->identity.load(std::memory_order_relaxed) == held ? held
                                                                                      : nullptr;
   }
@@ -111,7 +115,7 @@ class Descriptors {
   static std::vector<int> descriptors_of(const OpenFile& file);
 
   struct Roles {
-    std::shared_ptr<Connection> connection;
+    std::shared_ptr<Socket> socket;
     std::shared_ptr<Listener> listener;
     std::shared_ptr<EpollSet> epoll;
     std::shared_ptr<SubmissionQueue> ring;
@@ -171,9 +175,9 @@ inline Pin::~Pin() {
 }
 
 // Settles a socket that the library is about to lose sight of. Only inside the library.
-void return_to_kernel(const Pin& file, Connection::Use use = Connection::Use::kMeant);
+void return_to_kernel(const Pin& file, Teardown::Use use = Teardown::Use::kMeant);
 // The same by a search of the table.
-void return_to_kernel(const Connection& connection);
+void return_to_kernel(const Socket& socket);
 // The same for a hook, and for any descriptor.
 void lose_sight_of(int fd);
 // For a hook whose call will close the descriptor.

@@ -21,12 +21,12 @@ void EpollMembership::add(std::weak_ptr<EpollSet> set) {
   sets_.push_back(std::move(set));
 }
 
-bool EpollMembership::outlive(int fd, Number number, int source, const Connection& connection) {
+bool EpollMembership::outlive(int fd, Number number, int source, const Socket& socket) {
   bool may_move = true;
   for (const std::weak_ptr<EpollSet>& weak : sets_) {
     const std::shared_ptr<EpollSet> set = weak.lock();
-    const EpollSet::Key key{fd, &connection};
-    if (set && connection.settled()) {
+    const EpollSet::Key key{fd, &socket};
+    if (set && socket.passthrough()) {
       // Its entry never moves again, so the kernel may keep it under the closed number.
       set->release_number(key, Number::kClosed);
     } else if (set && set->release_number(key, number)) {
@@ -51,7 +51,7 @@ int EpollMembership::duplicate_for(int fd, int source) {
   }
 }
 
-void EpollMembership::follow_substitute(int source, const Connection& connection) {
+void EpollMembership::follow_substitute(int source, const Socket& socket) {
   for (Duplicate& duplicate : duplicates_) {
     PrivateFd made = duplicate_for_heirs(source);
     if (!made) {
@@ -59,7 +59,7 @@ void EpollMembership::follow_substitute(int source, const Connection& connection
     }
     for (const std::weak_ptr<EpollSet>& weak : sets_) {
       if (const std::shared_ptr<EpollSet> set = weak.lock()) {
-        set->renumber({duplicate.replaces, &connection}, made.get());
+        set->renumber({duplicate.replaces, &socket}, made.get());
       }
     }
     duplicate.fd = std::move(made);

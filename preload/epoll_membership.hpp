@@ -7,7 +7,7 @@
 
 namespace ibwsd {
 
-class Connection;
+class Socket;
 class EpollSet;
 
 // A descriptor number that the library is told to forget.
@@ -26,9 +26,9 @@ class EpollMembership {
   void add(std::weak_ptr<EpollSet> set);
   // The program's descriptor `fd` goes, and the socket stays. `source` is an open descriptor of
   // the socket, or -1. False if the socket must return to the kernel for its entries to be right.
-  [[nodiscard]] bool outlive(int fd, Number number, int source, const Connection& connection);
+  [[nodiscard]] bool outlive(int fd, Number number, int source, const Socket& socket);
   // The program's descriptors, of which `source` is one, now name a relay's socket.
-  void follow_substitute(int source, const Connection& connection);
+  void follow_substitute(int source, const Socket& socket);
   void clear();
 
  private:

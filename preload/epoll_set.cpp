@@ -23,8 +23,8 @@ epoll_event wake_event(bool shared) {
 }  // namespace
 
 struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
-  Entry(std::shared_ptr<EpollSet> owner, int number, std::shared_ptr<Connection> watched)
-      : set(std::move(owner)), connection(std::move(watched)), fd(number), kernel_fd(number) {}
+  Entry(std::shared_ptr<EpollSet> owner, int number, std::shared_ptr<Socket> watched)
+      : set(std::move(owner)), socket(std::move(watched)), fd(number), kernel_fd(number) {}
 
   void on_events(uint32_t changed) override {
     const Guard guard(set->mutex_);
@@ -48,7 +48,7 @@ struct EpollSet::Entry final : Watcher, std::enable_shared_from_this<Entry> {
   bool one_shot() const { return (event.events & EPOLLONESHOT) != 0; }
 
   const std::shared_ptr<EpollSet> set;
-  const std::shared_ptr<Connection> connection;
+  const std::shared_ptr<Socket> socket;
   const int fd;
   int kernel_fd;  // The number in the kernel's set: `fd`, a private duplicate, or kNoNumber.
   epoll_event event{};
@@ -85,21 +85,21 @@ int EpollSet::tell_kernel(int operation, Entry& entry) {
 }
 
 int EpollSet::control(int operation, int fd, OpenFile& file, const epoll_event& event) {
-  const std::shared_ptr<Connection>& connection = file.connection;
-  const Key key{fd, connection.get()};
+  const std::shared_ptr<Socket>& socket = file.socket;
+  const Key key{fd, socket.get()};
   Lock lock(mutex_);
   auto found = entries_.find(key);
-  if (found == entries_.end() && operation == EPOLL_CTL_ADD && !connection->settled()) {
+  if (found == entries_.end() && operation == EPOLL_CTL_ADD && !socket->passthrough()) {
     lock.unlock();
     Descriptors::join_epoll_set(file, shared_from_this());
-    add_entry(fd, connection);
+    add_entry(fd, socket);
     lock.lock();
     found = entries_.find(key);
   } else if (found != entries_.end() &&
              (inherited_ || (operation == EPOLL_CTL_ADD && !found->second->intercepted))) {
     const Ref entry = found->second;
     lock.unlock();
-    inherited_ ? adopt(*entry) : connection->claim();
+    inherited_ ? adopt(*entry) : socket->ownership.take();
     lock.lock();
     found = entries_.find(key);
   }
@@ -108,7 +108,7 @@ int EpollSet::control(int operation, int fd, OpenFile& file, const epoll_event& 
     const Ref may_be_ready = found->second->listed ? found->second->queued : nullptr;
     lock.unlock();
     if (operation != EPOLL_CTL_MOD) {
-      connection->review_watchers();
+      socket->watchers.on_listening_changed();
     }
     if (may_be_ready) {
       announce_change(*may_be_ready, operation == EPOLL_CTL_ADD);
@@ -132,21 +132,22 @@ void EpollSet::announce_change(Entry& entry, bool added) {
     Progress::arm_and_drain();
     lock.lock();
   }
-  if (look_at(lock, entry) != 0) {
+  if (look_at(entry) != 0) {
     enqueue(entry);
   }
 }
 
-void EpollSet::add_entry(int fd, const std::shared_ptr<Connection>& connection) {
-  const auto entry = std::make_shared<Entry>(shared_from_this(), fd, connection);
-  connection->watch(*entry, kAnyEvent);
-  const bool is_first = connection->with_interception([&](bool intercepted) {
+void EpollSet::add_entry(int fd, const std::shared_ptr<Socket>& socket) {
+  const auto entry = std::make_shared<Entry>(shared_from_this(), fd, socket);
+  socket->watchers.watch(*entry, kAnyEvent);
+  const bool is_first = [&] {
+    const SocketLock socket_held(*socket);
     const Guard guard(mutex_);
-    entry->intercepted = intercepted;
-    return entries_.try_emplace({fd, connection.get()}, entry).second;
-  });
+    entry->intercepted = socket->stream() != nullptr;
+    return entries_.try_emplace({fd, socket.get()}, entry).second;
+  }();
   if (!is_first) {
-    connection->unwatch(*entry);
+    socket->watchers.unwatch(*entry);
   }
 }
 
@@ -275,7 +276,7 @@ void EpollSet::erase(Entry& entry) {
     list(entry, false);
   }
   drop_tag(entry);
-  entries_.erase({entry.fd, entry.connection.get()});
+  entries_.erase({entry.fd, entry.socket.get()});
 }
 
 // False if the entry has nothing to report.
@@ -461,7 +462,7 @@ int EpollSet::end_sleep(KernelSleep& sleep, std::span<epoll_event> events, int c
 }
 
 // An entry that has moved may be in the batch already, and no call may report one twice. What is
-// passed over stays ready for the next call. Needs the lock.
+// passed over stays ready for the next call.
 bool EpollSet::might_repeat(const Batch& batch) const {
   return batch.count > 0 && moves_ != batch.moves_before;
 }
@@ -482,14 +483,16 @@ void EpollSet::ask_kernel(Batch& batch) {
 }
 
 // The events to report for an entry that has left the ready list. Lets go of the lock meanwhile.
-uint32_t EpollSet::look_at(Lock& lock, Entry& entry) {
+uint32_t EpollSet::look_at(Entry& entry) {
   if (!entry.is_ours_to_report()) {
     return 0;
   }
   const uint32_t wanted = entry.event.events;
-  lock.unlock();
-  const uint32_t ready = entry.connection->events(wanted).value_or(0);
-  lock.lock();
+  uint32_t ready = 0;
+  {
+    const Unlocked unlocked(mutex_);
+    ready = entry.socket->io.events(wanted).value_or(0);
+  }
   return entry.is_ours_to_report() && entry.armed ? ready & (entry.event.events | kAlwaysReported)
                                                   : 0;
 }
@@ -509,7 +512,7 @@ void EpollSet::collect(Batch& batch) {
   while (first_ready_ != nullptr && first_ready_->ticket <= last_ticket && !batch.room().empty() &&
          !might_repeat(batch)) {
     const Ref entry = dequeue();
-    const uint32_t reported = look_at(lock, *entry);
+    const uint32_t reported = look_at(*entry);
     if (reported == 0) {
       continue;
     }
@@ -637,7 +640,7 @@ void EpollSet::expose() {
   // The list keeps a level-triggered entry until it is next looked at.
   lock.lock();
   for (size_t left = ready_; left > 0; --left) {
-    if (const Ref entry = dequeue(); entry && look_at(lock, *entry) != 0) {
+    if (const Ref entry = dequeue(); entry && look_at(*entry) != 0) {
       enqueue(*entry);
     }
   }
@@ -660,7 +663,7 @@ void EpollSet::outlive_descriptor() {
 
 void EpollSet::hand_to_kernel() {
   for (const Ref& entry : all_entries()) {
-    entry->connection->unwatch(*entry);
+    entry->socket->watchers.unwatch(*entry);
     const Guard guard(mutex_);
     if (entry->in_use && entry->one_shot()) {
       epoll_event untagged{entry->armed ? entry->event.events : EPOLLONESHOT, entry->event.data};
@@ -681,7 +684,7 @@ void EpollSet::hand_to_kernel() {
 
 void EpollSet::close() {
   for (const Ref& entry : all_entries()) {
-    entry->connection->unwatch(*entry);
+    entry->socket->watchers.unwatch(*entry);
     const Guard guard(mutex_);
     erase(*entry);
   }
@@ -695,7 +698,7 @@ void EpollSet::close() {
   kept_ = {};
 }
 
-void EpollSet::after_fork(bool in_child) {
+void EpollSet::after_fork(bool in_child) NO_THREAD_SAFETY_ANALYSIS {
   forked_ = true;
   if (!in_child && wake_socket_.fd() >= 0) {
     // The child could not drain it, and would see it as ready for as long as no thread waits here.
@@ -739,19 +742,19 @@ void EpollSet::adopt(Entry& entry) {
   lock.unlock();
   // The parent puts the entry back into the kernel's set, and nothing here could take it out again.
   if (out_of_reach) {
-    return_to_kernel(*entry.connection);
+    return_to_kernel(*entry.socket);
   }
-  entry.connection->review_watchers();
-  entry.connection->claim();
-  entry.connection->with_interception([&](bool intercepted) {
-    const Guard guard(mutex_);
-    place(entry, intercepted);
-    // The parent may have taken it out of the kernel's set, which the two share, or put it back.
-    if (entry.listed) {
-      tell_kernel(intercepted ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, entry);
-    }
-    enqueue(entry);
-  });
+  entry.socket->watchers.on_listening_changed();
+  entry.socket->ownership.take();
+  const SocketLock socket_held(*entry.socket);
+  const bool intercepted = entry.socket->stream() != nullptr;
+  const Guard guard(mutex_);
+  place(entry, intercepted);
+  // The parent may have taken it out of the kernel's set, which the two share, or put it back.
+  if (entry.listed) {
+    tell_kernel(intercepted ? EPOLL_CTL_DEL : EPOLL_CTL_ADD, entry);
+  }
+  enqueue(entry);
 }
 
 }  // namespace ibwsd

@@ -17,7 +17,7 @@ namespace ibwsd {
 class EpollSet : public std::enable_shared_from_this<EpollSet> {
  public:
   // The program knows an entry by the socket and by the number that it was added by.
-  using Key = std::pair<int, const Connection*>;
+  using Key = std::pair<int, const Socket*>;
 
   explicit EpollSet(int fd) : fd_(fd) {}
 
@@ -66,7 +66,7 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   // Leaves the kernel's set as the program believes it to be. No connection may be engaged.
   void hand_to_kernel();
   void close();
-  void before_fork() { mutex_.lock(); }
+  void before_fork() NO_THREAD_SAFETY_ANALYSIS { mutex_.lock(); }
   void after_fork(bool in_child);
 
  private:
@@ -77,34 +77,35 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   };
   using Ref = std::shared_ptr<Entry>;
 
-  void add_entry(int fd, const std::shared_ptr<Connection>& connection);
+  void add_entry(int fd, const std::shared_ptr<Socket>& socket);
 
-  // These need the lock.
-  int change(int operation, Entry& entry, const epoll_event& event);
-  int tell_kernel(int operation, Entry& entry);
-  void list(Entry& entry, bool listed);
-  void drop_tag(Entry& entry);
-  void count_intercepted(bool one_more);
-  void place(Entry& entry, bool intercepted);
-  void erase(Entry& entry);
-  bool add_to_ready_list(Entry& entry);
-  void enqueue(Entry& entry);
-  Ref dequeue();
-  void wake_one();
-  void signal();
-  bool open_event_fd();
+  int change(int operation, Entry& entry, const epoll_event& event) REQUIRES(mutex_);
+  int tell_kernel(int operation, Entry& entry) REQUIRES(mutex_);
+  void list(Entry& entry, bool listed) REQUIRES(mutex_);
+  void drop_tag(Entry& entry) REQUIRES(mutex_);
+  void count_intercepted(bool one_more) REQUIRES(mutex_);
+  void place(Entry& entry, bool intercepted) REQUIRES(mutex_);
+  void erase(Entry& entry) REQUIRES(mutex_);
+  bool add_to_ready_list(Entry& entry) REQUIRES(mutex_);
+  void enqueue(Entry& entry) REQUIRES(mutex_);
+  Ref dequeue() REQUIRES(mutex_);
+  void wake_one() REQUIRES(mutex_);
+  void signal() REQUIRES(mutex_);
+  bool open_event_fd() REQUIRES(mutex_);
   WakeMask wake_mask();
-  void close_wake_socket();
-  bool may_sleep_in_kernel() const { return wake_socket_ && !Progress::needs_lead(); }
-  bool sleepers_must_come_out() const;
-  void translate(Batch& batch, int count);
-  void silence_if_due();
+  void close_wake_socket() REQUIRES(mutex_);
+  bool may_sleep_in_kernel() const REQUIRES(mutex_) {
+    return wake_socket_ && !Progress::needs_lead();
+  }
+  bool sleepers_must_come_out() const REQUIRES(mutex_);
+  void translate(Batch& batch, int count) REQUIRES(mutex_);
+  void silence_if_due() REQUIRES(mutex_);
 
   std::vector<Ref> all_entries();
   void adopt_after_fork();
   void adopt(Entry& entry);
-  uint32_t look_at(Lock& lock, Entry& entry);
-  bool might_repeat(const Batch& batch) const;
+  uint32_t look_at(Entry& entry) REQUIRES(mutex_);
+  bool might_repeat(const Batch& batch) const REQUIRES(mutex_);
   void announce_change(Entry& entry, bool added);
   bool begin_sleep(KernelSleep& sleep);
   int look(std::span<epoll_event> events, bool kernel_ready, bool last);
@@ -115,35 +116,36 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   PrivateFd kept_;
   std::atomic<bool> inherited_ = false;
 
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kEpollSet};
   // An entry outlives EPOLL_CTL_DEL, since some event loops add and delete it for every message.
-  std::unordered_map<Key, Ref, HashKey> entries_;
-  std::unordered_map<uint32_t, Entry*> by_tag_;
-  uint32_t last_tag_ = 0;
-  bool forked_ = false;
-  bool handed_to_kernel_ = false;
-  size_t intercepted_ = 0;
-  Entry* first_ready_ = nullptr;
-  Entry* last_ready_ = nullptr;
+  std::unordered_map<Key, Ref, HashKey> entries_ GUARDED_BY(mutex_);
+  std::unordered_map<uint32_t, Entry*> by_tag_ GUARDED_BY(mutex_);
+  uint32_t last_tag_ GUARDED_BY(mutex_) = 0;
+  bool forked_ GUARDED_BY(mutex_) = false;
+  bool handed_to_kernel_ GUARDED_BY(mutex_) = false;
+  size_t intercepted_ GUARDED_BY(mutex_) = 0;
+  Entry* first_ready_ GUARDED_BY(mutex_) = nullptr;
+  Entry* last_ready_ GUARDED_BY(mutex_) = nullptr;
   std::atomic<size_t> ready_ = 0;
-  uint64_t last_ticket_ = 0;
+  uint64_t last_ticket_ GUARDED_BY(mutex_) = 0;
   std::atomic<uint64_t> moves_ = 0;  // Of entries into and out of the kernel's set, once complete.
-  std::vector<Waiter*> waiters_;
+  std::vector<Waiter*> waiters_ GUARDED_BY(mutex_);
   std::atomic<bool> kernel_goes_first_ = false;
 
   // In the kernel's set, to bring out the threads that wait there and to show outer polls.
-  PrivateFd event_fd_;
-  bool signalled_ = false;
+  PrivateFd event_fd_ GUARDED_BY(mutex_);
+  bool signalled_ GUARDED_BY(mutex_) = false;
   // In the kernel's set too, from the first link over shared memory.
-  WakeSocket wake_socket_;
+  WakeSocket wake_socket_ GUARDED_BY(mutex_);
   std::atomic<WakeMask> wake_mask_ = kWakeService;  // Its mask, to be read without the lock.
   // Threads in the kernel's set that peers can wake, and those that they cannot.
-  int linked_sleepers_ = 0;
-  int unlinked_sleepers_ = 0;
-  int waits_with_nothing_intercepted_ = 0;
-  int wakes_for_others_ = 0;  // In a row, through a set that another process shares.
-  PrivateFd stranger_;
-  std::unique_ptr<Progress::Interest> exposed_;
+  int linked_sleepers_ GUARDED_BY(mutex_) = 0;
+  int unlinked_sleepers_ GUARDED_BY(mutex_) = 0;
+  int waits_with_nothing_intercepted_ GUARDED_BY(mutex_) = 0;
+  int wakes_for_others_ GUARDED_BY(mutex_) =
+      0;  // In a row, through a set that another process shares.
+  PrivateFd stranger_ GUARDED_BY(mutex_);
+  std::unique_ptr<Progress::Interest> exposed_ GUARDED_BY(mutex_);
 };
 
 }  // namespace ibwsd

@@ -9,6 +9,7 @@
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
+#include "preload/fork_handlers.hpp"
 #include "preload/lifecycle.hpp"
 #include "preload/withdrawal.hpp"
 #include "provider/engine.hpp"

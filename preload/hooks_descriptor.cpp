@@ -43,7 +43,7 @@ int track_copy(int fd, int copy) {
     });
   } else if (copy >= 0 && copy != fd && Descriptors::concerns_us(fd)) {
     // The child of a vfork is about to pass the socket on.
-    enter([&] { return_to_kernel(Descriptors::pin(fd), Connection::Use::kByChild); });
+    enter([&] { return_to_kernel(Descriptors::pin(fd), Teardown::Use::kByChild); });
   } else if (copy != fd) {
     forget_stale(copy);
   }
@@ -81,11 +81,11 @@ int copy_onto(int fd, int target, Kernel kernel) {
 }
 
 template <typename Action>
-void with_connection(int fd, Action action) {
+void with_socket(int fd, Action action) {
   if (Descriptors::concerns_us(fd)) {
     enter([&] {
       if (const Pin file = Descriptors::pin(fd); file.tracked_socket() != nullptr) {
-        action(*file->connection);
+        action(*file->socket);
       }
     });
   }
@@ -102,10 +102,9 @@ int control(int fd, int command, void* argument) {
     return track_copy(fd, result);
   }
   if (command == F_SETFL && result == 0) {
-    with_connection(fd,
-                    [&](Connection& ours) { ours.set_nonblocking((number & O_NONBLOCK) != 0); });
+    with_socket(fd, [&](Socket& ours) { ours.io.set_nonblocking((number & O_NONBLOCK) != 0); });
   } else if (command == F_SETFD && result == 0 && (number & FD_CLOEXEC) == 0) {
-    with_connection(fd, [](Connection& ours) { ours.mean_to_pass_on(); });
+    with_socket(fd, [](Socket& ours) { ours.teardown.mean_to_pass_on(); });
   }
   return result;
 }
@@ -208,16 +207,16 @@ IBWSD_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {
   if (result != 0) {
     return result;
   }
-  with_connection(fd, [&](Connection& connection) {
+  with_socket(fd, [&](Socket& socket) {
     std::optional<size_t> count;
     if (request == FIONBIO) {
-      connection.set_nonblocking(*argument != 0);
+      socket.io.set_nonblocking(*argument != 0);
     } else if (request == FIONCLEX) {
-      connection.mean_to_pass_on();
+      socket.teardown.mean_to_pass_on();
     } else if (request == SIOCINQ) {
-      count = connection.unread();
+      count = socket.io.unread();
     } else if (request == SIOCOUTQ || request == SIOCOUTQNSD) {
-      count = connection.unsent();
+      count = socket.io.unsent();
     }
     if (count) {
       *argument = static_cast<int>(*count);

@@ -97,7 +97,7 @@ IBWSD_HOOK int epoll_ctl(int set, int operation, int fd, epoll_event* event) noe
   return with_errno(enter(-ENOMEM, [&] {
     const Pin file = Descriptors::pin(fd);
     const Pin epoll = Descriptors::pin(set);
-    if (file && file->connection && epoll && epoll->epoll) {
+    if (file && file->socket && epoll && epoll->epoll) {
       return epoll->epoll->control(operation, fd, *file,
                                    operation != EPOLL_CTL_DEL ? *event : epoll_event{});
     }

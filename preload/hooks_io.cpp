@@ -62,10 +62,9 @@ ssize_t send_at_once(int fd, const void* data, size_t size, int flags) {
   }
   pthread_testcancel();
   return enter_on_this_stack(ssize_t{0}, [&] {
-    Connection* connection = Descriptors::recent(fd);
-    return connection != nullptr
-               ? connection->send_at_once({static_cast<const std::byte*>(data), size})
-               : 0;
+    Socket* socket = Descriptors::recent(fd);
+    return socket != nullptr ? socket->io.send_at_once({static_cast<const std::byte*>(data), size})
+                             : 0;
   });
 }
 
@@ -76,10 +75,9 @@ ssize_t receive_at_once(int fd, void* data, size_t size, int flags) {
   pthread_testcancel();
   const uint32_t without_restart = this_thread_signals.without_restart;
   const IoResult got = enter_on_this_stack(IoResult{0}, [&] {
-    Connection* connection = Descriptors::recent(fd);
-    return connection != nullptr
-               ? connection->receive_at_once({static_cast<std::byte*>(data), size})
-               : 0;
+    Socket* socket = Descriptors::recent(fd);
+    return socket != nullptr ? socket->io.receive_at_once({static_cast<std::byte*>(data), size})
+                             : 0;
   });
   if (got == kRestart) {
     return this_thread_signals.without_restart != without_restart ? with_errno(-EINTR) : 0;
@@ -92,11 +90,11 @@ template <typename Kernel>
   if ((flags & kSendsOnlyByKernel) != 0) [[unlikely]] {
     lose_sight_of(fd);
   }
-  const IoResult result = on_connection(fd, [&](Connection& connection) {
-    if (!connection.intercepted()) {
+  const IoResult result = on_socket(fd, [&](Socket& socket) {
+    if (!socket.intercepted()) {
       KernelPace::touch();
     }
-    return buffers.error != 0 ? -buffers.error : connection.send(buffers.cursor, flags);
+    return buffers.error != 0 ? -buffers.error : socket.io.send(buffers.cursor, flags);
   });
   return result == kAskKernel ? kernel() : finish_send(result, flags);
 }
@@ -126,8 +124,8 @@ template <typename Kernel, typename Ours>
   if ((flags & MSG_TRUNC) != 0) [[unlikely]] {
     buffers = {IoCursor::discarding(buffers.cursor.remaining())};
   }
-  const IoResult result = on_connection(fd, [&](Connection& connection) {
-    return buffers.error != 0 ? -buffers.error : connection.receive(buffers.cursor, flags);
+  const IoResult result = on_socket(fd, [&](Socket& socket) {
+    return buffers.error != 0 ? -buffers.error : socket.io.receive(buffers.cursor, flags);
   });
   if (result == kAskKernel) {
     return kernel();
@@ -191,7 +189,7 @@ bool report_unread(int fd, msghdr& message) {
   message.msg_controllen = 0;
   const auto unread = enter(std::optional<int>(), [&] {
     const Pin file = Descriptors::pin(fd);
-    return file && file->connection ? file->connection->unread_to_report() : std::nullopt;
+    return file && file->socket ? file->socket->options.unread_to_report() : std::nullopt;
   });
   if (!unread) {
     return true;

@@ -35,7 +35,7 @@ void sit_out_polling(const io_uring_params& layout) {
   IoUringWatch::polled_until =
       std::max(IoUringWatch::polled_until.load(), Clock::now() + idle + kMargin);
   for (const Pin& file : Descriptors::pin_all()) {
-    if (file.tracked_socket() != nullptr && file->connection->intercepted()) {
+    if (file.tracked_socket() != nullptr && file->socket->intercepted()) {
       return_to_kernel(file);
     }
   }

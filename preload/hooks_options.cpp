@@ -36,10 +36,10 @@ bool needs_the_kernel(int level, int name, const void* value, socklen_t size) {
 
 // Gives `otherwise` if the kernel has the socket for good.
 template <typename Result, typename Action>
-Result ask_connection(int fd, Result otherwise, Action action) {
+Result ask_socket(int fd, Result otherwise, Action action) {
   return enter(otherwise, [&]() -> Result {
     const Pin file = Descriptors::pin(fd);
-    return file.tracked_socket() != nullptr ? action(*file->connection) : otherwise;
+    return file.tracked_socket() != nullptr ? action(*file->socket) : otherwise;
   });
 }
 
@@ -51,14 +51,11 @@ void note_timeout(const Pin& file, int name, const void* value) {
   }
   timeval span{};
   std::memcpy(&span, value, sizeof span);
-  Connection::NegativeTimeouts negative = file->connection->negative_timeouts();
+  SocketOptions::NegativeTimeouts negative = file->socket->options.negative_timeouts();
   const bool is_negative = span.tv_sec < 0;
-  if (std::exchange(receives ? negative.receive : negative.send, is_negative) != is_negative) {
-    file->connection->set_negative_timeouts(negative);
-    // The other holders could not find out.
-    if (file->connection->shared()) {
-      return_to_kernel(file);
-    }
+  if (std::exchange(receives ? negative.receive : negative.send, is_negative) != is_negative &&
+      !file->socket->options.set_negative_timeouts(negative)) {
+    return_to_kernel(file);
   }
 }
 
@@ -75,10 +72,10 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
   }
   const bool is_linger =
       level == SOL_SOCKET && name == SO_LINGER && int(size) >= int(sizeof(linger));
-  const bool done = ask_connection(fd, false, [&](Connection& connection) {
-    connection.before_setting_option(level, name);
+  const bool done = ask_socket(fd, false, [&](Socket& socket) {
+    socket.options.before_set(level, name);
     const auto wanted = is_linger ? guarded_load(static_cast<const linger*>(value)) : std::nullopt;
-    return wanted && connection.set_lingering(*wanted);
+    return wanted && socket.options.set_lingering(*wanted);
   });
   if (done || real::setsockopt(fd, level, name, value, size) != 0) {
     return done ? 0 : -1;
@@ -89,11 +86,11 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
   }
   enter([&] {
     const Pin file = Descriptors::pin(fd);
-    if (file && file->connection && level == SOL_SOCKET) {
+    if (file && file->socket && level == SOL_SOCKET) {
       note_timeout(file, name, value);
     }
     if (file.tracked_socket() != nullptr) {
-      file->connection->on_option_set(level, name);
+      file->socket->options.on_set(level, name);
     }
   });
   return 0;
@@ -109,8 +106,8 @@ IBWSD_HOOK int getsockopt(int fd, int level, int name, void* value, socklen_t* s
     lose_sight_of(fd);
   }
   const auto answer = [&](auto ask) {
-    using Answer = std::optional<std::remove_cvref_t<decltype(*ask(std::declval<Connection&>()))>>;
-    const Answer ours = ask_connection(fd, Answer(), ask);
+    using Answer = std::optional<std::remove_cvref_t<decltype(*ask(std::declval<Socket&>()))>>;
+    const Answer ours = ask_socket(fd, Answer(), ask);
     if (!ours) {
       return kernel();
     }
@@ -118,9 +115,9 @@ IBWSD_HOOK int getsockopt(int fd, int level, int name, void* value, socklen_t* s
     return guarded_copy(value, &*ours, *size) ? 0 : with_errno(-EFAULT);
   };
   if (level == SOL_SOCKET && name == SO_LINGER) {
-    return answer([](Connection& connection) { return std::optional(connection.lingering()); });
+    return answer([](Socket& socket) { return std::optional(socket.options.lingering()); });
   }
-  return answer([&](Connection& connection) { return connection.get_option(level, name); });
+  return answer([&](Socket& socket) { return socket.options.get(level, name); });
 }
 
 }  // namespace ibwsd

@@ -63,18 +63,18 @@ int exec_with(char* const environment[], Exec exec) {
   if (!has_sockets()) {
     return Withdrawal::pass_on(environment, exec);
   }
-  std::optional<Parting> parting;
+  std::optional<ProcessExit> leaving;
   enter([&] {
     return_inheritable_sockets();
-    parting.emplace(Farewell::kExec);
+    leaving.emplace(ExitKind::kExec);
   });
   give_back_fault_signals(true);
   const int result = exec(environment);
   enter([&] {
-    if (parting) {
-      parting->cancel();
+    if (leaving) {
+      leaving->cancel();
     }
-    parting.reset();
+    leaving.reset();
   });
   return result;
 }
@@ -226,14 +226,13 @@ extern "C" [[gnu::used]] void* ibwsd_choose_vfork() {
   if (!this_thread.inside && Descriptors::belong_to_this_process()) {
     enter(Descriptors::before_sharing_memory);
   }
-  const bool has_connections =
-      has_sockets() && enter(true, [] {
-        const std::vector<Pin> files = Descriptors::pin_all();
-        return std::any_of(files.begin(), files.end(),
-                           [](const Pin& file) { return file.tracked_socket() != nullptr; });
-      });
-  return has_connections ? reinterpret_cast<void*>(&fork)
-                         : reinterpret_cast<void*>(real::vfork.get());
+  const bool any_tracked = has_sockets() && enter(true, [] {
+                             const std::vector<Pin> files = Descriptors::pin_all();
+                             return std::any_of(files.begin(), files.end(), [](const Pin& file) {
+                               return file.tracked_socket() != nullptr;
+                             });
+                           });
+  return any_tracked ? reinterpret_cast<void*>(&fork) : reinterpret_cast<void*>(real::vfork.get());
 }
 
 }  // namespace ibwsd

@@ -28,7 +28,7 @@ bool is_tcp(int domain, int type, int protocol) {
 Pin track_socket(int fd, bool nonblocking) {
   load_settings();
   return Descriptors::add(
-      fd, {.connection = std::make_shared<Connection>(Engine::offloader(), fd, nonblocking)});
+      fd, {.socket = std::make_shared<Socket>(Engine::socket_host(), fd, nonblocking)});
 }
 
 // stdio reads and writes descriptors 0 to 2 past the hooks.
@@ -44,10 +44,10 @@ void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblockin
     return;
   }
   if (const Pin file = track_socket(fd, nonblocking)) {
-    if (const Pin parent = Descriptors::pin(listening); parent && parent->connection) {
-      file->connection->set_negative_timeouts(parent->connection->negative_timeouts());
+    if (const Pin parent = Descriptors::pin(listening); parent && parent->socket) {
+      file->socket->options.set_negative_timeouts(parent->socket->options.negative_timeouts());
     }
-    file->connection->on_accept(peer, listener);
+    file->socket->offload.on_accept(peer, listener);
     file.update_hint();
     return_if_unseen(fd, file);
   }
@@ -94,16 +94,16 @@ IBWSD_HOOK int connect(int fd, const sockaddr* address, socklen_t size) {
   }
   const int error = enter(0, [&] {
     const Pin file = Descriptors::pin(fd);
-    Connection* connection = file.tracked_socket();
-    if (connection != nullptr && address->sa_family == AF_UNSPEC) {
-      connection->on_disconnect();
+    Socket* socket = file.tracked_socket();
+    if (socket != nullptr && address->sa_family == AF_UNSPEC) {
+      socket->teardown.on_disconnect();
       return 0;
     }
     const auto peer = Endpoint::from(address, size);
-    if (!peer || !file || !file->connection) {
+    if (!peer || !file || !file->socket) {
       return 0;
     }
-    const int failure = file->connection->on_connect(*peer, result != 0);
+    const int failure = file->socket->offload.on_connect(*peer, result != 0);
     file.update_hint();
     return failure;
   });
@@ -118,7 +118,7 @@ IBWSD_HOOK int listen(int fd, int backlog) noexcept {
   }
   return with_errno(enter(-ENOMEM, [&] {
     const Pin file = Descriptors::pin(fd);
-    const bool is_new = file && file->connection && !file->listener;
+    const bool is_new = file && file->socket && !file->listener;
     // If the port is known, the door opens first: a request may follow the first connection at
     // once.
     const bool bound = is_new && Endpoint::local_of(fd).value_or(Endpoint{}).port != 0;
@@ -128,7 +128,7 @@ IBWSD_HOOK int listen(int fd, int backlog) noexcept {
     }
     if (is_new) {
       file->listener = bound ? std::move(listener) : Listener::create(fd, backlog);
-      file->connection->on_listen();
+      file->socket->offload.on_listen();
     } else if (file && file->listener) {
       follow_new_port(fd, *file, backlog);
     }
@@ -172,7 +172,7 @@ IBWSD_HOOK int shutdown(int fd, int how) noexcept {
   }
   const auto error = enter(std::optional(ENOMEM), [&] {
     const Pin file = Descriptors::pin(fd);
-    return file.tracked_socket() != nullptr ? file->connection->shut_down(how) : std::nullopt;
+    return file.tracked_socket() != nullptr ? file->socket->io.shut_down(how) : std::nullopt;
   });
   return error ? with_errno(-*error) : real::shutdown(fd, how);
 }
@@ -182,11 +182,11 @@ IBWSD_HOOK int ibwsd_query(int fd, ibwsd_info* info, size_t size) {
     return with_errno(-EINVAL);
   }
   ibwsd_info found{};
-  const bool known = Descriptors::concerns_us(fd) && enter(false, [&] {
-                       const Pin file = Descriptors::pin(fd);
-                       return file && file->connection && !file->listener &&
-                              Engine::describe(*file->connection, found);
-                     });
+  const bool known =
+      Descriptors::concerns_us(fd) && enter(false, [&] {
+        const Pin file = Descriptors::pin(fd);
+        return file && file->socket && !file->listener && Engine::describe(*file->socket, found);
+      });
   if (!known) {
     return with_errno(-ENOTCONN);
   }

@@ -5,6 +5,7 @@
 #include "preload/pass_through.hpp"
 #include "preload/staging_pipe.hpp"
 #include "preload/transfer.hpp"
+#include "provider/socket/splice_io.hpp"
 #include "provider/support/poll_now.hpp"
 
 IBWSD_NEXT(sendfile)
@@ -14,7 +15,7 @@ namespace ibwsd {
 namespace {
 
 // Reads only about as much as will be taken.
-IoResult copy_file(Connection& connection, int file, off_t* offset, size_t count) {
+IoResult copy_file(Socket& socket, int file, off_t* offset, size_t count) {
   constexpr size_t kPiece = (64 << 10) - kOddMargin;
   const off_t start = offset != nullptr ? *offset : lseek(file, 0, SEEK_CUR);
   if (start < 0) {
@@ -29,7 +30,7 @@ IoResult copy_file(Connection& connection, int file, off_t* offset, size_t count
     last = got < 0 ? -errno : 0;
     if (got > 0) {
       IoCursor from(std::span(buffer.get(), got));
-      last = connection.send(from, 0);
+      last = socket.io.send(from, 0);
     }
     total += std::max<IoResult>(last, 0);
     more = got > 0 && (last == got || (last == kAskKernel && total > 0));
@@ -48,8 +49,8 @@ IoResult copy_file(Connection& connection, int file, off_t* offset, size_t count
 // One splice between a connection and a pipe of the program's.
 class Splice {
  public:
-  Splice(Connection& connection, int pipe, bool pipe_blocks, StagingPipe& staging)
-      : connection_(connection), pipe_(pipe), pipe_blocks_(pipe_blocks), staging_(staging) {}
+  Splice(Socket& socket, int pipe, bool pipe_blocks, StagingPipe& staging)
+      : socket_(socket), pipe_(pipe), pipe_blocks_(pipe_blocks), staging_(staging) {}
 
   // As on Linux it waits for the pipe first, and SPLICE_F_NONBLOCK does not apply to the socket.
   IoResult fill_pipe(size_t count) {
@@ -59,12 +60,12 @@ class Splice {
         return events < 0 ? events : -EPIPE;
       }
       IoCursor first(staging_.buffer(1));
-      if (const IoResult waiting = connection_.receive(first, MSG_PEEK); waiting <= 0) {
+      if (const IoResult waiting = socket_.io.receive(first, MSG_PEEK); waiting <= 0) {
         return waiting;
       }
       const IoResult moved = in_pieces(count, [&](size_t most) {
-        return connection_.offer(staging_.buffer(most),
-                                 [&](size_t size) { return staging_.put(pipe_, size); });
+        return receive_offered(socket_, staging_.buffer(most),
+                               [&](size_t size) { return staging_.put(pipe_, size); });
       });
       if (moved != -EAGAIN) {
         return moved;
@@ -95,11 +96,11 @@ class Splice {
   // The same by the kernel's own splice, if the connection is plain and does not block.
   template <typename Kernel>
   std::optional<IoResult> drain_pipe_by_kernel(Kernel kernel) {
-    while (!connection_.intercepted()) {
+    while (!socket_.intercepted()) {
       if (const IoResult events = await_pipe(POLLIN); events < 0) {
         return events;
       }
-      const std::optional<IoResult> sent = connection_.send_by_kernel(kernel);
+      const std::optional<IoResult> sent = send_by_kernel(socket_, kernel);
       // EAGAIN is the socket's, unless another reader has emptied the pipe.
       if (sent != -EAGAIN || pipe_events(POLLIN) != 0) {
         return sent;
@@ -150,16 +151,15 @@ class Splice {
       const IoResult taken = staging_.take(pipe_, room);
       return taken == -EAGAIN || taken == -EINTR ? kPipeEmpty : taken;
     };
-    return connection_.send_filled(staging_.buffer(std::min(most, StagingPipe::kPiece)), take,
-                                   flags);
+    return send_filled(socket_, staging_.buffer(std::min(most, StagingPipe::kPiece)), take, flags);
   }
 
   // An error that follows some bytes is left for the next call.
   bool may_go_on() {
-    return (pipe_events(POLLIN) & POLLIN) != 0 && (connection_.events().value_or(0) & POLLERR) == 0;
+    return (pipe_events(POLLIN) & POLLIN) != 0 && (socket_.io.events().value_or(0) & POLLERR) == 0;
   }
 
-  Connection& connection_;
+  Socket& socket_;
   int pipe_;
   bool pipe_blocks_;
   StagingPipe& staging_;
@@ -193,10 +193,10 @@ IBWSD_HOOK ssize_t sendfile(int fd, int file, off_t* offset, size_t count) noexc
   }
   const NoCancellation as_in_libc;
   bool by_kernel = false;
-  const IoResult result = on_connection(fd, [&](Connection& connection) {
-    const auto sent = connection.send_by_kernel(kernel);
+  const IoResult result = on_socket(fd, [&](Socket& socket) {
+    const auto sent = send_by_kernel(socket, kernel);
     by_kernel = sent.has_value();
-    return sent ? *sent : copy_file(connection, file, offset, count);
+    return sent ? *sent : copy_file(socket, file, offset, count);
   });
   // The kernel's sendfile has raised SIGPIPE itself.
   return result == kAskKernel ? kernel() : finish_send(result, by_kernel ? MSG_NOSIGNAL : 0);
@@ -221,7 +221,7 @@ IBWSD_HOOK ssize_t splice(int from, loff_t* from_offset, int to, loff_t* to_offs
   count = std::min(count, kLargestTransfer);
   KernelPace::touch();
   bool by_kernel = false;
-  const IoResult result = on_connection(fd, [&](Connection& connection) {
+  const IoResult result = on_socket(fd, [&](Socket& socket) {
     const auto pipe_flags = flags_of_pipe(pipe, sends ? O_WRONLY : O_RDONLY);
     if (!pipe_flags) {
       return kAskKernel;
@@ -232,7 +232,7 @@ IBWSD_HOOK ssize_t splice(int from, loff_t* from_offset, int to, loff_t* to_offs
       return kAskKernel;
     }
     const bool blocks = (flags & SPLICE_F_NONBLOCK) == 0 && (*pipe_flags & O_NONBLOCK) == 0;
-    Splice call(connection, pipe, blocks, *staging);
+    Splice call(socket, pipe, blocks, *staging);
     if (!sends) {
       return call.fill_pipe(count);
     }

@@ -7,13 +7,7 @@
 
 namespace ibwsd {
 
-class Connection;
-
-// Registers the fork handlers. Call before the first descriptor is tracked.
-void follow_forks();
-// The handlers themselves, for the kinds of fork that libc runs none for.
-void before_fork();
-void after_fork(bool in_child);
+class Socket;
 
 // These three are for hooks.
 bool has_sockets();
@@ -23,14 +17,14 @@ void before_spawn();
 
 // The process's image is about to end, by exit or exec. Hands what the program has written to the
 // peers, and what other processes share to them. Only inside the library.
-class Parting {
+class ProcessExit {
  public:
-  explicit Parting(Farewell kind);
+  explicit ProcessExit(ExitKind kind);
   // The exec failed.
   void cancel();
 
  private:
-  std::vector<std::shared_ptr<Connection>> connections_;
+  std::vector<std::shared_ptr<Socket>> sockets_;
 };
 
 // These return sockets to the kernel, the second those that a new program would inherit. Only

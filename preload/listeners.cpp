@@ -74,7 +74,7 @@ void attend_listener(int fd) {
   }
   enter([&] {
     if (const auto listener = listener_at(fd)) {
-      listener->hold_cm_listener();
+      listener->receives_requests();
     }
   });
 }

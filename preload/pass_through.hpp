@@ -10,6 +10,27 @@
 
 namespace ibwsd {
 
+enum class Direction { kSend, kReceive };
+
+// Runs a system call that does not block, and counts its bytes. Empty if the full call is needed,
+// as it is now and then to see whether a link has been earned.
+template <typename Call>
+[[gnu::always_inline]] inline std::optional<IoResult> call_and_count(Socket& socket,
+                                                                     Direction direction,
+                                                                     Call call) {
+  constexpr uint64_t kMessagesPerLook = 16;
+  const SocketLock lock(socket);
+  KernelTraffic& traffic = socket.traffic;
+  if (!socket.offload.is_earning() || !socket.io.nonblocking() || socket.stream() != nullptr ||
+      socket.ownership.shared() || socket.teardown.exiting() ||
+      (traffic.messages + 1) % kMessagesPerLook == 0) {
+    return std::nullopt;
+  }
+  const ssize_t moved = call();
+  traffic.count(direction == Direction::kSend ? traffic.sent : traffic.read, moved);
+  return moved >= 0 ? moved : -this_thread.error_number();
+}
+
 // Makes the call by `kernel` if the kernel has the socket for good, or by `at_once`, which must not
 // block, while the connection has yet to earn a link. Empty if the full call is needed.
 template <typename AtOnce, typename Kernel>
@@ -23,9 +44,9 @@ template <typename AtOnce, typename Kernel>
   }
   const auto result = enter_on_this_stack(std::optional<IoResult>(), [&] {
     const Pin file = Descriptors::pin(fd);
-    Connection* connection = file.tracked_socket();
-    return connection != nullptr ? connection->pass_through(direction, at_once)
-                                 : std::optional(kAskKernel);
+    Socket* socket = file.tracked_socket();
+    return socket != nullptr ? call_and_count(*socket, direction, at_once)
+                             : std::optional(kAskKernel);
   });
   if (!result) {
     return std::nullopt;

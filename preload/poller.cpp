@@ -24,7 +24,7 @@ Poller::Poller(std::span<pollfd> entries) : entries_(entries) {
     } else if (file && file->epoll) {
       file->epoll->expose();
     } else if (file && file->listener) {
-      file->listener->hold_cm_listener();
+      file->listener->receives_requests();
     }
   }
 }
@@ -35,7 +35,7 @@ Poller::~Poller() {
 
 void Poller::watch(Waiter& waiter) {
   if (entries_.size() == 1 && futex_until_ == Deadline()) {
-    futex_ = sockets_.front().file->connection->futex();
+    futex_ = sockets_.front().file->socket->watchers.futex();
     futex_until_ = futex_ ? Clock::now() + ShmFutex::kLongestSleep : Deadline();
   }
   if (any_intercepted_ && entries_.size() > 1) {
@@ -43,16 +43,16 @@ void Poller::watch(Waiter& waiter) {
   } else {
     waiter.be_woken_by(futex_.get());
   }
-  for (const Socket& socket : sockets_) {
-    socket.file->connection->watch(waiter, reported_events(entries_[socket.index]));
+  for (const Polled& polled : sockets_) {
+    polled.file->socket->watchers.watch(waiter, reported_events(entries_[polled.index]));
   }
   watching_ = true;
 }
 
 void Poller::unwatch() {
   if (std::exchange(watching_, false)) {
-    for (const Socket& socket : sockets_) {
-      socket.file->connection->unwatch(Waiter::current());
+    for (const Polled& polled : sockets_) {
+      polled.file->socket->watchers.unwatch(Waiter::current());
     }
   }
   futex_.reset();
@@ -66,13 +66,13 @@ int Poller::look_at_intercepted() {
   }
   int ready = 0;
   size_t intercepted = 0;
-  for (Socket& socket : sockets_) {
-    const auto events = socket.file->connection->events(reported_events(entries_[socket.index]));
-    socket.intercepted = events.has_value();
+  for (Polled& polled : sockets_) {
+    const auto events = polled.file->socket->io.events(reported_events(entries_[polled.index]));
+    polled.intercepted = events.has_value();
     if (events) {
-      pollfd& entry = entries_[socket.index];
+      pollfd& entry = entries_[polled.index];
       entry.revents = static_cast<short>(*events & reported_events(entry));
-      for_kernel_[socket.index].fd = -1;
+      for_kernel_[polled.index].fd = -1;
       ready += entry.revents != 0 ? 1 : 0;
       ++intercepted;
     }
@@ -84,8 +84,8 @@ int Poller::look_at_intercepted() {
 
 // If so, what the kernel reported may have been a token and not the program's bytes.
 bool Poller::interception_changed() const {
-  return std::any_of(sockets_.begin(), sockets_.end(), [](const Socket& socket) {
-    return !socket.intercepted && socket.file->connection->intercepted();
+  return std::any_of(sockets_.begin(), sockets_.end(), [](const Polled& polled) {
+    return !polled.intercepted && polled.file->socket->intercepted();
   });
 }
 
@@ -116,7 +116,7 @@ int Poller::wait(Deadline deadline) {
     } else if (!watching_) {
       watch(waiter);
       continue;
-    } else if (futex_ && futex_ != sockets_.front().file->connection->futex()) {
+    } else if (futex_ && futex_ != sockets_.front().file->socket->watchers.futex()) {
       unwatch();
       continue;
     } else if (!any_intercepted_ && Withdrawal::begun()) {

@@ -22,7 +22,7 @@ class Poller {
   int wait(Deadline deadline);
 
  private:
-  struct Socket {
+  struct Polled {
     Pin file;
     size_t index;
     bool intercepted = false;
@@ -38,7 +38,7 @@ class Poller {
   std::array<std::byte, 1024> room_;  // Spares a small call the allocator.
   std::pmr::monotonic_buffer_resource memory_{room_.data(), room_.size(),
                                               std::pmr::new_delete_resource()};
-  std::pmr::vector<Socket> sockets_{&memory_};
+  std::pmr::vector<Polled> sockets_{&memory_};
   std::pmr::vector<pollfd> for_kernel_{&memory_};
   bool any_intercepted_ = false;
   bool any_for_kernel_ = false;

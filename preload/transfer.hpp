@@ -12,17 +12,17 @@ inline constexpr size_t kLargestTransfer = INT_MAX & ~4095;  // As in the kernel
 
 // Runs `call` on the descriptor's connection, again after a signal if SA_RESTART says so.
 template <typename Call>
-IoResult on_connection(int fd, Call call) {
+IoResult on_socket(int fd, Call call) {
   for (;;) {
     pthread_testcancel();
     const uint32_t without_restart = this_thread_signals.without_restart;
     const IoResult result = enter(IoResult{-ENOMEM}, [&] {
       const Pin file = Descriptors::pin(fd);
-      if (file && file->connection) {
+      if (file && file->socket) {
         file.update_hint();
       }
-      Connection* connection = file.tracked_socket();
-      return connection != nullptr ? call(*connection) : kAskKernel;
+      Socket* socket = file.tracked_socket();
+      return socket != nullptr ? call(*socket) : kAskKernel;
     });
     if (result != kRestart) [[likely]] {
       // Not a socket any more: it was closed unseen, and the number names something else.

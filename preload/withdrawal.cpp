@@ -3,29 +3,26 @@
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/faults.hpp"
+#include "preload/fork_handlers.hpp"
 #include "preload/lifecycle.hpp"
-#include "preload/staging_pipe.hpp"
 #include "provider/engine.hpp"
 #include "provider/support/threads.hpp"
 
 namespace ibwsd {
 namespace {
 
-constinit Mutex withdrawal_mutex;
+constinit Mutex withdrawal_mutex{LockRank::kWithdrawal};
 
 void leave_process() {
   return_all_sockets();
   // For the sockets that the program has closed, which may still have bytes to deliver.
-  const Parting parting(Farewell::kExec);
+  const ProcessExit leaving(ExitKind::kExec);
   Descriptors::clear();
   Engine::retire();
   give_back_fault_signals(false);
   // Another thread may be waiting on one of the library's descriptors.
   if (is_only_thread()) {
-    stats::before_fork();
-    stats::after_fork(true);
-    StagingPipe::forget_after_fork();
-    Engine::let_go_of_descriptors();
+    drop_process_state();
   }
 }
 

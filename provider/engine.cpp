@@ -4,21 +4,20 @@
 
 #include <future>
 
-#include "provider/listener.hpp"
-#include "provider/support/cpu_quota.hpp"
+#include "provider/socket/socket.hpp"
+#include "provider/support/cancellation.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/rules.hpp"
 #include "provider/support/threads.hpp"
 #include "provider/transport/rdma/cm/shared_key.hpp"
-#include "provider/transport/rdma/path/path_manager.hpp"
 
 namespace ibwsd {
 namespace {
 
-constinit Mutex start_mutex;
-constinit Error* last_failure = nullptr;
-constinit Deadline next_try{};
-constinit bool retired = false;
+constinit Mutex start_mutex{LockRank::kEngineStart};
+constinit Error* last_failure GUARDED_BY(start_mutex) = nullptr;
+constinit Deadline next_try GUARDED_BY(start_mutex){};
+constinit bool retired GUARDED_BY(start_mutex) = false;
 // Parents' engines and retired ones, kept reachable for leak checkers.
 constinit std::vector<Engine*>* inherited = nullptr;
 
@@ -29,81 +28,26 @@ void keep_reachable(Engine* engine) {
   }
 }
 
-class EngineOffloader final : public Offloader {
+class EngineHost final : public SocketHost {
  public:
-  Result<Services*> services(bool for_link) override {
-    const auto engine = for_link ? Engine::get() : Engine::get_even_without_rdma();
-    return engine ? Result<Services*>(&(*engine)->services()) : Failure(engine.error());
+  Result<Services*> start_services() override {
+    return &IBWSD_TRY(Engine::get_even_without_rdma())->services();
   }
-
-  void connect(std::shared_ptr<Connection> connection) override {
-    post([connection = std::move(connection)](Engine& engine) {
-      engine.context().path_manager_for(connection).offload();
-    });
-  }
-
-  bool hold_cm_listener(Listener& listener) override { return listener.hold_cm_listener(); }
-
-  void expect(const Ends& ends, std::weak_ptr<Connection> connection) override {
-    Engine::running()->request_queue().expect(ends, std::move(connection));
-  }
-
-  void claim(const Listener& listener, const Ends& ends) override {
-    post([address = listener.address(), ends](Engine& engine) {
-      engine.request_queue().redirect_request(address, ends);
-    });
-  }
-
-  void forget(const Ends& ends, const Connection& connection) override {
-    if (Engine* engine = Engine::running()) {
-      engine->request_queue().forget(ends, connection);
+  Result<Transport*> open(ibwsd_link kind) override {
+    if (kind == IBWSD_LINK_RDMA) {
+      return &IBWSD_TRY(Engine::get())->rdma_transport();
     }
+    return &IBWSD_TRY(Engine::get_even_without_rdma())->shm_transport();
   }
-
-  void review(std::shared_ptr<Connection> connection) override {
-    post([connection = std::move(connection)](Engine& engine) {
-      if (PathManager* manager = engine.context().path_manager_of(*connection)) {
-        manager->review();
-      }
-    });
-  }
-
-  bool finds_listener(const FlowKey& flow) override { return shm_discovery::has_listener(flow); }
-
-  std::optional<ShmAddress> find_client(const FlowKey& flow) override {
-    return shm_discovery::find(flow);
-  }
-
-  void show(std::shared_ptr<Connection> connection, const FlowKey& flow) override {
-    if (const Status shown = listener().show(flow, connection); !shown) {
-      log(Level::kInfo, Part::kSetup, "no shared memory: ", shown.error().message);
-    }
-  }
-
-  void call_on_client(std::shared_ptr<Connection> connection, const FlowKey& flow,
-                      const ShmAddress& client) override {
-    post([connection = std::move(connection), flow, client](Engine& engine) {
-      engine.shm_peers().call_on_client(connection, flow, client);
-    });
-  }
-
-  void withdraw(const FlowKey& flow) override { listener().withdraw(flow); }
-
- private:
-  static ShmListener& listener() { return Engine::running()->shm_peers().listener(); }
-  static void post(std::function<void(Engine&)> task) {
-    if (Engine* engine = Engine::running()) {
-      engine->loop().post([engine, task = std::move(task)] { task(*engine); });
-    }
-  }
+  bool finds_local_peer(const Flow& flow) override { return ShmTransport::finds_peer(flow); }
 };
 
-constinit EngineOffloader engine_offloader;
+constinit EngineHost engine_host;
 
 }  // namespace
 
-Offloader& Engine::offloader() {
-  return engine_offloader;
+SocketHost& Engine::socket_host() {
+  return engine_host;
 }
 
 Result<Engine*> Engine::get() {
@@ -131,7 +75,7 @@ Result<Engine*> Engine::get_even_without_rdma() {
   return start();
 }
 
-Result<Engine*> Engine::start_with_rdma() {
+Result<Engine*> Engine::start_with_rdma() REQUIRES(start_mutex) {
   const NoCancellation no_cancellation;
   if (rules().offload_nothing()) {
     return make_error(ECANCELED, "");
@@ -149,7 +93,7 @@ Result<Engine*> Engine::start_with_rdma() {
   }
   auto engine = start();
   if (engine && !(*engine)->has_rdma_) {
-    if (const Status opened = (*engine)->channel_.open(); !opened) {
+    if (const Status opened = (*engine)->rdma_.channel().open(); !opened) {
       return make_error(a_device_is_missing() ? EAGAIN : ENODEV, opened.error().message);
     }
     (*engine)->has_rdma_ = true;
@@ -157,7 +101,7 @@ Result<Engine*> Engine::start_with_rdma() {
   return engine;
 }
 
-Result<Engine*> Engine::start() {
+Result<Engine*> Engine::start() REQUIRES(start_mutex) {
   if (Engine* engine = running()) {
     return engine;
   }
@@ -173,18 +117,16 @@ Result<Engine*> Engine::start() {
   return engine.release();
 }
 
-bool Engine::describe(Connection& connection, ibwsd_info& info) {
+bool Engine::describe(Socket& socket, ibwsd_info& info) {
   Engine* engine = running();
   if (engine == nullptr) {
-    return connection.describe(info);
+    return socket.stats.describe(info);
   }
   Services::take_turn();
   Progress::poll();
   const Guard guard(engine->loop_.control());
-  const bool known = connection.describe(info);
-  if (PathManager* manager = engine->context_.path_manager_of(connection)) {
-    manager->describe(info);
-  }
+  const bool known = socket.stats.describe(info);
+  engine->rdma_.describe(socket.link, info);
   return known;
 }
 
@@ -196,8 +138,8 @@ void Engine::change_credentials(const std::function<void()>& change) {
   lock.unlock();
   // Behind chroot the channel cannot be opened again, and afterwards its doors could not be shut.
   loop_.call([this] {
-    if (has_rdma_ && !channel_.open()) {
-      request_queue_.leave_listeners(true);
+    if (has_rdma_ && !rdma_.channel().open()) {
+      rdma_.request_queue().leave_listeners(true);
     }
   });
   lock.lock();
@@ -211,7 +153,7 @@ void Engine::change_credentials(const std::function<void()>& change) {
 }
 
 void Engine::reopen_channel() {
-  if (const Status opened = has_rdma_ ? channel_.open() : Status(); !opened) {
+  if (const Status opened = has_rdma_ ? rdma_.channel().open() : Status(); !opened) {
     log(Level::kWarning, Part::kSetup, opened.error().message);
   }
 }
@@ -232,7 +174,7 @@ void Engine::retire() {
   retired = true;
   lock.unlock();
   if (Engine* engine = running()) {
-    engine->loop_.call([engine] { engine->request_queue_.leave_listeners(true); });
+    engine->loop_.call([engine] { engine->rdma_.request_queue().leave_listeners(true); });
     engine->loop_.stop();
     keep_reachable(running_.exchange(nullptr));
   }
@@ -240,53 +182,38 @@ void Engine::retire() {
 
 // The wait is bounded: a signal handler's thread may hold a lock of libc's that rdma-core needs.
 void Engine::leave_listeners() {
-  if (!request_queue_.has_listeners()) {
+  if (!rdma_.request_queue().has_listeners()) {
     return;
   }
   const auto left = std::make_shared<std::promise<void>>();
   const std::future<void> done = left->get_future();
   loop_.post([this, left] {
-    request_queue_.leave_listeners(false);
+    rdma_.request_queue().leave_listeners(false);
     left->set_value();
   });
   done.wait_for(std::chrono::milliseconds(100));
 }
 
 void Engine::open_devices() {
-  loop_.call([this] { context_.adapters().prepare_all(); });
+  loop_.call([this] { rdma_.context().adapters().prepare_all(); });
 }
 
-void Engine::before_fork() {
+void Engine::before_fork() NO_THREAD_SAFETY_ANALYSIS {
   start_mutex.lock();
   if (Engine* engine = running()) {
     engine->loop_.control().lock();
   }
 }
 
-void Engine::after_fork_in_parent() {
+void Engine::after_fork(bool in_child) NO_THREAD_SAFETY_ANALYSIS {
   if (Engine* engine = running()) {
-    engine->loop_.control().unlock();
+    in_child ? engine->loop_.control().reset() : engine->loop_.control().unlock();
   }
-  start_mutex.unlock();
-}
-
-void Engine::after_fork_in_child() {
-  start_mutex.reset();
-  retired = false;
-  OwnerRecord::after_fork_in_child();
-  keep_reachable(running_.exchange(nullptr));
-  let_go_of_descriptors();
-}
-
-// Held open, they would keep doors, queue pairs and closed sockets alive.
-void Engine::let_go_of_descriptors() {
-  Progress::forget_after_fork();
-  Services::forget_after_fork();
-  Waiter::forget_after_fork();
-  WakeSocket::forget_after_fork();
-  PeerWaker::forget_after_fork();
-  SpinLimiter::forget_after_fork();
-  close_private_after_fork();
+  if (in_child) {
+    retired = false;
+    keep_reachable(running_.exchange(nullptr));
+  }
+  in_child ? start_mutex.reset() : start_mutex.unlock();
 }
 
 }  // namespace ibwsd

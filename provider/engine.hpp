@@ -1,8 +1,9 @@
 #pragma once
 
 #include "provider/socket/services.hpp"
-#include "provider/transport/rdma/cm/conn_req_queue.hpp"
-#include "provider/transport/shm/shm_peer_table.hpp"
+#include "provider/socket/socket_host.hpp"
+#include "provider/transport/rdma/rdma_transport.hpp"
+#include "provider/transport/shm/shm_transport.hpp"
 
 namespace ibwsd {
 
@@ -14,21 +15,15 @@ class Engine {
   static Result<Engine*> get();
   static Result<Engine*> get_even_without_rdma();
   static Engine* running() { return running_.load(std::memory_order_acquire); }
-  // For new connections.
-  static Offloader& offloader();
+  static SocketHost& socket_host();
   // False if the socket is not connected.
-  static bool describe(Connection& connection, ibwsd_info& info);
+  static bool describe(Socket& socket, ibwsd_info& info);
 
   // Keep the service thread out of rdma-core and the allocator while the process is copied.
   static void before_fork();
-  static void after_fork_in_parent();
-  static void after_fork_in_child();
-
+  static void after_fork(bool in_child);
   // Ends the service thread, and starts no other in this process. No connection may be engaged.
   static void retire();
-  // For a process with one thread and no engine: closes what a former engine had open.
-  static void let_go_of_descriptors();
-
   // For calls that the kernel refuses to a process with threads. The new thread is in whatever
   // namespaces the caller then is.
   void without_service_thread(const std::function<void()>& change);
@@ -42,9 +37,8 @@ class Engine {
 
   EventLoop& loop() { return loop_; }
   Services& services() { return services_; }
-  CmContext& context() { return context_; }
-  ConnReqQueue& request_queue() { return request_queue_; }
-  ShmPeerTable& shm_peers() { return shm_peers_; }
+  RdmaTransport& rdma_transport() { return rdma_; }
+  ShmTransport& shm_transport() { return shm_; }
 
  private:
   static Result<Engine*> start_with_rdma();
@@ -56,10 +50,8 @@ class Engine {
   std::atomic<bool> has_rdma_ = false;
   EventLoop loop_;
   Services services_{loop_};
-  CmChannel channel_{loop_};
-  CmContext context_{loop_, channel_};
-  ConnReqQueue request_queue_{context_};
-  ShmPeerTable shm_peers_{loop_};
+  RdmaTransport rdma_{loop_};
+  ShmTransport shm_{loop_};
 };
 
 }  // namespace ibwsd

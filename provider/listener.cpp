@@ -3,6 +3,7 @@
 #include "provider/engine.hpp"
 #include "provider/support/rules.hpp"
 #include "provider/support/threads.hpp"
+#include "provider/transport/kernel/kernel_anchor.hpp"
 
 namespace ibwsd {
 
@@ -18,15 +19,16 @@ std::shared_ptr<Listener> Listener::create(int fd, int backlog) {
     listener->advertisement_ =
         shm_discovery::announce_listener(local->port, KernelAnchor(fd).network());
   }
-  listener->hold_cm_listener();
+  listener->receives_requests();
   return listener;
 }
 
 Listener::~Listener() {
   Engine* engine = Engine::running();
   if (engine != nullptr && joined_ == engine) {
-    engine->loop().post(
-        [engine, address = address_] { engine->request_queue().close_listener(address); });
+    engine->loop().post([engine, address = address_] {
+      engine->rdma_transport().request_queue().close_listener(address);
+    });
   }
 }
 
@@ -39,7 +41,8 @@ Engine* Listener::join() {
   if (engine && joined_ != *engine) {
     (*engine)->loop().call([&] {
       if (joined_ != *engine) {
-        cm_listener_ = &(*engine)->request_queue().open_listener(address_, backlog_);
+        cm_listener_ =
+            &(*engine)->rdma_transport().request_queue().open_listener(address_, backlog_);
         joined_ = *engine;
       }
     });
@@ -47,7 +50,7 @@ Engine* Listener::join() {
   return engine ? *engine : nullptr;
 }
 
-bool Listener::hold_cm_listener() {
+bool Listener::receives_requests() {
   Engine* engine = join();
   if (engine == nullptr) {
     return false;

@@ -8,17 +8,17 @@ class Engine;
 
 // A listening TCP socket's hold on its door, and its notice to this host's clients. The sockets
 // accepted from it share both, since their requests may come after the listener has been closed.
-class Listener {
+class Listener final : public RequestSource {
  public:
   // Null if the socket has no IP address.
   static std::shared_ptr<Listener> create(int fd, int backlog);
   Listener(const ListenAddress& address, int backlog) : address_(address), backlog_(backlog) {}
   ~Listener();
 
-  const ListenAddress& address() const { return address_; }
+  const ListenAddress& address() const override { return address_; }
   // Whether this process holds the door. From the first call on it does, or stands by to. These
   // two may wait for the service thread.
-  bool hold_cm_listener();
+  bool receives_requests() override;
   // For a process that is about to lose the right to open the door.
   void take_cm_listener();
 

@@ -60,6 +60,7 @@ Result<EventLoop::Watched> EventLoop::Watched::start(EventLoop& loop, PrivateFd 
 }
 
 void EventLoop::Timer::set(Duration delay, Task task) {
+  loop_.control_.assert_held();
   cancel();
   key_ = {Clock::now() + delay, ++loop_.last_timer_};
   loop_.timers_.emplace(key_, std::move(task));
@@ -146,11 +147,11 @@ void EventLoop::post(Task task) {
   }
 }
 
-void EventLoop::call(const Task& task) {
+void EventLoop::call(const Task& task) NO_THREAD_SAFETY_ANALYSIS {
   // Shared, since the service thread may still be unlocking when this one has gone on.
-  const auto pending = std::make_shared<Mutex>();
+  const auto pending = std::make_shared<Mutex>(LockRank::kUnranked);
   pending->lock();
-  post([&task, pending] {
+  post([&task, pending]() NO_THREAD_SAFETY_ANALYSIS {
     const Lock release(*pending, std::adopt_lock);
     task();
   });

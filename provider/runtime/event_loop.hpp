@@ -100,11 +100,11 @@ class EventLoop {
   void run_timers();
 
   size_t stack_size_ = 0;
-  Mutex turn_;  // Held by the thread that serves.
-  std::optional<Thread> serving_;
+  Mutex turn_{LockRank::kServiceThread};  // Held by the thread that serves.
+  std::optional<Thread> serving_ GUARDED_BY(turn_);
   std::atomic<bool> started_ = false;
   std::atomic<bool> stopped_ = false;
-  Mutex control_;
+  Mutex control_{LockRank::kControl};
   int successors_ = 0;
   Task first_;
   // Edges are reported only once, so a thread that retires leaves its own to the next.
@@ -115,10 +115,10 @@ class EventLoop {
   std::map<std::pair<Deadline, uint64_t>, Task> timers_;
   uint64_t last_timer_ = 0;
 
-  Mutex inbox_;  // Guards the rest. Nothing is locked under it.
-  std::vector<Task> posted_;
-  std::unordered_map<uint64_t, std::shared_ptr<Task>> handlers_;
-  uint64_t last_watch_ = 0;
+  Mutex inbox_{LockRank::kEventLoopInbox};
+  std::vector<Task> posted_ GUARDED_BY(inbox_);
+  std::unordered_map<uint64_t, std::shared_ptr<Task>> handlers_ GUARDED_BY(inbox_);
+  uint64_t last_watch_ GUARDED_BY(inbox_) = 0;
 };
 
 }  // namespace ibwsd

@@ -87,7 +87,7 @@ class Progress {
 
  private:
   struct alignas(64) Slot {
-    Mutex mutex;
+    Mutex mutex{LockRank::kEventSource};
     EventSource* queue;
 
     void with_queue(const auto& action) {

@@ -18,8 +18,6 @@
 
 namespace ibwsd {
 
-class Connection;
-
 // Told of changes to a connection, with that connection's lock held.
 class Watcher {
  public:
@@ -84,7 +82,7 @@ class Waiter final : public Watcher {
 
   // The connection that this thread used last for a blocking read or a burst. Holding it lets the
   // next call on it skip the descriptor table's reference count.
-  std::shared_ptr<Connection> recent;
+  std::shared_ptr<void> recent;
 
   void on_events(uint32_t /*events*/) override { wake(); }
   void on_interception(bool /*intercepted*/) override { wake(); }

@@ -1,28 +1,8 @@
 #pragma once
 
 #include "provider/support/clock.hpp"
-#include "provider/support/endpoint.hpp"
 
 namespace ibwsd {
-
-// What both ends of a connection on one host know it by.
-struct FlowKey {
-  Ends ends;  // As the client sees them.
-  // Tells network namespaces apart, which all have the same local addresses. 0 between two of them.
-  uint64_t network = 0;
-
-  auto operator<=>(const FlowKey&) const = default;
-};
-
-// How to reach a process's reception.
-struct ShmAddress {
-  static constexpr uint32_t kIds = 1 << 24;
-
-  uint32_t id = 0;  // Part of an abstract socket name.
-  // For another network namespace: the process, and its descriptor for the socket's unlinked file.
-  pid_t process = 0;
-  int handle = 0;
-};
 
 // When an end looks for its peer on this host: at the program's I/O, ever more rarely, and then no
 // more.

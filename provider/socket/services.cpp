@@ -4,7 +4,8 @@
 #include <sys/timerfd.h>
 
 #include "provider/runtime/progress.hpp"
-#include "provider/socket/connection.hpp"
+#include "provider/socket/admission.hpp"
+#include "provider/socket/socket.hpp"
 #include "provider/support/cpu_quota.hpp"
 
 namespace ibwsd {
@@ -20,16 +21,16 @@ Status Services::start() {
   return {};
 }
 
-void Services::enlist(Ref connection) {
+void Services::enlist(Ref socket) {
   const Guard guard(mutex_);
-  intercepted_.insert(std::move(connection));
+  intercepted_.insert(std::move(socket));
 }
 
-void Services::delist(const Ref& connection) {
+void Services::delist(const Ref& socket) {
   const Guard guard(mutex_);
-  intercepted_.erase(connection);
+  intercepted_.erase(socket);
   // The caller holds the connection's lock, so the last reference must not go here.
-  loop_.post([connection] {});
+  loop_.post([socket] {});
 }
 
 std::vector<Services::Ref> Services::intercepted() {
@@ -37,9 +38,9 @@ std::vector<Services::Ref> Services::intercepted() {
   return {intercepted_.begin(), intercepted_.end()};
 }
 
-void Services::tick_soon(Ref connection) {
+void Services::tick_soon(Ref socket) {
   const Guard guard(mutex_);
-  to_tick_.push_back(std::move(connection));
+  to_tick_.push_back(std::move(socket));
   if (to_tick_.size() == 1) {
     loop_.post_after(Stream::kTick, [this] { tick_all(); });
   }
@@ -50,20 +51,20 @@ void Services::tick_all() {
   Lock lock(mutex_);
   const std::vector<Ref> due = std::exchange(to_tick_, {});
   lock.unlock();
-  for (const Ref& connection : due) {
-    connection->tick();
+  for (const Ref& socket : due) {
+    socket->driver.tick();
   }
   Progress::arm_and_drain();
 }
 
-void Services::rest_later(std::weak_ptr<Connection> connection) {
+void Services::rest_later(std::weak_ptr<Socket> socket) {
   const Guard guard(mutex_);
   // Short connections would otherwise keep their memory here until the period ends.
   if (to_rest_.size() == to_rest_.capacity()) {
     std::erase_if(to_rest_, [](const auto& listed) { return listed.expired(); });
     to_rest_.reserve(2 * to_rest_.size());
   }
-  to_rest_.push_back(std::move(connection));
+  to_rest_.push_back(std::move(socket));
   if (!std::exchange(rest_due_, true)) {
     loop_.post_after(Stream::kRestPeriod, [this] { rest_all(); });
   }
@@ -81,14 +82,14 @@ void Services::rest_all() {
   rest_due_ = false;
   lock.unlock();
   for (const auto& listed : due) {
-    if (const Ref connection = listed.lock()) {
-      connection->rest();
+    if (const Ref socket = listed.lock()) {
+      socket->driver.rest();
     }
   }
 }
 
-void Services::look_for_unhooked_waits(std::weak_ptr<Connection> connection) {
-  if (ignored_.insert(std::move(connection)).second) {
+void Services::look_for_unhooked_waits(std::weak_ptr<Socket> socket) {
+  if (ignored_.insert(std::move(socket)).second) {
     ignored_pause_ = Stream::kRestPeriod;
     ignored_timer_.set({}, [this] { look_at_ignored(); });
   }
@@ -99,8 +100,8 @@ void Services::look_at_ignored() {
   constexpr Duration kLongestPause = std::chrono::minutes(1);
   if (unhooked_waits_.refresh(kRarity)) {
     std::erase_if(ignored_, [&](const auto& listed) {
-      const Ref connection = listed.lock();
-      return !connection || !connection->answer_unhooked_waits(unhooked_waits_);
+      const Ref socket = listed.lock();
+      return !socket || !end_unhooked_waits(*socket, unhooked_waits_);
     });
   }
   if (!ignored_.empty()) {
@@ -109,12 +110,12 @@ void Services::look_at_ignored() {
   }
 }
 
-void Services::flush_soon(Connection& connection, Deadline now) {
+void Services::flush_soon(Socket& socket, Deadline now) {
   constexpr Duration kLongestHold = std::chrono::microseconds(200);
   const Guard guard(mutex_);
   if (std::none_of(to_flush_.begin(), to_flush_.end(),
-                   [&](const Ref& listed) { return listed.get() == &connection; })) {
-    to_flush_.push_back(connection.shared_from_this());
+                   [&](const Ref& listed) { return listed.get() == &socket; })) {
+    to_flush_.push_back(socket.shared_from_this());
     gathering_ = this;
   }
   // A lone sender keeps pushing the timer ahead, and so the service thread sleeps through a burst.
@@ -133,10 +134,10 @@ void Services::flush_all() {
       gathering_ = nullptr;
       return;
     }
-    const Ref connection = std::move(to_flush_.back());
+    const Ref socket = std::move(to_flush_.back());
     to_flush_.pop_back();
     lock.unlock();
-    connection->flush();
+    socket->io.flush();
   }
 }
 
@@ -146,8 +147,8 @@ void Services::watch_for_requests(int event_fd) {
     return;
   }
   auto watch = EventLoop::Watch::start(loop_, event_fd, EPOLLIN | EPOLLET, [this] {
-    for (const Ref& connection : intercepted()) {
-      connection->yield_if_wanted();
+    for (const Ref& socket : intercepted()) {
+      socket->ownership.yield_if_wanted();
     }
   });
   if (watch) {

@@ -11,33 +11,33 @@
 
 namespace ibwsd {
 
-class Connection;
+class Socket;
 
 // What the service thread does for engaged connections when their program does not call in. Any
 // thread may ask, with a connection's lock held.
 class Services {
  public:
-  using Ref = std::shared_ptr<Connection>;
+  using Ref = std::shared_ptr<Socket>;
 
   explicit Services(EventLoop& loop) : loop_(loop) {}
   Status start();
   EventLoop& loop() { return loop_; }
 
   // An engaged connection is kept alive here, past its last descriptor if it has bytes to deliver.
-  void enlist(Ref connection);
-  void delist(const Ref& connection);
+  void enlist(Ref socket);
+  void delist(const Ref& socket);
   std::vector<Ref> intercepted();
 
-  // Connection::tick() follows within Stream::kTick.
-  void tick_soon(Ref connection);
-  // Connection::rest() follows within Stream::kRestPeriod, or when a surge is over.
-  void rest_later(std::weak_ptr<Connection> connection);
-  // Connection::answer_unhooked_waits() follows, and then ever more rarely while it gives true.
+  // StreamDriver::tick() follows within Stream::kTick.
+  void tick_soon(Ref socket);
+  // StreamDriver::rest() follows within Stream::kRestPeriod, or when a surge is over.
+  void rest_later(std::weak_ptr<Socket> socket);
+  // end_unhooked_waits() follows, and then ever more rarely while it gives true.
   // For the service thread, as is the next.
-  void look_for_unhooked_waits(std::weak_ptr<Connection> connection);
+  void look_for_unhooked_waits(std::weak_ptr<Socket> socket);
   UnhookedWaits& unhooked_waits() { return unhooked_waits_; }
-  // Connection::flush() follows soon after `now`, or when any thread reads or waits.
-  void flush_soon(Connection& connection, Deadline now);
+  // SocketIo::flush() follows soon after `now`, or when any thread reads or waits.
+  void flush_soon(Socket& socket, Deadline now);
   // Listens for other processes that ask for a connection. Needs no lock but the caller's.
   void watch_for_requests(int event_fd);
 
@@ -65,19 +65,19 @@ class Services {
 
   // For the service thread.
   UnhookedWaits unhooked_waits_;
-  std::set<std::weak_ptr<Connection>, std::owner_less<>> ignored_;
+  std::set<std::weak_ptr<Socket>, std::owner_less<>> ignored_;
   EventLoop::Timer ignored_timer_{loop_};
   Duration ignored_pause_{};
 
-  Mutex mutex_;  // Guards the rest.
-  std::unique_ptr<EventLoop::Watch> request_watch_;
-  std::unordered_set<Ref> intercepted_;
-  std::vector<Ref> to_tick_;
-  std::vector<std::weak_ptr<Connection>> to_rest_;
-  bool rest_due_ = false;
-  ShrinkThrottle shrink_throttle_;
-  std::vector<Ref> to_flush_;
-  Deadline flush_at_;
+  Mutex mutex_{LockRank::kServices};
+  std::unique_ptr<EventLoop::Watch> request_watch_ GUARDED_BY(mutex_);
+  std::unordered_set<Ref> intercepted_ GUARDED_BY(mutex_);
+  std::vector<Ref> to_tick_ GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<Socket>> to_rest_ GUARDED_BY(mutex_);
+  bool rest_due_ GUARDED_BY(mutex_) = false;
+  ShrinkThrottle shrink_throttle_ GUARDED_BY(mutex_);
+  std::vector<Ref> to_flush_ GUARDED_BY(mutex_);
+  Deadline flush_at_ GUARDED_BY(mutex_);
 };
 
 }  // namespace ibwsd

@@ -42,11 +42,6 @@ class Entry {
       received_->raise_to(received_before_ + received);
     }
   }
-  void count_received(uint64_t received) {
-    if (sent_ != nullptr) [[likely]] {
-      received_->raise_to(received_before_ + received);
-    }
-  }
   void count_read_by_rdma(uint64_t bytes) { slot_.add(kReadByRdma, bytes); }
 
  private:

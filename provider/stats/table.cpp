@@ -94,8 +94,8 @@ class Table {
   PrivateFd summary_line_;
 };
 
-constinit Mutex slots_mutex;
-constinit Table* own_table = nullptr;
+constinit Mutex slots_mutex{LockRank::kStatsTable};
+constinit Table* own_table GUARDED_BY(slots_mutex) = nullptr;
 constinit uint32_t table_generation = 0;
 
 }  // namespace
@@ -125,16 +125,16 @@ void Slot::count_closed(uint8_t outcome) const {
   own_table->header().closed[outcome].add(1);
 }
 
-void before_fork() {
+void before_fork() NO_THREAD_SAFETY_ANALYSIS {
   slots_mutex.lock();
 }
 
-void after_fork(bool in_child) {
-  if (!in_child) {
-    slots_mutex.unlock();
-    return;
-  }
-  slots_mutex.reset();
+void after_fork(bool in_child) NO_THREAD_SAFETY_ANALYSIS {
+  in_child ? slots_mutex.reset() : slots_mutex.unlock();
+}
+
+void forget_after_fork() {
+  const Guard guard(slots_mutex);
   ++table_generation;
   delete std::exchange(own_table, nullptr);
 }

@@ -32,5 +32,6 @@ class Slot {
 
 void before_fork();
 void after_fork(bool in_child);
+void forget_after_fork();
 
 }  // namespace ibwsd::stats

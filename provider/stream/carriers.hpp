@@ -87,7 +87,8 @@ class Link {
   // Fills the block from the peer's memory. Stream::on_fetched follows, unless this gives false.
   virtual bool fetch(const Block& /*into*/, RemoteRing /*from*/) { return false; }
   // Wakes the peer even if its program is busy elsewhere.
-  virtual void send(const Control& control) = 0;
+  virtual void send(const RecordFrame& frame) = 0;
+  void send_record(const auto& record) { send(record.frame()); }
   // The peer's memory holds everything written and sent so far.
   virtual bool acknowledged() const = 0;
   // Records wait for room in the queue.

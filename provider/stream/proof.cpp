@@ -11,11 +11,10 @@ void Proof::propose() {
   state_ = State::kProposed;
   proposed_ = sender_.anchor_length();
   hold_ticks_ = 2 << std::min(proposals_++, kLongestHoldShift);
-  link_.send(
-      {.type = Control::Type::kPropose, .offset = proposed_, .token = secrets_.own_challenge});
+  link_.send_record(record::Propose{.offset = proposed_, .challenge = secrets_.own_challenge});
 }
 
-bool Proof::on_propose(const Control& propose) {
+bool Proof::on_propose(const record::Propose& propose) {
   if (peer_proven_ || (role_ == Role::kClient && !token_written())) {
     return false;
   }
@@ -25,17 +24,17 @@ bool Proof::on_propose(const Control& propose) {
     return false;
   }
   if (role_ == Role::kServer) {
-    secrets_.peer_challenge = propose.token;
+    secrets_.peer_challenge = propose.challenge;
   }
   challenged_ = true;
   receiver_.expect(propose.offset, secrets_.own_challenge);
   // If this process is killed with the token unread, its kernel drops what it has yet to send.
   sender_.push();
-  link_.send({.type = Control::Type::kExpecting, .offset = propose.offset});
+  link_.send_record(record::Expecting{.offset = propose.offset});
   return true;
 }
 
-bool Proof::on_expecting(const Control& expecting) {
+bool Proof::on_expecting(const record::Expecting& expecting) {
   if (state_ != State::kProposed || expecting.offset != proposed_) {
     return false;
   }

@@ -26,8 +26,8 @@ class Proof {
   // For the client, once the link is connected.
   void start() { propose(); }
   // These give false if the peer broke the protocol.
-  bool on_propose(const Control& propose);
-  bool on_expecting(const Control& expecting);
+  bool on_propose(const record::Propose& propose);
+  bool on_expecting(const record::Expecting& expecting);
   // Call after the receiver has looked at the anchor. True, once, when the peer is proven.
   bool check();
   void tick();

@@ -144,11 +144,11 @@ void Receiver::end_with(int failure) {
 // The anchor's FIN is the stream's end only if no byte can be missing before it.
 int Receiver::failure_at_anchor_end(int anchor_error) const {
   if (vanished_) {
-    const bool told = has_end_ || parting_ == Parting::kFarewell;
+    const bool told = has_end_ || link_end_ == LinkEnd::kExiting;
     if (anchor_error != 0 && !(told && reset_excused_)) {
       return has_end_ ? EPIPE : anchor_error;
     }
-    const bool fault = parting_ == Parting::kFault || header_size_ > 0;
+    const bool fault = link_end_ == LinkEnd::kFault || header_size_ > 0;
     return told || (quiet_ && !fault) ? 0 : ECONNRESET;
   }
   bool whole = has_end_;
@@ -170,7 +170,7 @@ void Receiver::advance() {
       phase_ = Phase::kLink;
     }
   }
-  if (phase_ == Phase::kLink && link_closed_ && parting_ != Parting::kFinal) {
+  if (phase_ == Phase::kLink && link_closed_ && link_end_ != LinkEnd::kFinal) {
     const bool headerless = received_ == 0 && header_outlook_ == Outlook::kOnlyIfNeeded;
     phase_ = headerless ? Phase::kSkippingReplay : Phase::kAwaitingReplay;
   }
@@ -253,7 +253,7 @@ bool Receiver::header_starts() {
   // Looked at first, so that no byte can come between it and the peek.
   const uint32_t ending = anchor_.events() & (POLLRDHUP | POLLHUP);
   // A peer that never learnt that we saw it leave may end its stream with nothing to replay.
-  if (ending != 0 && received_ == 0 && parting_ != Parting::kFarewell && anchor_.unread() == 0) {
+  if (ending != 0 && received_ == 0 && link_end_ != LinkEnd::kExiting && anchor_.unread() == 0) {
     phase_ = Phase::kSkippingReplay;
     return false;
   }
@@ -370,11 +370,11 @@ bool Receiver::offer_ring(Link& link, size_t size, const Token& secret) {
 }
 
 void Receiver::announce(Link& link, const Ring& ring) const {
-  link.send({.type = Control::Type::kRing,
-             .key = ring.block().key,
-             .offset = reinterpret_cast<uintptr_t>(ring.block().bytes.data()),
-             .value = ring.capacity(),
-             .token = secret_});
+  link.send_record(
+      record::RingOffer{.key = ring.block().key,
+                        .address = reinterpret_cast<uintptr_t>(ring.block().bytes.data()),
+                        .size = ring.capacity(),
+                        .move_secret = secret_});
 }
 
 // The peer may have switched to the offered ring, and filled it, with a record that was lost.
@@ -387,19 +387,19 @@ bool Receiver::move_to(Link& link) {
   }
   ring_.copy_to(ring, consumed_, received_);
   ring_ = std::move(ring);
-  link.send({.type = Control::Type::kMove, .offset = consumed_, .value = received_});
+  link.send_record(record::Move{.consumed = consumed_, .received = received_});
   announce(link, ring_);
   return true;
 }
 
-bool Receiver::on_open(const Control& open) {
+bool Receiver::on_open(const record::Open& open) {
   // If reads have passed the offset, the link died and this is the replay that has no header.
-  if (!ring_ || opened_ || open.offset < anchor_position_) {
+  if (!ring_ || opened_ || open.anchor_length < anchor_position_) {
     return false;
   }
   opened_ = true;
-  link_start_ = open.offset;
-  epoch_ = open.key;
+  link_start_ = open.anchor_length;
+  epoch_ = open.epoch;
   advance();
   return true;
 }
@@ -426,14 +426,14 @@ void Receiver::drop_unread() {
   has_end_ = quiet_ = false;
 }
 
-void Receiver::on_link_closed(Parting parting) {
+void Receiver::on_link_closed(LinkEnd link_end) {
   if (!link_closed_) {
     ring_.copy_to(leftover_, consumed_, received_);
   }
   ring_ = {};
   offered_ = {};
   link_closed_ = true;
-  parting_ = parting;
+  link_end_ = link_end;
   advance();
 }
 

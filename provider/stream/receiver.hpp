@@ -82,7 +82,7 @@ class Receiver {
   bool in_doubt() const;
 
   // These give false if the peer broke the protocol.
-  bool on_open(const Control& open);
+  bool on_open(const record::Open& open);
   bool on_switch(bool declined);
   bool on_end(uint64_t offset);
   bool on_data(size_t size, bool quiet) {
@@ -102,11 +102,11 @@ class Receiver {
   }
 
   // A message that is read as it arrives.
-  bool can_pass(size_t size) const {
+  bool can_read_on_arrival(size_t size) const {
     return size > 0 && opened_ && !has_end_ && received_ == consumed_ && received_ > 0 &&
            size <= ring_.capacity() - ring_.position(consumed_);
   }
-  bool pass(std::span<std::byte> into) {
+  bool read_on_arrival(std::span<std::byte> into) {
     const std::byte* const message = ring_.run(consumed_, consumed_ + into.size()).data();
     if (!guarded_copy(into.data(), message, into.size())) [[unlikely]] {
       return false;
@@ -145,12 +145,12 @@ class Receiver {
   uint64_t received() const { return received_; }
   uint64_t anchor_position() const { return anchor_position_; }
 
-  enum class Parting : uint8_t {
+  enum class LinkEnd : uint8_t {
     kFinal,        // The peer closed its socket: the ring holds the rest.
     kAgreed,       // A move back to the anchor.
     kFault,        // The same, but bytes may have been lost on the way.
     kUnexplained,  // A move, or the death of the peer.
-    kFarewell,     // A move, or the exit that the peer announced.
+    kExiting,      // A move, or the exit that the peer announced.
   };
   // Before on_link_closed(), which moves the unread bytes to the heap. If the first gives false,
   // there is no memory for that. After the second, only a replay of them can end the stream
@@ -158,7 +158,7 @@ class Receiver {
   bool reserve_leftover() { return link_closed_ || leftover_.reserve(unread_in_ring()); }
   void drop_unread();
   void fail(int error) { end_with(error); }
-  void on_link_closed(Parting parting);
+  void on_link_closed(LinkEnd link_end);
   // If the peer has exited, our own replay draws a reset. That says nothing about a stream whose
   // end the link has told.
   void excuse_reset() { reset_excused_ = true; }
@@ -177,7 +177,7 @@ class Receiver {
   // The state that is left once there is no link.
   template <typename Codec>
   void fields(Codec& codec) {
-    codec(phase_, parting_, link_closed_, opened_, quiet_, has_end_, ended_, vanished_, failure_,
+    codec(phase_, link_end_, link_closed_, opened_, quiet_, has_end_, ended_, vanished_, failure_,
           received_, consumed_, anchor_position_, link_start_, first_byte_, secret_, epoch_,
           expecting_, token_position_, challenge_, token_, token_matched_, header_, header_size_,
           replay_offset_, replay_end_, reset_excused_, cut_short_, header_outlook_, anchor_error_,
@@ -238,7 +238,7 @@ class Receiver {
   Token token_{};  // What has come of it.
   uint64_t token_matched_ = 0;
 
-  Parting parting_ = Parting::kAgreed;
+  LinkEnd link_end_ = LinkEnd::kAgreed;
   bool prefer_anchor_ = false;
   std::byte first_byte_{};
   Token secret_{};

@@ -5,8 +5,8 @@
 namespace ibwsd {
 namespace {
 
-void control_fields(auto& codec, auto& control) {
-  codec(control.type, control.flag, control.key, control.offset, control.value, control.token);
+void frame_fields(auto& codec, auto& frame) {
+  codec(frame.type, frame.flag, frame.key, frame.offset, frame.value, frame.token);
 }
 
 void header_fields(auto& codec, auto& header) {
@@ -15,19 +15,64 @@ void header_fields(auto& codec, auto& header) {
 
 }  // namespace
 
-std::array<std::byte, Control::kSize> Control::encode() const {
+std::array<std::byte, RecordFrame::kSize> RecordFrame::encode() const {
   std::array<std::byte, kSize> bytes{};
   Encoder encoder(bytes);
-  control_fields(encoder, *this);
+  frame_fields(encoder, *this);
   return bytes;
 }
 
-std::optional<Control> Control::decode(std::span<const std::byte> bytes) {
-  Control control;
+std::optional<RecordFrame> RecordFrame::decode(std::span<const std::byte> bytes) {
+  RecordFrame frame;
   Decoder decoder(bytes);
-  control_fields(decoder, control);
-  const bool known = control.type >= Type::kPropose && control.type <= Type::kLast;
-  return decoder.ok() && known ? std::optional(control) : std::nullopt;
+  frame_fields(decoder, frame);
+  const bool known = frame.type >= Type::kPropose && frame.type <= Type::kLast;
+  return decoder.ok() && known ? std::optional(frame) : std::nullopt;
+}
+
+std::optional<Record> record_in(const RecordFrame& frame) {
+  using namespace record;
+  switch (frame.type) {
+    case Type::kPropose:
+      return Propose{frame.offset, frame.token};
+    case Type::kExpecting:
+      return Expecting{frame.offset};
+    case Type::kRing:
+      return RingOffer{frame.flag, frame.key, frame.offset, frame.value, frame.token};
+    case Type::kOpen:
+      return Open{frame.key, frame.offset};
+    case Type::kWantRoom:
+      return WantRoom{frame.flag, frame.value};
+    case Type::kSwitch:
+      return Switch{frame.flag};
+    case Type::kFinish:
+      return Finish{frame.offset};
+    case Type::kClose:
+      return Close{frame.flag, frame.offset, frame.value};
+    case Type::kExiting:
+      return Exiting{frame.flag,
+                     frame.key <= uint32_t(ExitKind::kExec) ? ExitKind(frame.key) : ExitKind::kExec,
+                     frame.offset, frame.value};
+    case Type::kLeave:
+      return Leave{frame.flag, frame.key == 1, frame.offset, frame.value};
+    case Type::kOpened:
+      return Opened{frame.flag};
+    case Type::kMove:
+      return Move{frame.offset, frame.value};
+    case Type::kIdle:
+      return Idle{frame.offset};
+    case Type::kRndvHint:
+      return RndvHint{frame.value};
+    case Type::kRndvRts:
+      return RndvRts{frame.key, frame.offset, frame.value};
+    case Type::kRndvAck:
+      return RndvAck{frame.value};
+    case Type::kRndvCancel:
+      return RndvCancel{};
+    case Type::kProbe:
+      return Probe{};
+  }
+  return std::nullopt;
 }
 
 std::array<std::byte, ReplayHeader::kSize> ReplayHeader::encode() const {

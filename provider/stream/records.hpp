@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <variant>
 
 // What the two ends of a stream say to each other. docs/protocol.md describes each record.
 namespace ibwsd {
@@ -28,35 +29,34 @@ struct ImmData {
   uint32_t pack() const { return credit | (quiet ? kQuietBit : 0); }
 };
 
-enum class Farewell : uint8_t {
+enum class ExitKind : uint8_t {
   kExit,  // The link's end is the stream's.
-  kTakenBack,
+  kCancelled,
   kExec,  // It may fail, so only the anchor's end is the stream's.
 };
 
-struct Control {
+// A record as it crosses a link: each kind uses some of the same five fields.
+struct RecordFrame {
   enum class Type : uint8_t {
-    kPropose = 1,  // offset: where in the anchor my token would go. token: my challenge.
-    kExpecting,    // offset: echoed from kPropose.
-    kRing,         // offset, key, value: a ring's address, key and size. token: the move secret.
-                   // flag: the smaller ring that you want is refused.
-    kOpen,         // offset: the anchor's length when the stream left it. key: the epoch.
-    kWantRoom,     // value: the ring size that I want. flag: I have been blocked for long.
-    kSwitch,       // Later writes go to the ring that you offered last. flag: I decline it.
-    kFinish,       // offset: the stream's end.
-    kClose,        // offset: the stream's end. value: what I have read. flag: it is a reset.
-    kFarewell,     // As kClose, but it holds only if I vanish now. key: a Farewell.
-    kLeave,        // offset: the anchor's length. value: where your replay should start.
-                   // key 1: for lack of memory. flag: no kOpened has come.
-    kOpened,       // I have seen your kOpen; or, with flag, your kOpened.
-    kMove,         // First on a later link. offset: what I have read. value: what I have received.
-    kIdle,         // offset: what I have read. It wakes a peer that a write's credit would not.
-    kRndvHint,     // value: the size of my program's blocking reads.
-    kRndvRts,      // offset, key, value: the address, key and size of my stream's next bytes.
-    kRndvAck,      // value: how much of your loan my program has read. 0: I decline it.
-    kRndvCancel,   // My loan's key is gone.
-    kProbe,        // Send me a kIdle.
-    kLast = kProbe,
+    kPropose = 1,
+    kExpecting,
+    kRing,
+    kOpen,
+    kWantRoom,
+    kSwitch,
+    kFinish,
+    kClose,
+    kExiting,
+    kLeave,
+    kOpened,
+    kMove,
+    kIdle,
+    kRndvHint,
+    kRndvRts,
+    kRndvAck,
+    kRndvCancel,
+    kProbe,
+    kLast = kProbe
   };
   static constexpr size_t kSize = 38;
 
@@ -68,8 +68,154 @@ struct Control {
   Token token{};
 
   std::array<std::byte, kSize> encode() const;
-  static std::optional<Control> decode(std::span<const std::byte> bytes);
+  static std::optional<RecordFrame> decode(std::span<const std::byte> bytes);
 };
+
+namespace record {
+
+using Type = RecordFrame::Type;
+
+// Where in the anchor my token would go, and what yours must answer.
+struct Propose {
+  RecordFrame frame() const {
+    return {.type = Type::kPropose, .offset = offset, .token = challenge};
+  }
+  uint64_t offset;
+  Token challenge;
+};
+// I will look for your token at the offset of your Propose.
+struct Expecting {
+  RecordFrame frame() const { return {.type = Type::kExpecting, .offset = offset}; }
+  uint64_t offset;
+};
+// A ring for you to write into.
+struct RingOffer {
+  RecordFrame frame() const {
+    return {.type = Type::kRing,
+            .flag = refused,
+            .key = key,
+            .offset = address,
+            .value = size,
+            .token = move_secret};
+  }
+  bool refused;  // There is none: you keep your present ring.
+  uint32_t key;
+  uint64_t address;
+  uint64_t size;
+  Token move_secret;
+};
+// My direction has left the anchor.
+struct Open {
+  RecordFrame frame() const { return {.type = Type::kOpen, .key = epoch, .offset = anchor_length}; }
+  uint32_t epoch;
+  uint64_t anchor_length;
+};
+// Offer me a ring of this size.
+struct WantRoom {
+  RecordFrame frame() const { return {.type = Type::kWantRoom, .flag = urgent, .value = size}; }
+  bool urgent;  // I have been blocked for long.
+  uint64_t size;
+};
+// Later writes go to the ring that you offered last.
+struct Switch {
+  RecordFrame frame() const { return {.type = Type::kSwitch, .flag = declined}; }
+  bool declined;
+};
+// My program has shut its sending down.
+struct Finish {
+  RecordFrame frame() const { return {.type = Type::kFinish, .offset = end}; }
+  uint64_t end;
+};
+// My program has closed the socket.
+struct Close {
+  RecordFrame frame() const {
+    return {.type = Type::kClose, .flag = reset, .offset = end, .value = consumed};
+  }
+  bool reset;
+  uint64_t end;
+  uint64_t consumed;
+};
+// As Close, but it holds only if I vanish now.
+struct Exiting {
+  RecordFrame frame() const {
+    return {.type = Type::kExiting,
+            .flag = reset,
+            .key = uint32_t(kind),
+            .offset = end,
+            .value = consumed};
+  }
+  bool reset;
+  ExitKind kind;
+  uint64_t end;
+  uint64_t consumed;
+};
+// Both directions go back to the anchor.
+struct Leave {
+  RecordFrame frame() const {
+    return {.type = Type::kLeave,
+            .flag = unconfirmed,
+            .key = lacks_memory,
+            .offset = anchor_length,
+            .value = replay_from};
+  }
+  bool unconfirmed;  // No Opened has come from you.
+  bool lacks_memory;
+  uint64_t anchor_length;
+  uint64_t replay_from;
+};
+// I have seen your Open.
+struct Opened {
+  RecordFrame frame() const { return {.type = Type::kOpened, .flag = echo}; }
+  bool echo;  // I have seen your Opened.
+};
+// The first record on a later link.
+struct Move {
+  RecordFrame frame() const { return {.type = Type::kMove, .offset = consumed, .value = received}; }
+  uint64_t consumed;
+  uint64_t received;
+};
+// Credit that wakes you, as a write's would not.
+struct Idle {
+  RecordFrame frame() const { return {.type = Type::kIdle, .offset = consumed}; }
+  uint64_t consumed;
+};
+// The size of my program's blocking reads.
+struct RndvHint {
+  RecordFrame frame() const { return {.type = Type::kRndvHint, .value = size}; }
+  uint64_t size;
+};
+// Ready to send: my stream's next bytes are here, for you to read by RDMA.
+struct RndvRts {
+  RecordFrame frame() const {
+    return {.type = Type::kRndvRts, .key = key, .offset = address, .value = size};
+  }
+  uint32_t key;
+  uint64_t address;
+  uint64_t size;
+};
+// My program has read this much of your RndvRts. With 0 I decline it.
+struct RndvAck {
+  RecordFrame frame() const { return {.type = Type::kRndvAck, .value = size}; }
+  uint64_t size;
+};
+// The key of my RndvRts is no longer valid.
+struct RndvCancel {
+  RecordFrame frame() const { return {.type = Type::kRndvCancel}; }
+};
+// Send me an Idle.
+struct Probe {
+  RecordFrame frame() const { return {.type = Type::kProbe}; }
+};
+
+}  // namespace record
+
+using Record =
+    std::variant<record::Propose, record::Expecting, record::RingOffer, record::Open,
+                 record::WantRoom, record::Switch, record::Finish, record::Close, record::Exiting,
+                 record::Leave, record::Opened, record::Move, record::Idle, record::RndvHint,
+                 record::RndvRts, record::RndvAck, record::RndvCancel, record::Probe>;
+// Empty for an unknown type.
+std::optional<Record> record_in(const RecordFrame& frame);
 
 // Opens the replay on the anchor when a stream comes back to it.
 //

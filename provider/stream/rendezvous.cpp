@@ -24,10 +24,9 @@ bool RndvSender::rndv_send(Link& link, std::span<const std::byte> bytes, Transfe
   }
   busy_ = true;
   unanswered_ = lent.size();
-  link.send({.type = Control::Type::kRndvRts,
-             .key = call_.block().key,
-             .offset = reinterpret_cast<uintptr_t>(lent.data()),
-             .value = lent.size()});
+  link.send_record(record::RndvRts{.key = call_.block().key,
+                                   .address = reinterpret_cast<uintptr_t>(lent.data()),
+                                   .size = lent.size()});
   return true;
 }
 
@@ -70,12 +69,12 @@ void RndvReceiver::send_rndv_hint(Link& link, size_t size) {
     --reads_to_pass_;
   } else if (size > shown_ && !rts_) {
     shown_ = size;
-    link.send({.type = Control::Type::kRndvHint, .value = size});
+    link.send_record(record::RndvHint{.size = size});
   }
 }
 
-bool RndvReceiver::on_rts(const Control& rts) {
-  if (rts_ || rts.value == 0) {
+bool RndvReceiver::on_rts(const record::RndvRts& rts) {
+  if (rts_ || rts.size == 0) {
     return false;
   }
   rts_ = rts;
@@ -84,11 +83,11 @@ bool RndvReceiver::on_rts(const Control& rts) {
 }
 
 bool RndvReceiver::rndv_receive(Link& link, std::span<std::byte> into, Transfer& transfer) {
-  into = into.first(std::min<size_t>({into.size(), rts_->value, kLargestRndv}));
+  into = into.first(std::min<size_t>({into.size(), rts_->size, kLargestRndv}));
   if (into.empty() || !call_.begin(link, into, Link::Use::kReceiving, transfer)) {
     return false;
   }
-  fetch_posted_ = link.fetch(call_.block(), {rts_->offset, rts_->key});
+  fetch_posted_ = link.fetch(call_.block(), {rts_->address, rts_->key});
   if (!fetch_posted_) {
     call_.end(0);
   }
@@ -126,7 +125,7 @@ void RndvReceiver::tick(Link& link) {
 void RndvReceiver::answer(Link& link, size_t taken) {
   rts_.reset();
   fetch_posted_ = false;
-  link.send({.type = Control::Type::kRndvAck, .value = taken});
+  link.send_record(record::RndvAck{.size = taken});
   call_.end(taken);
 }
 

@@ -67,7 +67,7 @@ class RndvReceiver {
   void send_rndv_hint(Link& link, size_t size);
 
   // False if the last loan has had no answer yet.
-  bool on_rts(const Control& rts);
+  bool on_rts(const record::RndvRts& rts);
   // The loan waits for a read.
   bool holds_rts() const { return rts_ && !fetch_posted_; }
   // False if the link cannot fetch it.
@@ -85,7 +85,7 @@ class RndvReceiver {
  private:
   void answer(Link& link, size_t taken);
 
-  std::optional<Control> rts_;
+  std::optional<record::RndvRts> rts_;
   PinnedCall call_;
   bool fetch_posted_ = false;
   size_t shown_ = 0;

@@ -60,17 +60,17 @@ int Sender::drain() {
   return 0;
 }
 
-bool Sender::open(Link& link, const Control& ring) {
-  kept_ = Ring(link.allocate(ring.value, Link::Use::kSending));
+bool Sender::open(Link& link, const record::RingOffer& ring) {
+  kept_ = Ring(link.allocate(ring.size, Link::Use::kSending));
   if (!kept_) {
     return false;
   }
   link_ = &link;
   inline_limit_ = link.inline_limit();
   shares_ring_ = link.shares_rings();
-  remote_ = {ring.offset, ring.key};
-  secret_ = ring.token;
-  link.send({.type = Control::Type::kOpen, .key = ++epoch_, .offset = anchor_length_});
+  remote_ = {ring.address, ring.key};
+  secret_ = ring.move_secret;
+  link.send_record(record::Open{.epoch = ++epoch_, .anchor_length = anchor_length_});
   return true;
 }
 
@@ -109,15 +109,15 @@ void Sender::rest() {
 }
 
 void Sender::ask_for_next(bool urgent) {
-  link_->send({.type = Control::Type::kWantRoom, .flag = urgent, .value = next_.capacity()});
+  link_->send_record(record::WantRoom{.urgent = urgent, .size = next_.capacity()});
 }
 
-bool Sender::switch_ring(const Control& ring) {
-  if (!next_ || ring.value != next_.capacity()) {
+bool Sender::switch_ring(const record::RingOffer& ring) {
+  if (!next_ || ring.size != next_.capacity()) {
     return false;
   }
   Ring next(next_.release());
-  if (ring.flag) {
+  if (ring.refused) {
     return true;
   }
   // The program may have woken up since it asked for a smaller one.
@@ -125,15 +125,15 @@ bool Sender::switch_ring(const Control& ring) {
   if (!declined) {
     move_to(std::move(next), ring);
   }
-  link_->send({.type = Control::Type::kSwitch, .flag = declined});
+  link_->send_record(record::Switch{.declined = declined});
   return true;
 }
 
-void Sender::move_to(Ring ring, const Control& remote) {
+void Sender::move_to(Ring ring, const record::RingOffer& remote) {
   kept_.copy_to(ring, consumed_, written_);
   link_->retire(kept_.release());
   kept_ = std::move(ring);
-  remote_ = {remote.offset, remote.key};
+  remote_ = {remote.address, remote.key};
 }
 
 bool Sender::rndv_send(std::span<const std::byte> bytes, Transfer& transfer) {
@@ -171,21 +171,21 @@ void Sender::use(Link& link) {
   next_ = {};
 }
 
-bool Sender::rewind(const Control& move) {
+bool Sender::rewind(const record::Move& move) {
   // It stands for an answer that was lost.
-  if (rndv_.awaits_answer() && !on_rndv_ack(move.value - std::min(move.value, posted_))) {
+  if (rndv_.awaits_answer() && !on_rndv_ack(move.received - std::min(move.received, posted_))) {
     return false;
   }
-  if (move.offset < consumed_ || move.offset > move.value || move.value > posted_) {
+  if (move.consumed < consumed_ || move.consumed > move.received || move.received > posted_) {
     return false;
   }
-  consumed_ = move.offset;
-  posted_ = move.value;
+  consumed_ = move.consumed;
+  posted_ = move.received;
   return true;
 }
 
-bool Sender::resume(const Control& ring) {
-  Ring fresh(link_->allocate(ring.value, Link::Use::kSending));
+bool Sender::resume(const record::RingOffer& ring) {
+  Ring fresh(link_->allocate(ring.size, Link::Use::kSending));
   if (!fresh) {
     return false;
   }

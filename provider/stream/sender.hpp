@@ -34,7 +34,7 @@ class Sender {
   bool fin_sent() const { return fin_sent_; }
 
   // Moves to the link, given the peer's first kRing. False if there is no memory for that.
-  bool open(Link& link, const Control& ring);
+  bool open(Link& link, const record::RingOffer& ring);
   bool on_link() const { return link_ != nullptr; }
   bool shares_ring() const { return shares_ring_; }
   // The peer knows that the stream has left the anchor.
@@ -45,8 +45,8 @@ class Sender {
   // last two give false if the record does not fit what was sent, or if there is no memory.
   void pause();
   void use(Link& link);
-  bool rewind(const Control& move);
-  bool resume(const Control& ring);
+  bool rewind(const record::Move& move);
+  bool resume(const record::RingOffer& ring);
   // Starts the replay's header on the anchor, without leaving the link.
   void send_fallback_probe();
   bool fallback_probe_sent() const { return fallback_probe_sent_; }
@@ -157,7 +157,7 @@ class Sender {
   // Gives back the memory of a ring that the peer has emptied.
   void rest();
   // Takes a later kRing. False if it is not the one asked for.
-  bool switch_ring(const Control& ring);
+  bool switch_ring(const record::RingOffer& ring);
 
   // Ends the direction. On a link the caller announces it; on the anchor a FIN follows the backlog.
   void finish() { finished_ = true; }
@@ -186,7 +186,7 @@ class Sender {
   void prefetch_lines();
   size_t room_in_ring() const { return kept_.capacity() - kOddMargin - (written_ - consumed_); }
   ReplayHeader header_from(uint64_t start) const;
-  void move_to(Ring ring, const Control& remote);
+  void move_to(Ring ring, const record::RingOffer& remote);
   void ask_for_next(bool urgent);
   void release_link();
 

@@ -10,6 +10,7 @@
 #include "ibwsd/ibwsd.h"
 #include "provider/stream/proof.hpp"
 #include "provider/stream/reset_guard.hpp"
+#include "provider/stream/ring_sizer.hpp"
 
 namespace ibwsd {
 
@@ -90,16 +91,16 @@ class Stream {
   // For a call that cannot borrow.
   void decline_rts();
 
-  // Endings (stream_endings.cpp).
+  // Endings.
   // The last descriptor is closed. The anchor must stay open until may_release().
   void close(bool abortive);
   bool may_release();
   // After close(): what the program wrote would reach the peer even if the process died now.
   bool outlives_process();
   // The process is about to exit or exec. Wait for delivered().
-  void say_farewell(Farewell kind, bool abortive);
+  void announce_exit(ExitKind kind, bool abortive);
   // The program goes on after all. If it was exiting, it must not write until the link has closed.
-  void take_back_farewell();
+  void cancel_exit();
   bool delivered();
   // Another process holds the socket too, and may reset it when this one has died.
   void on_shared();
@@ -133,15 +134,16 @@ class Stream {
   // The same for a message of the size of `into`, together with its read_quietly(). Does nothing,
   // and gives false, unless it is the only unread one and there is no more to it. The caller has
   // no use for the changes.
-  bool pass_through(ImmData imm, std::span<std::byte> into) {
-    if (reset_ || peer_closed_ || read_shut_ || peer_farewell_ || sender_.rndv_pending() ||
+  bool read_on_arrival(ImmData imm, std::span<std::byte> into) {
+    if (reset_ || peer_closed_ || read_shut_ || peer_exit_ || sender_.rndv_pending() ||
         receiver_.received() + into.size() - credit_sent_ >= receiver_.capacity() / 4 ||
-        !receiver_.can_pass(into.size()) || !sender_.take_credit(imm.credit)) [[unlikely]] {
+        !receiver_.can_read_on_arrival(into.size()) || !sender_.take_credit(imm.credit))
+        [[unlikely]] {
       return false;
     }
-    return receiver_.pass(into);
+    return receiver_.read_on_arrival(into);
   }
-  void on_control(const Control& control);
+  void on_record(const RecordFrame& frame);
   void on_link_ready() { pump(); }
   void on_fetched();
   // The last event of a link that shares its rings: the peer had put this much into them.
@@ -162,7 +164,7 @@ class Stream {
 
   bool needs_tick() const;
   bool needs_rest() const {
-    return offloaded() && (was_busy_ || traffic() != traffic_at_rest_ || may_shrink());
+    return offloaded() && (was_busy_ || traffic() != traffic_at_rest_ || sizer_.may_shrink());
   }
   // Nothing moves on until the link reports a completion.
   bool waits_for_link() const {
@@ -176,10 +178,10 @@ class Stream {
   bool take_lack_of_memory() { return std::exchange(lacked_memory_, false); }
 
   bool has_link() const { return link_ != nullptr; }
-  bool was_attached() const { return was_attached_; }
+  bool was_attached() const { return attachment_ != Attachment::kNone; }
   bool offloaded() const { return sender_.on_link() && receiver_.on_link(); }
   // A send that gave EAGAIN will go through in a moment, whatever the peer's program does.
-  bool briefly_held() const { return held_for_proof() || (waking_ticks_ > 0 && offloaded()); }
+  bool briefly_held() const { return held_for_proof() || (sizer_.regrowing() && offloaded()); }
   // The kernel's socket alone now behaves as this stream would.
   bool on_kernel() const;
   // Whether on_kernel() can come true without either program's help.
@@ -197,50 +199,74 @@ class Stream {
   // The state that is left once there is no link, for another process to go on from.
   template <typename Codec>
   void fields(Codec& codec) {
-    codec(was_attached_, read_shut_, peer_closed_, reset_, error_, reason_);
+    codec(attachment_, read_shut_, peer_closed_, reset_, error_, reason_);
     reset_guard_.fields(codec);
     sender_.fields(codec);
     receiver_.fields(codec);
   }
 
  private:
+  // How far the program's close has got.
+  enum class Closing : uint8_t {
+    kOpen,
+    kByAnchor,   // The anchor will tell the peer, or the peer has closed first.
+    kDue,        // The Close record waits behind the data.
+    kSent,       // A move to another link makes it due again.
+    kDelivered,  // The link has ended with the record acknowledged.
+  };
+  // The way from one link to the next.
   enum class Move : uint8_t {
     kNone,
     kLinkLost,
     kAwaitingMove,
     kAwaitingRing,
-    kStranded,  // The peer has moved, but there is no memory to send from, and the link is closing.
+    kStranded,  // The peer has moved, but there is no memory to send from, and the link is ending.
   };
+  enum class Attachment : uint8_t { kNone, kLive, kEnding };  // The last also when it has ended.
+  // A record that waits its turn behind the data.
+  enum class Queued : uint8_t { kNo, kDue, kSent };
 
-  // A record that waits its turn behind the data, and that a move must repeat.
-  struct QueuedRecord {
-    bool due = false;
-    bool sent = false;
-
-    bool take_turn() { return std::exchange(due, false) && (sent = true); }
-    void repeat() { due = std::exchange(sent, false) || due; }
-  };
+  void transition(Closing to);
+  void transition(Move to);
+  // True, once, for a record that is due.
+  static bool take_turn(Queued& record) {
+    return record == Queued::kDue && (record = Queued::kSent, true);
+  }
+  bool closed() const { return closing_ != Closing::kOpen; }
+  bool close_delivered() const { return closing_ == Closing::kDelivered; }
+  bool link_ending() const { return attachment_ == Attachment::kEnding; }
 
   IoResult write_to_link(IoCursor& from, bool gather);
   IoResult write_elsewhere(IoCursor& from, int flags);
   IoResult end_of_input(IoResult result);
   void pump();
   bool send_credit(bool quiet);
-  void grow(size_t wanted);
   void pump_records();
-  void send_ending(Control::Type type, bool reset);
+  void send_close(bool reset);
   void drain_anchor();
   void follow_receiver();
-  const char* handle(const Control& control);
-  const char* on_move(const Control& move);
-  void on_opened(const Control& opened);
-  const char* on_ring(const Control& ring);
-  void finish_move(const Control& ring);
-  const char* on_want_room(const Control& want);
-  const char* on_rndv_record(const Control& record);
-  const char* on_leave(const Control& leave);
+  // Each gives what the peer did wrong, or null.
+  const char* handle(const record::Propose&);
+  const char* handle(const record::Expecting&);
+  const char* handle(const record::RingOffer&);
+  const char* handle(const record::Open&);
+  const char* handle(const record::WantRoom&);
+  const char* handle(const record::Switch&);
+  const char* handle(const record::Finish&);
+  const char* handle(const record::Close&);
+  const char* handle(const record::Exiting&);
+  const char* handle(const record::Leave&);
+  const char* handle(const record::Opened&);
+  const char* handle(const record::Move&);
+  const char* handle(const record::Idle&);
+  const char* handle(const record::RndvHint&);
+  const char* handle(const record::RndvRts&);
+  const char* handle(const record::RndvAck&);
+  const char* handle(const record::RndvCancel&);
+  const char* handle(const record::Probe&);
+  void finish_move(const record::RingOffer& ring);
   [[gnu::cold, gnu::noinline]] void refuse_data();
-  void on_peer_closed(const Control& close);
+  void on_peer_closed(const record::Close& close);
   void reset_with(int error);
   // The peer's first bytes may still be on the anchor, and then their loss must show.
   int error_after_peers_end() { return receiver_.ended() ? EPIPE : ECONNRESET; }
@@ -248,9 +274,9 @@ class Stream {
   bool in_doubt() const { return link_ == nullptr && !reset_ && receiver_.in_doubt(); }
   // As if the socket's buffer were full.
   bool blocks_sends() const { return strict_ || (proof_ && proof_->paces_sends()); }
-  bool leaving() const { return leave_.due || leave_.sent; }
+  bool leaving() const { return leave_ != Queued::kNo; }
   bool has_unread() { return holds_rts() || receiver_.probe() > 0; }
-  bool carries_records() const { return offloaded() && !moving() && !leaving() && !link_closing_; }
+  bool carries_records() const { return offloaded() && !moving() && !leaving() && !link_ending(); }
   bool held_for_proof() const { return proof_ && proof_->holds_sends() && !strict_; }
   bool holds_sends() const { return blocks_sends() || held_for_proof(); }
   // The reader of a shared ring can see for itself that nothing is missing.
@@ -269,9 +295,6 @@ class Stream {
   uint64_t traffic() const {
     return sender_.written() + receiver_.received() + receiver_.consumed();
   }
-  bool may_shrink() const {
-    return sender_.consumed() == sender_.written() && sender_.written() != written_at_shrink_;
-  }
 
   Sender sender_;
   Receiver receiver_;
@@ -279,7 +302,7 @@ class Stream {
   ResetGuard reset_guard_;
   Link* link_ = nullptr;
   std::optional<Proof> proof_;  // Until the sender is on the link, or set-up is given up.
-  std::optional<Control> first_ring_;
+  std::optional<record::RingOffer> first_ring_;
   RndvReceiver rndv_;
   Token move_secret_{};
   uint32_t changes_ = 0;
@@ -297,39 +320,32 @@ class Stream {
   Move move_ = Move::kNone;
   bool congested_ = false;
   bool quiet_due_ = false;
-  QueuedRecord finish_;
-  QueuedRecord close_;
-  QueuedRecord farewell_;
-  Farewell farewell_kind_ = Farewell::kExec;  // kTakenBack only for an exit's.
-  QueuedRecord leave_;
+  Closing closing_ = Closing::kOpen;
+  Attachment attachment_ = Attachment::kNone;
+  Queued finish_ = Queued::kNo;
+  Queued exit_ = Queued::kNo;
+  ExitKind exit_kind_ = ExitKind::kExec;  // kCancelled only for an exit's.
+  Queued leave_ = Queued::kNo;
 
-  bool was_attached_ = false;
-  bool closed_ = false;
-  bool closed_abortively_ = false;
-  bool close_delivered_ = false;
+  bool ends_by_reset_ = false;  // The close or the exit.
   bool refill_ = false;
   bool replay_skips_unread_ = false;  // Our kLeave has told the peer not to send them again.
   bool peer_left_ = false;
   bool last_holder_died_ = false;
   bool shared_ = false;
   bool peer_lacked_memory_ = false;
-  bool link_closing_ = false;
-  std::optional<Control> peer_farewell_;
+  std::optional<record::Exiting> peer_exit_;
   ibwsd_reason reason_ = IBWSD_REASON_NONE;
   const char* violation_ = nullptr;
   bool lacked_memory_ = false;
 
   uint64_t written_at_tick_ = 0;
-  uint64_t consumed_at_tick_ = 0;
   uint64_t traffic_at_rest_ = UINT64_MAX;
-  uint64_t written_at_shrink_ = UINT64_MAX;
   uint64_t written_at_rest_ = 0;
   uint64_t received_at_rest_ = 0;
   bool was_busy_ = false;
   bool input_ignored_ = false;
-  bool growth_refused_ = false;
-  int waking_ticks_ = 0;
-  int stalled_ticks_ = 0;
+  RingSizer sizer_{sender_};
   int link_ticks_left_ = 0;
   int doubtful_ticks_ = 0;
   int close_ticks_ = 0;

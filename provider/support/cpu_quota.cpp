@@ -57,9 +57,9 @@ std::optional<Duration> read_usage(int file) {
 }
 
 struct Limiter {
-  Mutex mutex;  // Guards the next two.
-  int usage_file = -1;
-  SpinBudget budget;
+  Mutex mutex{LockRank::kSpinBudget};
+  int usage_file GUARDED_BY(mutex) = -1;
+  SpinBudget budget GUARDED_BY(mutex);
   std::atomic<bool> allows = false;
   std::atomic<Deadline> next_reading{};
   Deadline next_refresh;
@@ -135,7 +135,7 @@ bool SpinLimiter::has_budget() {
   return limiter.allows.load(std::memory_order_relaxed);
 }
 
-void SpinLimiter::forget_after_fork() {
+void SpinLimiter::forget_after_fork() NO_THREAD_SAFETY_ANALYSIS {
   limiter.mutex.reset();
   limiter.usage_file = -1;
   limiter.budget = {};

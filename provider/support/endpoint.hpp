@@ -37,6 +37,7 @@ struct Ends {
 
   // Both are in one network namespace, as far as the addresses show.
   bool are_local() const { return peer.is_loopback() || peer.address == local.address; }
+  std::string text() const { return local.text() + " > " + peer.text(); }
   auto operator<=>(const Ends&) const = default;
 };
 

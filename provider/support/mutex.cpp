@@ -12,7 +12,7 @@ void Mutex::lock_contended() {
   constexpr int kSpins = 200;
   for (int spin = 0; spin < kSpins; ++spin) {
     cpu_relax();
-    if (held_.load(std::memory_order_relaxed) == 0 && try_lock()) {
+    if (held_.load(std::memory_order_relaxed) == 0 && take()) {
       return;
     }
   }
@@ -20,7 +20,7 @@ void Mutex::lock_contended() {
   // store takes far less time than the way into the kernel, but no architecture promises that.
   constexpr timespec kLongestSleep{0, 10'000'000};
   ++sleepers_;
-  while (!try_lock()) {
+  while (!take()) {
     syscall(SYS_futex, &held_, FUTEX_WAIT_PRIVATE, 1, &kLongestSleep, nullptr, 0);
   }
   --sleepers_;

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <mutex>
 
+#include "provider/support/lock_rank.hpp"
+
 namespace ibwsd {
 
 inline void cpu_relax() {
@@ -16,70 +18,95 @@ inline void cpu_relax() {
 
 // Unlike std::mutex it costs one atomic instruction, not two, and spins before it sleeps: the data
 // path holds its locks for less time than a futex call takes.
-class Mutex {
+class CAPABILITY Mutex {
  public:
-  [[gnu::always_inline]] void lock() {
-    if (!try_lock()) [[unlikely]] {
+  constexpr explicit Mutex(LockRank rank) : check_(rank) {}
+
+  [[gnu::always_inline]] void lock() ACQUIRE() {
+    check_.before_waiting();
+    if (!take()) [[unlikely]] {
       lock_contended();
     }
+    check_.on_locked();
   }
-  [[gnu::always_inline]] bool try_lock() {
-    return held_.exchange(1, std::memory_order_acquire) == 0;
+  // It never waits, so it may be called out of rank.
+  [[gnu::always_inline]] bool try_lock() TRY_ACQUIRE(true) {
+    return take() && (check_.on_locked(), true);
   }
-  [[gnu::always_inline]] void unlock() {
+  [[gnu::always_inline]] void unlock() RELEASE() {
+    check_.on_unlocked();
     held_.store(0, std::memory_order_release);
     std::atomic_signal_fence(std::memory_order_seq_cst);
     if (sleepers_.load(std::memory_order_relaxed) != 0) [[unlikely]] {
       wake_one();
     }
   }
+  // For where the compiler cannot follow the caller's lock, as through a virtual call.
+  void assert_held() const ASSERT_CAPABILITY() { IBWSD_ASSERT(check_.held_here()); }
   // For the child of fork, in which the other threads do not exist.
-  void reset() { held_ = sleepers_ = 0; }
+  void reset() {
+    check_.on_unlocked();
+    held_ = sleepers_ = 0;
+  }
 
  private:
+  [[gnu::always_inline]] bool take() { return held_.exchange(1, std::memory_order_acquire) == 0; }
   [[gnu::cold, gnu::noinline]] void lock_contended();
   [[gnu::cold, gnu::noinline]] void wake_one();
 
   std::atomic<uint32_t> held_ = 0;
   std::atomic<uint32_t> sleepers_ = 0;
+  [[no_unique_address]] RankCheck check_;
 };
 
 // As std::unique_lock and std::lock_guard, which the compiler stops inlining in a library of this
 // size.
-class Lock {
+class SCOPED_CAPABILITY Lock {
  public:
-  Lock() = default;
-  [[gnu::always_inline]] explicit Lock(Mutex& mutex) : mutex_(&mutex) { lock(); }
-  Lock(Mutex& mutex, std::adopt_lock_t /*tag*/) : mutex_(&mutex), held_(true) {}
+  [[gnu::always_inline]] explicit Lock(Mutex& mutex) ACQUIRE(mutex) : mutex_(mutex) {
+    mutex.lock();
+  }
+  Lock(Mutex& mutex, std::adopt_lock_t /*tag*/) REQUIRES(mutex) : mutex_(mutex) {}
   Lock(const Lock&) = delete;
-  [[gnu::always_inline]] ~Lock() {
+  [[gnu::always_inline]] ~Lock() RELEASE() {
     if (held_) {
-      unlock();
+      mutex_.unlock();
     }
   }
-
-  [[gnu::always_inline]] void lock() {
-    mutex_->lock();
+  [[gnu::always_inline]] void lock() ACQUIRE() {
+    mutex_.lock();
     held_ = true;
   }
-  [[gnu::always_inline]] void unlock() {
+  [[gnu::always_inline]] void unlock() RELEASE() {
     held_ = false;
-    mutex_->unlock();
+    mutex_.unlock();
   }
-  // Leaves the mutex locked, for another Lock to adopt.
-  void forget() { held_ = false; }
-  bool owns_lock() const { return held_; }
 
  private:
-  Mutex* mutex_ = nullptr;
-  bool held_ = false;
+  Mutex& mutex_;
+  bool held_ = true;
 };
 
-class Guard {
+class SCOPED_CAPABILITY Guard {
  public:
-  [[gnu::always_inline]] explicit Guard(Mutex& mutex) : mutex_(mutex) { mutex_.lock(); }
+  [[gnu::always_inline]] explicit Guard(Mutex& mutex) ACQUIRE(mutex) : mutex_(mutex) {
+    mutex.lock();
+  }
   Guard(const Guard&) = delete;
-  [[gnu::always_inline]] ~Guard() { mutex_.unlock(); }
+  [[gnu::always_inline]] ~Guard() RELEASE() { mutex_.unlock(); }
+
+ private:
+  Mutex& mutex_;
+};
+
+// Lets go of a lock for a scope, and takes it back however that ends.
+class SCOPED_CAPABILITY Unlocked {
+ public:
+  [[gnu::always_inline]] explicit Unlocked(Mutex& mutex) RELEASE(mutex) : mutex_(mutex) {
+    mutex.unlock();
+  }
+  Unlocked(const Unlocked&) = delete;
+  [[gnu::always_inline]] ~Unlocked() RELEASE() { mutex_.lock(); }
 
  private:
   Mutex& mutex_;

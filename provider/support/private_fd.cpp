@@ -44,7 +44,7 @@ int duplicate_above_limit(int fd, const rlimit& limit) {
 }
 
 int duplicate_high(int fd) {
-  static constinit Mutex limit_mutex;
+  static constinit Mutex limit_mutex{LockRank::kDescriptorLimit};
   static constinit std::atomic<pid_t> locked_in = 0;
   if (locked_in.exchange(getpid()) != getpid()) {
     limit_mutex.reset();  // In the child of fork, whoever held it is gone.
@@ -62,7 +62,7 @@ int duplicate_high(int fd) {
   return copy;
 }
 
-int record(int fd) {
+int mark_private(int fd) {
   if (fd >= 0 && fd < kMaxDescriptors) {
     // librdmacm closes its own descriptors unannounced, so the number may have been in use.
     bequeathed_bits[fd / 64] &= ~bit_of(fd);
@@ -79,10 +79,10 @@ int make_private(int fd) {
   }
   const int copy = duplicate_high(fd);
   if (copy < 0) {
-    return record(fd);
+    return mark_private(fd);
   }
   close(fd);
-  return record(copy);
+  return mark_private(copy);
 }
 
 void forget_private(int fd) {
@@ -141,7 +141,7 @@ bool descriptors_are_scarce() {
 }
 
 PrivateFd PrivateFd::duplicate(int fd) {
-  return PrivateFd(record(duplicate_high(fd)));
+  return PrivateFd(mark_private(duplicate_high(fd)));
 }
 
 PrivateFd::~PrivateFd() {

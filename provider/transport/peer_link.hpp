@@ -30,9 +30,11 @@ class PeerLink : public Link {
   virtual void add_counters(ibwsd_counters& /*counters*/) const {}
   // About how many it has carried, in both directions.
   virtual uint64_t messages() const = 0;
+  // Whether its peer wakes the very thread that waits, by futex() or by route_wakes().
+  virtual bool wakes_directly() const { return false; }
   // It may be kept past the link's end.
   virtual std::shared_ptr<ShmFutex> futex() const { return nullptr; }
-  // For a link that has a futex: whom else its data is to wake from now on.
+  // Whom else its data is to wake from now on.
   virtual void route_wakes(WakeMask /*whom*/) {}
 };
 

@@ -7,7 +7,8 @@ option(IBWSD_LIBFUZZER "Link the fuzz targets with libFuzzer" OFF)
 if(IBWSD_LIBFUZZER)
   # Instrumenting the whole provider takes minutes. The linker drops the part of these that needs it.
   set(provider ${PROJECT_SOURCE_DIR}/provider)
-  add_library(fuzz-parsers STATIC ${provider}/transport/rdma/path/rail_table.cpp ${provider}/transport/rdma/cm/wire.cpp
+  add_library(fuzz-parsers STATIC ${provider}/transport/rdma/path/rail_table.cpp 
+              ${provider}/transport/rdma/cm/cm_messages.cpp
               ${provider}/transport/rdma/path/apm.cpp ${provider}/transport/rdma/path/path.cpp)
   target_compile_options(fuzz-parsers PRIVATE -ffunction-sections -fdata-sections)
   target_link_libraries(fuzz-parsers PUBLIC ibwsd-stream)

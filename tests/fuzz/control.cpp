@@ -24,7 +24,7 @@ bool survives_round_trip(Bytes bytes, std::optional<size_t> flag_at) {
 }
 
 void check_parsers(Bytes bytes) {
-  const std::array accepted{survives_round_trip<Control>(bytes, 1),
+  const std::array accepted{survives_round_trip<RecordFrame>(bytes, 1),
                             survives_round_trip<PathMessage>(bytes, std::nullopt),
                             survives_round_trip<RailMessage>(bytes, 2)};
   require(std::ranges::count(accepted, true) <= 1, "a message has one meaning");

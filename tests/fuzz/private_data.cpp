@@ -2,7 +2,8 @@
 // of a same-host link.
 #include <cerrno>
 
-#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/rdma/cm/cm_messages.hpp"
+#include "provider/transport/shm/shm_peer.hpp"
 #include "tests/fuzz/targets.hpp"
 
 namespace ibwsd::fuzz {
@@ -53,10 +54,10 @@ void check_private_data(Result<Message> (*decode)(Bytes), Bytes bytes, size_t ro
 }
 
 void check_private_data(Bytes bytes) {
-  check_private_data(decode_request, bytes, kRoomInRequest);
-  check_private_data(decode_reply, bytes, kRoomInReply);
-  check_private_data(decode_rejection, bytes, kRoomInRejection);
-  check_private_data(decode_offer, bytes, kRoomInReply);
+  check_private_data(decode<Request>, bytes, kRoomInRequest);
+  check_private_data(decode<Reply>, bytes, kRoomInReply);
+  check_private_data(decode<Rejection>, bytes, kRoomInRejection);
+  check_private_data(decode<Offer>, bytes, kRoomInReply);
 }
 
 }  // namespace

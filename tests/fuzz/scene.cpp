@@ -6,7 +6,7 @@ namespace ibwsd::fuzz {
 namespace {
 
 using test::End;
-using Type = Control::Type;
+using Type = RecordFrame::Type;
 
 // Longer than any of a stream's time-outs.
 constexpr int kLongestWait = std::chrono::seconds(6) / Stream::kTick;
@@ -122,8 +122,8 @@ void Scene::move(End& end) {
   } else if (choice == 13) {
     end.current->allocations_left = 0;
   } else if (choice == 14) {
-    end.say_farewell();
-    end.take_back_farewell();
+    end.announce_exit();
+    end.cancel_exit();
   } else if (!has_link(end)) {
     end.spill();
   } else {
@@ -154,7 +154,7 @@ void Scene::lie(bool illegal, Deliver deliver) {
   check();
 }
 
-Control Scene::invent_control() {
+RecordFrame Scene::invent_control() {
   const Sender& sender = victim.stream->sender();
   const Receiver& receiver = victim.stream->receiver();
   const auto field = [&] {
@@ -176,9 +176,9 @@ void Scene::forge_control() {
     return;
   }
   // As RdmaLink takes a message.
-  Control record = (input_.below(8) == 7 ? Control::decode(input_.bytes(input_.below(64)))
-                                         : Control::decode(invent_control().encode()))
-                       .value_or(Control{});
+  RecordFrame record = (input_.below(8) == 7 ? RecordFrame::decode(input_.bytes(input_.below(64)))
+                                             : RecordFrame::decode(invent_control().encode()))
+                           .value_or(RecordFrame{});
   const bool names_ring = record.type == Type::kRing || record.type == Type::kWantRoom;
   const bool illegal = record.type == Type{} || (names_ring && !is_legal_ring(record.value));
   if (record.type == Type::kRing && !illegal) {
@@ -193,7 +193,7 @@ void Scene::forge_control() {
     forged_rings_.push_back(std::move(ring));
   }
   forged_bytes_ += record.type == Type::kRndvRts ? End::kLargestCall : 0;
-  lie(illegal, [&](Stream& stream) { stream.on_control(record); });
+  lie(illegal, [&](Stream& stream) { stream.on_record(record); });
 }
 
 void Scene::forge_imm() {

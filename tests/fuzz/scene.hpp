@@ -33,7 +33,7 @@ class Scene {
  private:
   void call(test::End& end);
   void move(test::End& end);
-  Control invent_control();
+  RecordFrame invent_control();
   bool listens() const;
   template <typename Deliver>
   void lie(bool illegal, Deliver deliver);

@@ -4,6 +4,8 @@
 #include <future>
 #include <set>
 
+#include "provider/transport/rdma/path/failback_policy.hpp"
+#include "provider/transport/rdma/path/failover_search.hpp"
 #include "provider/transport/rdma/path/hold_down.hpp"
 #include "provider/transport/rdma/path/rail_table.hpp"
 #include "tests/provider/running_loop.hpp"
@@ -67,6 +69,112 @@ TEST_F(Rails, OnlyChangesAreNews) {
 TEST_F(Rails, AnotherJoinTokenIsAnotherProcess) {
   rails_.learn({.index = 1, .address = ipv4(3, 2), .join_token = {std::byte{1}}});
   EXPECT_FALSE(rails_.known());
+}
+
+class Search : public Rails {
+ protected:
+  static constexpr Deadline kStart{1h};
+  std::vector<RailPair> round() {
+    search_.start_round(rails_);
+    std::vector<RailPair> tried;
+    while (const auto pair = search_.next_pair(rails_)) {
+      tried.push_back(*pair);
+    }
+    return tried;
+  }
+
+  FailoverSearch search_;
+};
+
+// Each of the six ports is up or down, as far as this end has heard.
+TEST_F(Search, TriesEveryPairThatCouldWorkOnceWhicheverPortsAreDown) {
+  for (unsigned down = 0; down < 64; ++down) {
+    down_.clear();
+    for (uint8_t rail = 1; rail <= 3; ++rail) {
+      if ((down >> (rail - 1) & 1) != 0) {
+        down_.insert(ipv4(rail, 1));
+      }
+      rails_.learn({uint8_t((4 - rail) % 3), (down >> (rail + 2) & 1) == 0, ipv4(rail, 2)});
+    }
+    search_.finish();
+    search_.on_link_lost(kStart, on(1, 1), false, "");
+    const size_t own = 3 - std::popcount(down & 7);
+    // Only the first round believes what the peer said before the link broke.
+    for (const size_t peers : {size_t(3 - std::popcount(down >> 3)), size_t{3}}) {
+      const std::vector<RailPair> tried = round();
+      EXPECT_EQ(std::set(tried.begin(), tried.end()).size(), own * peers) << down;
+      EXPECT_EQ(tried.size(), own * peers) << down;
+      search_.end_round(kStart, 1s, 0);
+    }
+  }
+}
+
+TEST_F(Search, SkipsAPortThatWentDownDuringTheRound) {
+  search_.on_link_lost(kStart, on(1, 1), false, "");
+  search_.start_round(rails_);
+  down_ = {ipv4(2, 1)};
+  EXPECT_EQ(search_.next_pair(rails_), on(3, 3));
+}
+
+TEST_F(Search, PausesEverLongerAndThenGivesUp) {
+  search_.on_link_lost(kStart, on(1, 1), false, "");
+  for (const auto pause : {10ms, 20ms, 40ms, 80ms, 160ms, 320ms, 640ms, 1280ms, 1280ms}) {
+    EXPECT_EQ(search_.end_round(kStart + 4s, 5s, 0), pause);
+  }
+  EXPECT_EQ(search_.end_round(kStart + 4s, 5s, 128), 1920ms);
+  EXPECT_EQ(search_.end_round(kStart + 5s, 5s, 0), std::nullopt);
+}
+
+TEST_F(Search, ASecondLossBelongsToTheSameSearch) {
+  EXPECT_EQ(search_.on_link_lost(kStart, on(1, 1), false, "first"), 250ms);
+  EXPECT_EQ(search_.on_link_lost(kStart + 4s, on(2, 2), false, "second"), std::nullopt);
+  EXPECT_EQ(search_.detail(), "second");
+  EXPECT_EQ(round().back(), on(2, 2));
+  EXPECT_EQ(search_.end_round(kStart + 5s, 5s, 0), std::nullopt);
+}
+
+TEST_F(Search, RailsThatKeepLosingDataGetNoHeadStart) {
+  Deadline now = kStart;
+  for (const auto& [gap, intact, head_start] : {std::tuple{0ms, true, 250ms},
+                                                {900ms, true, 250ms},
+                                                {900ms, true, 250ms},
+                                                {900ms, true, 0ms},
+                                                {900ms, false, 250ms},
+                                                {900ms, true, 250ms},
+                                                {900ms, true, 250ms},
+                                                {1000ms, true, 250ms}}) {
+    EXPECT_EQ(search_.on_link_lost(now += gap, on(1, 1), intact, ""), head_start);
+    EXPECT_TRUE(search_.finish());
+  }
+}
+
+TEST_F(Search, ProbesTheAnchorUnlessOtherStreamsAreStillArriving) {
+  search_.on_link_lost(kStart, on(1, 1), false, "");
+  EXPECT_TRUE(search_.probes_anchor(kStart + 250ms, kStart - 1ms));
+  EXPECT_FALSE(search_.probes_anchor(kStart + 250ms, kStart + 100ms));
+  EXPECT_TRUE(search_.probes_anchor(kStart + 350ms, kStart + 100ms));
+  EXPECT_TRUE(search_.probes_anchor(kStart + 5s, kStart + 4999ms));
+}
+
+TEST_F(Rails, FailbackWantsHomeOnceItIsUpAndOtherwiseAStandby) {
+  FailbackPolicy policy;
+  EXPECT_EQ(policy.plan(rails_, on(1, 1), false).wanted, std::nullopt);
+  EXPECT_EQ(policy.plan(rails_, on(1, 1), true).wanted, on(2, 2));
+  EXPECT_FALSE(policy.moves_to(rails_, on(1, 1)));
+
+  down_ = {ipv4(1, 1)};
+  auto plan = policy.plan(rails_, on(2, 2), true);
+  EXPECT_TRUE(plan.left_home && plan.home_port_changed && !policy.home_up());
+  EXPECT_EQ(plan.wanted, on(3, 3));
+  plan = policy.plan(rails_, on(3, 3), false);
+  EXPECT_FALSE(plan.left_home || plan.home_port_changed || plan.wanted);
+
+  down_.clear();
+  plan = policy.plan(rails_, on(3, 3), true);
+  EXPECT_TRUE(plan.home_port_changed && policy.home_up());
+  EXPECT_EQ(plan.wanted, on(1, 1));
+  EXPECT_TRUE(policy.moves_to(rails_, on(1, 1)));
+  EXPECT_FALSE(policy.moves_to(rails_, on(2, 2)));
 }
 
 // A timer may be late but never early, so only lower bounds are checked.

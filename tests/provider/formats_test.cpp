@@ -3,8 +3,9 @@
 
 #include <cerrno>
 
-#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/rdma/cm/cm_messages.hpp"
 #include "provider/transport/rdma/path/apm.hpp"
+#include "provider/transport/shm/shm_peer.hpp"
 
 namespace ibwsd {
 namespace {
@@ -61,21 +62,21 @@ TEST(Wire, RequestLayout) {
   EXPECT_EQ(
       encode(Request{0x1234, 80, 5, Request::Failover::kOffered, kPath, true, 0x01020304, token()}),
       kRequest);
-  const auto decoded = decode_request(kRequest);
+  const auto decoded = decode<Request>(kRequest);
   ASSERT_TRUE(decoded);
   EXPECT_EQ(encode(*decoded), kRequest);
 }
 
 TEST(Wire, ReplyLayout) {
   EXPECT_EQ(encode(Reply{token(), 4, Reply::Failover::kAccepted, kPath, token()}), kReply);
-  const auto decoded = decode_reply(kReply);
+  const auto decoded = decode<Reply>(kReply);
   ASSERT_TRUE(decoded);
   EXPECT_EQ(encode(*decoded), kReply);
 }
 
 TEST(Wire, RejectionLayout) {
   EXPECT_EQ(encode(Rejection{Rejection::Cause::kRedirect, 0xabcd}), kRejection);
-  const auto decoded = decode_rejection(kRejection);
+  const auto decoded = decode<Rejection>(kRejection);
   ASSERT_TRUE(decoded);
   EXPECT_EQ(encode(*decoded), kRejection);
 }
@@ -83,7 +84,7 @@ TEST(Wire, RejectionLayout) {
 TEST(Wire, PaddingIsIgnored) {
   Bytes padded = kRequest;
   padded.resize(92, std::byte{0xff});
-  EXPECT_TRUE(decode_request(padded));
+  EXPECT_TRUE(decode<Request>(padded));
 }
 
 TEST(Wire, ShortMessagesAreRefused) {
@@ -93,49 +94,62 @@ TEST(Wire, ShortMessagesAreRefused) {
       EXPECT_EQ(error_of(decode(std::span(whole).first(size))), size < kHeader ? ENOMSG : EBADMSG);
     }
   };
-  check(kRequest, decode_request);
-  check(kReply, decode_reply);
-  check(kRejection, decode_rejection);
+  check(kRequest, decode<Request>);
+  check(kReply, decode<Reply>);
+  check(kRejection, decode<Rejection>);
 }
 
 TEST(Wire, OtherProgramsAndOtherVersionsAreToldApart) {
-  EXPECT_EQ(error_of(decode_request(Bytes(56))), ENOMSG);
-  EXPECT_EQ(error_of(decode_reply(with(kReply, 3, 'X'))), ENOMSG);
-  EXPECT_EQ(error_of(decode_request(with(kRequest, 4, 1))), EPROTONOSUPPORT);
-  EXPECT_EQ(error_of(decode_rejection(with(kRejection, 4, 0))), EPROTONOSUPPORT);
+  EXPECT_EQ(error_of(decode<Request>(Bytes(56))), ENOMSG);
+  EXPECT_EQ(error_of(decode<Reply>(with(kReply, 3, 'X'))), ENOMSG);
+  EXPECT_EQ(error_of(decode<Request>(with(kRequest, 4, 1))), EPROTONOSUPPORT);
+  EXPECT_EQ(error_of(decode<Rejection>(with(kRejection, 4, 0))), EPROTONOSUPPORT);
 }
 
 TEST(Wire, FieldsOutOfRangeAreRefused) {
-  EXPECT_EQ(error_of(decode_request(with(kRequest, 9, 0))), EBADMSG);
-  EXPECT_EQ(error_of(decode_request(with(kRequest, 9, 6))), EBADMSG);
-  EXPECT_EQ(error_of(decode_request(with(kRequest, 10, 4))), EBADMSG);
-  EXPECT_EQ(error_of(decode_reply(with(kReply, 21, 6))), EBADMSG);
-  EXPECT_EQ(error_of(decode_reply(with(kReply, 22, 3))), EBADMSG);
-  EXPECT_EQ(error_of(decode_rejection(with(kRejection, 5, 6))), EBADMSG);
+  EXPECT_EQ(error_of(decode<Request>(with(kRequest, 9, 0))), EBADMSG);
+  EXPECT_EQ(error_of(decode<Request>(with(kRequest, 9, 6))), EBADMSG);
+  EXPECT_EQ(error_of(decode<Request>(with(kRequest, 10, 4))), EBADMSG);
+  EXPECT_EQ(error_of(decode<Reply>(with(kReply, 21, 6))), EBADMSG);
+  EXPECT_EQ(error_of(decode<Reply>(with(kReply, 22, 3))), EBADMSG);
+  EXPECT_EQ(error_of(decode<Rejection>(with(kRejection, 5, 6))), EBADMSG);
 }
 
-TEST(Records, ControlLayout) {
-  const Control control{Control::Type::kRing, true,   0x01020304, 0x1112131415161718,
-                        0x2122232425262728,   token()};
+TEST(Records, FrameLayout) {
+  const RecordFrame control{RecordFrame::Type::kRing, true,   0x01020304, 0x1112131415161718,
+                            0x2122232425262728,       token()};
   EXPECT_EQ(to_bytes(control.encode()), kControl);
-  EXPECT_EQ(to_bytes(Control::decode(kControl).value_or(Control{}).encode()), kControl);
+  EXPECT_EQ(to_bytes(RecordFrame::decode(kControl).value_or(RecordFrame{}).encode()), kControl);
 }
 
-TEST(Records, ControlTypesKeepTheirNumbers) {
-  using enum Control::Type;
+TEST(Records, TypesKeepTheirNumbers) {
+  using enum RecordFrame::Type;
   int number = 0;
-  for (const Control::Type type :
-       {kPropose, kExpecting, kRing, kOpen, kWantRoom, kSwitch, kFinish, kClose, kFarewell, kLeave,
+  for (const RecordFrame::Type type :
+       {kPropose, kExpecting, kRing, kOpen, kWantRoom, kSwitch, kFinish, kClose, kExiting, kLeave,
         kOpened, kMove, kIdle, kRndvHint, kRndvRts, kRndvAck, kRndvCancel}) {
     EXPECT_EQ(static_cast<int>(type), ++number);
   }
 }
 
-TEST(Records, ShortOrUnknownControlIsRefused) {
-  EXPECT_FALSE(Control::decode({}));
-  EXPECT_FALSE(Control::decode(std::span(kControl).first(Control::kSize - 1)));
-  EXPECT_FALSE(Control::decode(with(kControl, 0, 0)));
-  EXPECT_FALSE(Control::decode(with(kControl, 0, 19)));
+TEST(Records, EachKindReadsTheFieldsThatItWrites) {
+  for (uint8_t type = 1; type <= uint8_t(RecordFrame::Type::kLast); ++type) {
+    const Record record = *record_in({RecordFrame::Type(type), true, 1, 2, 3, {std::byte{4}}});
+    const RecordFrame frame = std::visit([](const auto& it) { return it.frame(); }, record);
+    EXPECT_EQ(record.index() + 1, type);
+    EXPECT_EQ(uint8_t(frame.type), type);
+    EXPECT_TRUE(frame.key <= 1 && frame.offset % 2 == 0 && frame.value % 3 == 0) << int{type};
+    const auto again = std::visit([](const auto& it) { return it.frame(); }, *record_in(frame));
+    EXPECT_EQ(again.encode(), frame.encode());
+  }
+  EXPECT_FALSE(record_in({}));
+}
+
+TEST(Records, ShortOrUnknownFrameIsRefused) {
+  EXPECT_FALSE(RecordFrame::decode({}));
+  EXPECT_FALSE(RecordFrame::decode(std::span(kControl).first(RecordFrame::kSize - 1)));
+  EXPECT_FALSE(RecordFrame::decode(with(kControl, 0, 0)));
+  EXPECT_FALSE(RecordFrame::decode(with(kControl, 0, 19)));
 }
 
 TEST(Records, ReplayHeaderLayout) {

@@ -4,6 +4,7 @@
 
 #include "provider/runtime/waiter.hpp"
 #include "provider/socket/autocork.hpp"
+#include "provider/socket/discovery_backoff.hpp"
 #include "provider/socket/shrink_throttle.hpp"
 #include "provider/stream/io_cursor.hpp"
 #include "provider/support/endpoint.hpp"

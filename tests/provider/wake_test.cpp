@@ -75,8 +75,8 @@ class Waking : public testing::Test, LinkUser {
   void after_link_events() override {}
   bool serve_spinning_read(size_t /*size*/, ImmData /*imm*/) override { return false; }
 
-  Mutex user_mutex_;
-  Mutex hub_mutex_;
+  Mutex user_mutex_{LockRank::kSocket};
+  Mutex hub_mutex_{LockRank::kEventSource};
   std::atomic<int> interest_ = 0;
   std::atomic<int> sleepers_ = 0;
   EventLoop unstarted_;

@@ -12,7 +12,7 @@
 #include <map>
 #include <sstream>
 
-#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/rdma/cm/cm_messages.hpp"
 
 namespace ibwsd {
 namespace {
@@ -57,7 +57,7 @@ class Impostor {
     constexpr std::array kCauses{"declined", "version", "duplicate", "stale", "full", "redirect"};
     const Event answer = next_event();
     if (answer.type != RDMA_CM_EVENT_CONNECT_RESPONSE) {
-      const auto rejection = decode_rejection(answer.private_data);
+      const auto rejection = decode<Rejection>(answer.private_data);
       say(std::string("rejected: ") + (rejection ? kCauses.at(size_t(rejection->cause)) : "?"));
       return false;
     }
@@ -84,8 +84,8 @@ class Impostor {
   }
 
   void take_step(const std::string& step) {
-    using Type = Control::Type;
-    const std::map<std::string, Control> records{
+    using Type = RecordFrame::Type;
+    const std::map<std::string, RecordFrame> records{
         {"expecting", {.type = Type::kExpecting}},
         {"ring",
          {.type = Type::kRing,
@@ -100,7 +100,7 @@ class Impostor {
       post(IBV_WR_RDMA_WRITE_WITH_IMM, {});
     } else if (step.starts_with("propose:")) {
       const uint64_t offset = std::stoull(step.substr(step.find(':') + 1));
-      post(IBV_WR_SEND, Control{.type = Type::kPropose, .offset = offset}.encode());
+      post(IBV_WR_SEND, RecordFrame{.type = Type::kPropose, .offset = offset}.encode());
     } else {
       post(IBV_WR_SEND, records.at(step).encode());
     }
@@ -150,7 +150,7 @@ class Impostor {
                          IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
     ibv_qp_init_attr wanted{.send_cq = cq_,
                             .recv_cq = cq_,
-                            .cap = {kDepth, kDepth, 1, 1, Control::kSize},
+                            .cap = {kDepth, kDepth, 1, 1, RecordFrame::kSize},
                             .qp_type = IBV_QPT_RC};
     qp_ = ibv_create_qp(domain, &wanted);
     require(memory_ != nullptr && qp_ != nullptr, "ibv_create_qp");
@@ -175,8 +175,9 @@ class Impostor {
       if (arrival.status != IBV_WC_SUCCESS || is_probe) {
         continue;
       }
-      const auto record =
-          arrival.opcode == IBV_WC_RECV ? Control::decode(slots_.at(arrival.wr_id)) : std::nullopt;
+      const auto record = arrival.opcode == IBV_WC_RECV
+                              ? RecordFrame::decode(slots_.at(arrival.wr_id))
+                              : std::nullopt;
       say(record ? "record " + std::to_string(int(record->type)) + " key " +
                        std::to_string(record->key)
                  : "data");

@@ -106,7 +106,7 @@ class ShmChannel {
   }
   [[gnu::noinline]] void wake(WakeMask whom);
   [[gnu::noinline]] void pass_sockets(WakeMask sockets);
-  [[gnu::noinline]] bool find_room(uint32_t link);
+  [[gnu::noinline]] bool find_room(uint32_t link) REQUIRES(posting_);
   [[gnu::noinline]] void unblock();
   void deliver(uint32_t most);
   ShmLink* find(uint32_t id);
@@ -125,10 +125,10 @@ class ShmChannel {
   std::atomic<WakeMask> introduced_ = 0;
   std::atomic<bool> any_blocked_ = false;
 
-  alignas(64) Mutex posting_;  // Guards the rest. Nothing is locked under it.
-  uint32_t posted_ = 0;
-  uint32_t taken_by_peer_ = 0;
-  std::set<uint32_t> blocked_;
+  alignas(64) Mutex posting_{LockRank::kTransport};
+  uint32_t posted_ GUARDED_BY(posting_) = 0;
+  uint32_t taken_by_peer_ GUARDED_BY(posting_) = 0;
+  std::set<uint32_t> blocked_ GUARDED_BY(posting_);
 };
 
 }  // namespace ibwsd

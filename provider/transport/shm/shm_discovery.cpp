@@ -5,8 +5,9 @@
 #include <atomic>
 
 #include "provider/support/cancellation.hpp"
+#include "provider/support/clock.hpp"
 #include "provider/support/codec.hpp"
-#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/wire.hpp"
 
 namespace ibwsd::shm_discovery {
 namespace {
@@ -55,7 +56,7 @@ FlowKey listener_at(uint16_t port, uint64_t network) {
   return {{.peer = {.port = port}}, network};
 }
 
-std::optional<struct flock> control(int fd, int command, short type, off_t start, off_t length) {
+std::optional<struct flock> frame(int fd, int command, short type, off_t start, off_t length) {
   struct flock range {
     .l_type = type, .l_whence = SEEK_SET, .l_start = start, .l_len = length
   };
@@ -65,7 +66,7 @@ std::optional<struct flock> control(int fd, int command, short type, off_t start
 
 // Asked in the name of the open file, the kernel also shows this process's own locks.
 std::optional<struct flock> look_at(off_t start, off_t spans = 1) {
-  return control(lock_file(), F_OFD_GETLK, F_WRLCK, start, spans * kSpan);
+  return frame(lock_file(), F_OFD_GETLK, F_WRLCK, start, spans * kSpan);
 }
 
 std::optional<struct flock> look_for_wildcard(const FlowKey& wildcard) {
@@ -83,7 +84,7 @@ std::optional<struct flock> look_for_wildcard(const FlowKey& wildcard) {
 }
 
 void post_at(off_t start, const ShmAddress& address) {
-  control(lock_file(), F_SETLK, F_RDLCK, start + address.handle, 1 + address.id);
+  frame(lock_file(), F_SETLK, F_RDLCK, start + address.handle, 1 + address.id);
 }
 
 }  // namespace
@@ -91,7 +92,7 @@ void post_at(off_t start, const ShmAddress& address) {
 PrivateFd announce_listener(uint16_t port, uint64_t network) {
   PrivateFd advertisement = lock_file() >= 0 ? open_lock_file() : PrivateFd();
   for (const uint64_t audience : {network, uint64_t{0}}) {
-    control(advertisement.get(), F_OFD_SETLK, F_RDLCK, start_of(listener_at(port, audience)), 1);
+    frame(advertisement.get(), F_OFD_SETLK, F_RDLCK, start_of(listener_at(port, audience)), 1);
   }
   bequeath(advertisement.get());
   return advertisement;
@@ -106,7 +107,7 @@ void post(const FlowKey& flow, const ShmAddress& address) {
 }
 
 void take_down(const FlowKey& flow) {
-  control(lock_file(), F_SETLK, F_UNLCK, start_of(flow), kSpan);
+  frame(lock_file(), F_SETLK, F_UNLCK, start_of(flow), kSpan);
 }
 
 FlowKey wildcard_of(FlowKey flow) {
@@ -119,7 +120,7 @@ void post_wildcard(const FlowKey& wildcard, const ShmAddress& address) {
 }
 
 void take_down_wildcard(const FlowKey& wildcard) {
-  control(lock_file(), F_SETLK, F_UNLCK, start_of(wildcard), kSpansOfAWildcard * kSpan);
+  frame(lock_file(), F_SETLK, F_UNLCK, start_of(wildcard), kSpansOfAWildcard * kSpan);
 }
 
 std::optional<ShmAddress> find(const FlowKey& flow) {

@@ -4,8 +4,29 @@
 
 #include <optional>
 
-#include "provider/socket/discovery_backoff.hpp"
+#include "provider/support/endpoint.hpp"
 #include "provider/support/private_fd.hpp"
+
+namespace ibwsd {
+
+// What both ends of a connection on one host know it by.
+struct FlowKey {
+  Ends ends;  // As the client sees them.
+  // Tells network namespaces apart, which all have the same local addresses. 0 between two of them.
+  uint64_t network = 0;
+  auto operator<=>(const FlowKey&) const = default;
+};
+
+// How to reach a process's ShmListener.
+struct ShmAddress {
+  static constexpr uint32_t kIds = 1 << 24;
+  uint32_t id = 0;  // Part of an abstract socket name.
+  // For another network namespace: the process, and its descriptor for the socket's unlinked file.
+  pid_t process = 0;
+  int handle = 0;
+};
+
+}  // namespace ibwsd
 
 // Where the processes of one host find each other. A notice is a lock on a range of a file that all
 // of them can open. So it needs no daemon and no directory, crosses namespaces, and goes with its

@@ -81,7 +81,9 @@ void ShmLink::trim() {
 bool ShmLink::fill(std::span<std::byte> part, IoCursor& from) {
   while (!part.empty()) {
     const size_t size = std::min(part.size(), from.piece().size());
-    if (!guarded([&] { filler_.copy(from.piece().first(size), part.data()); })) {
+    if (!guarded([&]() NO_THREAD_SAFETY_ANALYSIS {
+          filler_.copy(from.piece().first(size), part.data());
+        })) {
       return false;
     }
     from.skip(size);
@@ -134,13 +136,13 @@ bool ShmLink::write(std::span<const std::byte> bytes, uint32_t /*key*/, RemoteRi
          post({.link = id_, .size = static_cast<uint32_t>(bytes.size()), .imm = imm.pack()});
 }
 
-void ShmLink::send(const Control& control) {
+void ShmLink::send(const RecordFrame& frame) {
   // More than this are answers to a peer that asks and does not listen.
   constexpr size_t kMostWaiting = 64;
   if (waiting_.size() == kMostWaiting) {
     return close();
   }
-  waiting_.push_back(control);
+  waiting_.push_back(frame);
   send_waiting();
 }
 
@@ -152,9 +154,10 @@ void ShmLink::send_waiting() {
     unheard_ = peer_.stopped != 0;
   }
   // Until it has these, the peer does not know in which ring the tail is.
-  tail_known_ = !unheard_ && std::none_of(waiting_.begin(), waiting_.end(), [](const Control& it) {
-    return it.type == Control::Type::kOpen || it.type == Control::Type::kSwitch;
-  });
+  tail_known_ =
+      !unheard_ && std::none_of(waiting_.begin(), waiting_.end(), [](const RecordFrame& it) {
+        return it.type == RecordFrame::Type::kOpen || it.type == RecordFrame::Type::kSwitch;
+      });
   if (tail_known_) {
     on_accepted(accepted_);
   }
@@ -181,7 +184,7 @@ void ShmLink::on_event(const ShmEvent& event) {
     this_thread.woken_by_peer =
         (channel_->woken_by_peer() & route_) | (own_.futex.has_sleepers() ? 0 : kWakeFutex);
   } else if (event.kind == ShmEvent::Kind::kRecord) {
-    stream_->on_control(Control::decode(event.record).value_or(Control{}));
+    stream_->on_record(RecordFrame::decode(event.record).value_or(RecordFrame{}));
   } else {
     close();
   }

@@ -24,28 +24,31 @@ class ShmLink final : public PeerLink {
   void stop();
 
   ibwsd_link kind() const override { return IBWSD_LINK_SHM; }
-  void deliver_to(Stream* stream) override;
-  uint64_t messages() const override { return messages_; }
+  void deliver_to(Stream* stream) REQUIRES(user_mutex_) override;
+  uint64_t messages() const REQUIRES(user_mutex_) override { return messages_; }
   std::shared_ptr<ShmFutex> futex() const override { return {memory_, &own_.futex}; }
-  void route_wakes(WakeMask whom) override;
+  bool wakes_directly() const override { return true; }
+  void route_wakes(WakeMask whom) REQUIRES(user_mutex_) override;
 
   size_t first_ring_size() const override { return 64 << 10; }
   size_t resting_ring_size() const override { return first_ring_size(); }
   size_t inline_limit() const override { return 16 << 10; }
-  std::unique_ptr<Block> allocate(size_t size, Use use) override;
+  std::unique_ptr<Block> allocate(size_t size, Use use) REQUIRES(user_mutex_) override;
   void retire(std::unique_ptr<Block> /*block*/) override {}
   bool shares_rings() const override { return true; }
-  bool fill(std::span<std::byte> part, IoCursor& from) override;
-  void on_accepted(uint64_t offset) override;
-  bool tail_visible() const override { return tail_known_ && !ended_ && peer_.stopped == 0; }
+  bool fill(std::span<std::byte> part, IoCursor& from) REQUIRES(user_mutex_) override;
+  void on_accepted(uint64_t offset) REQUIRES(user_mutex_) override;
+  bool tail_visible() const REQUIRES(user_mutex_) override {
+    return tail_known_ && !ended_ && peer_.stopped == 0;
+  }
   void on_anchor_length(std::optional<uint64_t> length) override;
-  void trim() override;
+  void trim() REQUIRES(user_mutex_) override;
   bool write(std::span<const std::byte> bytes, uint32_t key, RemoteRing ring, size_t position,
-             ImmData imm) override;
-  void send(const Control& control) override;
-  bool acknowledged() const override { return waiting_.empty() && !unheard_; }
-  bool backed_up() const override { return !waiting_.empty(); }
-  void close() override;
+             ImmData imm) REQUIRES(user_mutex_) override;
+  void send(const RecordFrame& frame) REQUIRES(user_mutex_) override;
+  bool acknowledged() const REQUIRES(user_mutex_) override { return waiting_.empty() && !unheard_; }
+  bool backed_up() const REQUIRES(user_mutex_) override { return !waiting_.empty(); }
+  void close() REQUIRES(user_mutex_) override;
 
   // For the channel. These take the user's lock.
   void on_event(const ShmEvent& event);
@@ -68,8 +71,8 @@ class ShmLink final : public PeerLink {
   static constexpr uint64_t kUnknown = UINT64_MAX;
 
   std::span<std::byte> ring(size_t size, int writer) const;
-  bool post(const ShmEvent& event);
-  void send_waiting();
+  bool post(const ShmEvent& event) REQUIRES(user_mutex_);
+  void send_waiting() REQUIRES(user_mutex_);
 
   ShmHub& hub_;
   std::shared_ptr<ShmChannel> channel_;
@@ -81,16 +84,17 @@ class ShmLink final : public PeerLink {
   Mutex& user_mutex_ = user_.mutex();
   std::function<void()> on_end_;
 
-  Stream* stream_ = nullptr;
-  std::list<Control> waiting_;
-  RingFiller filler_;
-  WakeMask route_ = 0;
-  uint64_t messages_ = 0;
-  uint64_t accepted_ = 0;
-  size_t sizes_used_ = 0;  // The sum of the sizes of the rings for sending, each once.
-  bool tail_known_ = true;
-  bool unheard_ = false;  // The peer may have stopped before a record.
-  bool ended_ = false;
+  Stream* stream_ GUARDED_BY(user_mutex_) = nullptr;
+  std::list<RecordFrame> waiting_ GUARDED_BY(user_mutex_);
+  RingFiller filler_ GUARDED_BY(user_mutex_);
+  WakeMask route_ GUARDED_BY(user_mutex_) = 0;
+  uint64_t messages_ GUARDED_BY(user_mutex_) = 0;
+  uint64_t accepted_ GUARDED_BY(user_mutex_) = 0;
+  size_t sizes_used_ GUARDED_BY(user_mutex_) =
+      0;  // The sum of the sizes of the rings for sending, each once.
+  bool tail_known_ GUARDED_BY(user_mutex_) = true;
+  bool unheard_ GUARDED_BY(user_mutex_) = false;  // The peer may have stopped before a record.
+  bool ended_ GUARDED_BY(user_mutex_) = false;
 };
 
 }  // namespace ibwsd

@@ -9,7 +9,7 @@
 #include "provider/support/cancellation.hpp"
 #include "provider/support/local_socket.hpp"
 #include "provider/support/log.hpp"
-#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/wire.hpp"
 
 namespace ibwsd {
 namespace {
@@ -76,14 +76,14 @@ Status ShmListener::admit_callers(PrivateFd socket) {
   return {};
 }
 
-Status ShmListener::show(const FlowKey& flow, std::weak_ptr<Connection> connection) {
+Status ShmListener::advertise(const FlowKey& flow, std::weak_ptr<TransportUser> user) {
   constexpr size_t kMostAdvertisements = 64;
   const NoCancellation no_cancellation;
   const Guard guard(mutex_);
   IBWSD_TRY(id_ ? Status() : open_by_name());
   IBWSD_TRY(handle_ || flow.network != 0 ? Status() : open_by_handle());
   Waiting& waiting = waiting_[flow];
-  waiting.connection = std::move(connection);
+  waiting.user = std::move(user);
   if (!waiting.advertisement) {
     if (advertisements_.size() == kMostAdvertisements) {
       join_wildcard(advertisements_.front());
@@ -134,10 +134,10 @@ void ShmListener::take_down(Waiting& waiting) {
   }
 }
 
-std::shared_ptr<Connection> ShmListener::find(const FlowKey& flow) {
+std::shared_ptr<TransportUser> ShmListener::find(const FlowKey& flow) {
   const Guard guard(mutex_);
   const auto found = waiting_.find(flow);
-  return found != waiting_.end() ? found->second.connection.lock() : nullptr;
+  return found != waiting_.end() ? found->second.user.lock() : nullptr;
 }
 
 }  // namespace ibwsd

@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
-#include "provider/socket/connection.hpp"
 #include "provider/support/local_socket.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/socket_owner.hpp"
+#include "provider/transport/transport.hpp"
 
 namespace ibwsd {
 namespace {
@@ -49,15 +49,15 @@ Status ShmPeer::open_channel(const PrivateFd& file, int side, PrivateFd wake_soc
   return {};
 }
 
-Status ShmPeer::offer(const std::shared_ptr<Connection>& connection, const FlowKey& flow) {
+Status ShmPeer::offer(const std::shared_ptr<TransportUser>& user, const FlowKey& flow) {
   do {
     ++last_id_;
   } while (last_id_ == 0 || entries_.contains(last_id_));
   const Secrets secrets = IBWSD_TRY(fresh_secrets());
   const Offer offer{flow, last_id_, secrets.own_challenge};
   const auto file = IBWSD_TRY(SharedMemory::create("ibwsd-link", ShmLink::kMemorySize));
-  Status offered = attach(offer.link, file, connection, secrets);
-  const PrivateFd ownership_fd = connection->ownership_fd();
+  Status offered = attach(offer.link, file, user, secrets);
+  const PrivateFd ownership_fd = user->ownership_fd();
   const auto send_with = [&](std::initializer_list<int> descriptors) {
     return send_with_fds(line_->fd.get(), encode(offer), descriptors);
   };
@@ -77,14 +77,14 @@ void ShmPeer::read_line() {
     if (received.size < 0 && errno == EAGAIN) {
       return;
     }
-    const auto offer = decode_offer(std::span(bytes).first(std::max<ssize_t>(received.size, 0)));
+    const auto offer = decode<Offer>(std::span(bytes).first(std::max<ssize_t>(received.size, 0)));
     // A descriptor is dropped on the way if this process has no room for it.
     received.descriptors.resize(kMostPassed);
     if (channel_ && channel_->side() != kCallerSide && offer && !entries_.contains(offer->link)) {
       if (const Status taken = on_offer(*offer, received.descriptors[0], received.descriptors[1]);
           !taken) {
-        log(Level::kInfo, Part::kSetup, offer->flow.ends.local.text(), " > ",
-            offer->flow.ends.peer.text(), ": declined shared memory: ", taken.error().message);
+        log(Level::kInfo, Part::kSetup, offer->flow.ends.text(),
+            ": declined shared memory: ", taken.error().message);
         channel_->tell_closed(offer->link);
       }
     } else if (channel_ || received.size != 1 ||
@@ -97,18 +97,17 @@ void ShmPeer::read_line() {
 }
 
 Status ShmPeer::on_offer(const Offer& offer, const PrivateFd& file, const PrivateFd& ownership_fd) {
-  const std::shared_ptr<Connection> connection = context_.listener.find(offer.flow);
-  if (!connection) {
+  const std::shared_ptr<TransportUser> user = context_.listener.find(offer.flow);
+  if (!user) {
     return refusal(IBWSD_REASON_CLOSING);
   }
   if (!may_hold_other_end(offer.flow, ownership_fd)) {
     return make_error(EACCES, "it comes from a user who does not hold the peer's socket");
   }
   const Result<Secrets> secrets = fresh_secrets(offer.challenge);
-  Status attached =
-      secrets ? attach(offer.link, file, connection, *secrets) : Failure(secrets.error());
+  Status attached = secrets ? attach(offer.link, file, user, *secrets) : Failure(secrets.error());
   if (attached) {
-    connection->start_proof();
+    user->handle(LinkReady{});
   }
   return attached;
 }
@@ -121,33 +120,30 @@ bool ShmPeer::may_hold_other_end(const FlowKey& flow, const PrivateFd& ownership
 }
 
 Status ShmPeer::attach(uint32_t id, const PrivateFd& file,
-                       const std::shared_ptr<Connection>& connection, const Secrets& secrets) {
-  if (const ibwsd_reason obstacle = connection->obstacle(); obstacle != IBWSD_REASON_NONE) {
+                       const std::shared_ptr<TransportUser>& user, const Secrets& secrets) {
+  if (const ibwsd_reason obstacle = user->obstacle(); obstacle != IBWSD_REASON_NONE) {
     return refusal(obstacle);
   }
   auto memory = IBWSD_TRY(SharedMemory::map(file, ShmLink::kMemorySize));
   // A neighbour stays while it has a session.
-  auto link = std::make_unique<ShmLink>(context_.hub, channel_, id, std::move(memory), *connection,
-                                        [this, id] {
-                                          context_.loop.post([weak = weak_from_this(), id] {
-                                            if (const auto self = weak.lock()) {
-                                              self->end(id);
-                                            }
-                                          });
-                                        });
-  const ibwsd_reason obstacle = connection->attach(*link, secrets, "shared memory");
+  auto link =
+      std::make_unique<ShmLink>(context_.hub, channel_, id, std::move(memory), *user, [this, id] {
+        context_.loop.post([weak = weak_from_this(), id] {
+          if (const auto self = weak.lock()) {
+            self->end(id);
+          }
+        });
+      });
+  const ibwsd_reason obstacle = user->handle(LinkUp{*link, secrets, "shared memory"});
   if (obstacle != IBWSD_REASON_NONE) {
     return refusal(obstacle);
   }
   Entry& entry = entries_.try_emplace(id, context_.loop).first->second;
-  entry.connection = connection;
+  entry.user = user;
   entry.link = std::move(link);
   // Each token waits behind all that TCP has queued.
-  entry.proof_timer.set(std::chrono::minutes(2), [&waiting = *connection] {
-    if (!waiting.offloaded()) {
-      waiting.leave(IBWSD_REASON_PROOF_FAILED);
-    }
-  });
+  entry.proof_timer.set(std::chrono::minutes(2),
+                        [&waiting = *user] { waiting.handle(ProofTimedOut{}); });
   idle_timer_.cancel();
   return {};
 }
@@ -155,7 +151,7 @@ Status ShmPeer::attach(uint32_t id, const PrivateFd& file,
 void ShmPeer::end(uint32_t id) {
   if (const auto entry = entries_.extract(id)) {
     entry.mapped().link->stop();
-    entry.mapped().connection->detach(IBWSD_REASON_PEER_LEFT, "", false, 0);
+    entry.mapped().user->handle(LinkClosed{IBWSD_REASON_PEER_LEFT});
     leave_if_idle();
   }
 }

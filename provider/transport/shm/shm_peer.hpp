@@ -2,11 +2,24 @@
 
 #include <unordered_map>
 
-#include "provider/transport/rdma/cm/wire.hpp"
 #include "provider/transport/shm/shm_link.hpp"
 #include "provider/transport/shm/shm_listener.hpp"
+#include "provider/transport/wire.hpp"
 
 namespace ibwsd {
+
+// A link, from the server. Its memory comes with it.
+struct Offer {
+  void fields(auto& codec) {
+    ends_fields(codec, flow.ends);
+    codec(flow.network, link, challenge);
+  }
+  bool in_range() const { return link != 0; }
+
+  FlowKey flow;
+  uint32_t link = 0;
+  Token challenge{};
+};
 
 // Another process of this host, and the shared-memory links to it. The server calls, sends the
 // channel, and then offers one link after another. Service thread only.
@@ -26,13 +39,13 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
   Status call(PrivateFd line);
   Status answer(PrivateFd line);
   bool connected() const { return line_.has_value(); }
-  Status offer(const std::shared_ptr<Connection>& connection, const FlowKey& flow);
+  Status offer(const std::shared_ptr<TransportUser>& user, const FlowKey& flow);
 
  private:
   struct Entry {
     explicit Entry(EventLoop& loop) : proof_timer(loop) {}
 
-    std::shared_ptr<Connection> connection;
+    std::shared_ptr<TransportUser> user;
     std::unique_ptr<ShmLink> link;
     EventLoop::Timer proof_timer;
   };
@@ -41,7 +54,7 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
   void read_line();
   Status on_offer(const Offer& offer, const PrivateFd& file, const PrivateFd& ownership_fd);
   bool may_hold_other_end(const FlowKey& flow, const PrivateFd& ownership_fd) const;
-  Status attach(uint32_t id, const PrivateFd& file, const std::shared_ptr<Connection>& connection,
+  Status attach(uint32_t id, const PrivateFd& file, const std::shared_ptr<TransportUser>& user,
                 const Secrets& secrets);
   void end(uint32_t id);
   void leave_if_idle();

@@ -2,21 +2,21 @@
 
 #include <unistd.h>
 
-#include "provider/socket/connection.hpp"
 #include "provider/support/log.hpp"
 
 namespace ibwsd {
 
-void ShmPeerTable::call_on_client(const std::shared_ptr<Connection>& connection,
-                                  const FlowKey& flow, const ShmAddress& address) {
+void ShmPeerTable::offer_link(const LinkRequest& request, const FlowKey& flow,
+                              const ShmAddress& address) {
   // The server may have looked again while its first call was waiting its turn.
-  if (connection->obstacle() == IBWSD_REASON_SETTING_UP) {
+  if (request.user->obstacle() == IBWSD_REASON_SETTING_UP) {
     return;
   }
   const auto client = client_at(flow, address);
-  if (const Status offered = client ? (*client)->offer(connection, flow) : Failure(client.error());
+  if (const Status offered =
+          client ? (*client)->offer(request.user, flow) : Failure(client.error());
       !offered) {
-    log(Level::kInfo, Part::kSetup, connection->label(),
+    log(Level::kInfo, Part::kSetup, request.flow.ends.text(),
         ": no shared memory: ", offered.error().message);
   }
 }

@@ -12,8 +12,7 @@ class ShmPeerTable {
 
   ShmListener& listener() { return listener_; }
   // For a server: offers a link to the client, whose notice it has seen.
-  void call_on_client(const std::shared_ptr<Connection>& connection, const FlowKey& flow,
-                      const ShmAddress& address);
+  void offer_link(const LinkRequest& request, const FlowKey& flow, const ShmAddress& address);
 
  private:
   // A client goes by its reception, and a server that has called by a serial number.

@@ -16,7 +16,7 @@ struct ShmEvent {
   uint32_t size = 0;
   uint32_t imm = 0;
   Kind kind{};
-  std::array<std::byte, Control::kSize> record;
+  std::array<std::byte, RecordFrame::kSize> record;
 };
 
 // The events from one process to another, in memory that both can write. Neither trusts a word of

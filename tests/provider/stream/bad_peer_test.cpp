@@ -7,7 +7,7 @@ namespace {
 using BadPeer = Offloaded;
 
 TEST_F(BadPeer, IllegalRecordResetsAfterTheBytesBeforeIt) {
-  const std::vector<Control> records{
+  const std::vector<RecordFrame> records{
       {},
       {.type = Type{99}},
       {.type = Type::kRing, .value = 0},
@@ -21,10 +21,10 @@ TEST_F(BadPeer, IllegalRecordResetsAfterTheBytesBeforeIt) {
       {.type = Type::kFinish, .offset = 6},
       {.type = Type::kClose, .offset = 6},
       {.type = Type::kClose, .key = 1, .offset = 6},
-      {.type = Type::kFarewell, .offset = 4},
+      {.type = Type::kExiting, .offset = 4},
       {.type = Type::kLeave, .value = 1},
   };
-  for (const Control& record : records) {
+  for (const RecordFrame& record : records) {
     SCOPED_TRACE(&record - records.data());
     World world;
     world.offload();
@@ -73,11 +73,11 @@ TEST_F(BadPeer, DataAfterTheEndResets) {
 }
 
 TEST_F(BadPeer, MoveOutOfTurnOrToAWrongOffsetResets) {
-  const std::vector<Control> records{{.type = Type::kMove, .value = 11},
-                                     {.type = Type::kMove, .offset = 6, .value = 5},
-                                     {.type = Type::kRing, .value = kSmallestRing},
-                                     {.type = Type::kFinish}};
-  for (const Control& record : records) {
+  const std::vector<RecordFrame> records{{.type = Type::kMove, .value = 11},
+                                         {.type = Type::kMove, .offset = 6, .value = 5},
+                                         {.type = Type::kRing, .value = kSmallestRing},
+                                         {.type = Type::kFinish}};
+  for (const RecordFrame& record : records) {
     World world({.rails = 1});
     world.offload();
     world.client.write(10);

@@ -202,16 +202,16 @@ void End::leave(bool refill) {
   }
 }
 
-void End::say_farewell(Farewell kind) {
+void End::announce_exit(ExitKind kind) {
   if (stream != nullptr) {
-    stream->say_farewell(kind, false);
+    stream->announce_exit(kind, false);
     follow();
   }
 }
 
-void End::take_back_farewell() {
+void End::cancel_exit() {
   if (stream != nullptr) {
-    stream->take_back_farewell();
+    stream->cancel_exit();
     follow();
   }
 }

@@ -62,8 +62,8 @@ class End {
   void leave(bool refill = false);
   // Goes to the next link of its own accord, as for a failback.
   void move_on();
-  void say_farewell(Farewell kind = Farewell::kExit);
-  void take_back_farewell();
+  void announce_exit(ExitKind kind = ExitKind::kExit);
+  void cancel_exit();
   void die();
   void kill();
   // Passes the state to a new stream, as to another process.

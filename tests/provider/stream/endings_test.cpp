@@ -118,7 +118,7 @@ TEST_F(Endings, WriterKilledDuringAFaultGivesAReset) {
 
 TEST_F(Endings, FarewellGivesTheEndWithoutTheAnchor) {
   client.write(5);
-  client.say_farewell();
+  client.announce_exit();
   EXPECT_FALSE(client.stream->delivered());
   settle();
   EXPECT_TRUE(client.stream->delivered());
@@ -129,9 +129,9 @@ TEST_F(Endings, FarewellGivesTheEndWithoutTheAnchor) {
 }
 
 TEST_F(Endings, FarewellThatIsTakenBackCountsForNothing) {
-  client.say_farewell(Farewell::kExec);
+  client.announce_exit(ExitKind::kExec);
   settle();
-  client.take_back_farewell();
+  client.cancel_exit();
   settle();
   client.end_link(false);
   pass_ticks(100);
@@ -139,9 +139,9 @@ TEST_F(Endings, FarewellThatIsTakenBackCountsForNothing) {
 }
 
 TEST_F(Endings, FailedExecGoesOnThoughTheLinkEndsBeforeItSaysSo) {
-  client.say_farewell(Farewell::kExec);
+  client.announce_exit(ExitKind::kExec);
   settle();
-  client.take_back_farewell();
+  client.cancel_exit();
   client.stream->close_link();
   client.end_link(false);
   server.end_link(false);
@@ -151,24 +151,24 @@ TEST_F(Endings, FailedExecGoesOnThoughTheLinkEndsBeforeItSaysSo) {
 }
 
 TEST_F(Endings, WriteAfterTheFarewellOfAnExitTakesTheAnchor) {
-  client.say_farewell();
+  client.announce_exit();
   settle();
-  client.take_back_farewell();
+  client.cancel_exit();
   settle();
   expect_on_kernel();
 }
 
 TEST_F(Endings, WriteAfterTheFarewellOfAnExitFailsIfThePeerMayHaveSeenTheEnd) {
-  client.say_farewell();
+  client.announce_exit();
   settle();
-  client.take_back_farewell();
+  client.cancel_exit();
   client.end_link(false);
   EXPECT_EQ(client.write(5), -ECONNRESET);
 }
 
 TEST_F(Endings, FarewellStandsWhenTheExitLooksLikeAFault) {
   client.write(5);
-  client.say_farewell();
+  client.announce_exit();
   settle();
   client.die();
   server.end_link(true);
@@ -176,10 +176,10 @@ TEST_F(Endings, FarewellStandsWhenTheExitLooksLikeAFault) {
 }
 
 TEST_F(Endings, ReplayTakesAFarewellBack) {
-  client.say_farewell(Farewell::kExec);
+  client.announce_exit(ExitKind::kExec);
   settle();
   client.link.cut();
-  client.take_back_farewell();
+  client.cancel_exit();
   client.write(5);
   settle();
   expect_on_kernel();
@@ -236,7 +236,7 @@ TEST_F(Endings, GuardCostsTwoCallsForEachBusySpellAndNoneForAMessage) {
 
 TEST_F(Endings, BytesWrittenPastTheStreamTurnEveryEndingIntoAReset) {
   for (const auto ending : {+[](End& end) { end.shut_down(); }, +[](End& end) { end.close(); },
-                            +[](End& end) { end.say_farewell(), end.die(); }}) {
+                            +[](End& end) { end.announce_exit(), end.die(); }}) {
     World world;
     world.offload();
     world.client.write(1);
@@ -280,7 +280,7 @@ TEST_F(Endings, CloseAfterThePeersEndStillWaitsForItsHeader) {
 TEST_F(Endings, ExitWaitsForThePeersHeader) {
   transfer(server, client, 2000);
   client.end_link(true);
-  client.say_farewell();
+  client.announce_exit();
   EXPECT_FALSE(client.stream->delivered());
   settle();
   EXPECT_TRUE(client.stream->delivered());

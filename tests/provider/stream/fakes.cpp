@@ -257,7 +257,7 @@ bool FakeLink::write(std::span<const std::byte> bytes, uint32_t /*key*/, RemoteR
   return true;
 }
 
-void FakeLink::send(const Control& control) {
+void FakeLink::send(const RecordFrame& control) {
   const Hold hold(wire_);
   requests_.push_back({.control = control});
 }
@@ -325,7 +325,7 @@ void FakeLink::poll(Stream& stream) {
   const Request request = peer_.requests_[polled_++];
   lock.unlock();
   if (request.control) {
-    stream.on_control(Control::decode(request.control->encode()).value_or(Control{}));
+    stream.on_record(RecordFrame::decode(request.control->encode()).value_or(RecordFrame{}));
   } else if (!request.fetch_into) {
     stream.on_data(request.bytes.size(), request.imm);
   }
@@ -390,16 +390,16 @@ void FakeLink::describe(Digest& digest) const {
   const size_t end = connected() ? requests_.size() : landed_;
   for (size_t i = peer_.polled_; i < end && !peer_.stopped_; ++i) {
     const Request& request = requests_[i];
-    const Control control = request.control.value_or(Control{});
+    const RecordFrame control = request.control.value_or(RecordFrame{});
     const bool names_memory =
-        control.type == Control::Type::kRing || control.type == Control::Type::kRndvRts;
+        control.type == RecordFrame::Type::kRing || control.type == RecordFrame::Type::kRndvRts;
     digest.add(i < landed_, request.bytes.size(), request.imm.pack(), control.type, control.flag,
-               control.type == Control::Type::kRndvRts ? 0 : control.key, control.value,
+               control.type == RecordFrame::Type::kRndvRts ? 0 : control.key, control.value,
                names_memory ? 0 : control.offset, request.fetch_into.has_value());
   }
 }
 
-size_t FakeLink::count_sent(Control::Type type) const {
+size_t FakeLink::count_sent(RecordFrame::Type type) const {
   return std::count_if(requests_.begin(), requests_.end(), [&](const Request& request) {
     return request.control && request.control->type == type;
   });

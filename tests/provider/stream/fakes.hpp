@@ -97,7 +97,7 @@ class FakeLink final : public Link {
   bool fetches() const override { return true; }
   std::unique_ptr<Block> pin(std::span<std::byte> bytes, Use use) override;
   bool fetch(const Block& into, RemoteRing from) override;
-  void send(const Control& control) override;
+  void send(const RecordFrame& control) override;
   bool acknowledged() const override;
   bool backed_up() const override;
   void close() override;
@@ -120,7 +120,7 @@ class FakeLink final : public Link {
   // Nothing more gets through, either way.
   void cut();
   void describe(Digest& digest) const;
-  size_t count_sent(Control::Type type) const;
+  size_t count_sent(RecordFrame::Type type) const;
 
   int allocations_left = 1000;
   bool copies = true;
@@ -136,7 +136,7 @@ class FakeLink final : public Link {
     std::span<const std::byte> bytes;  // Read when it lands, as an adapter would.
     RemoteRing target;
     ImmData imm;
-    std::optional<Control> control;
+    std::optional<RecordFrame> control;
     std::array<std::byte, 2> inlined;
     std::optional<uint32_t> fetch_into;  // The key of the memory that `bytes` lie in.
   };

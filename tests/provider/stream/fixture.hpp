@@ -6,7 +6,7 @@
 
 namespace ibwsd::test {
 
-using Type = Control::Type;
+using Type = RecordFrame::Type;
 
 // Whatever else a test looks for, no end may read a wrong byte or write outside a ring.
 class StreamTest : public testing::Test, public World {
@@ -23,8 +23,8 @@ class StreamTest : public testing::Test, public World {
       end.run(event);
     }
   }
-  static void forge(End& to, const Control& control) {
-    to.stream->on_control(control);
+  static void forge(End& to, const RecordFrame& control) {
+    to.stream->on_record(control);
     to.follow();
   }
   // Gives the result that ended the reading.

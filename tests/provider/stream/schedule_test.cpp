@@ -189,7 +189,7 @@ std::vector<Scenario> small_scenarios() {
   const Thread reader = server({kReadAll, {kClose}});
   const Thread asker = client({kWriteSome, kReadSome, kWriteSome, {kClose}});
   const Thread answerer = server({kReadSome, kWriteSome, kReadAll, {kClose}});
-  const Thread exiter = client({kWriteSome, kReadSome, kWriteSome, {kFarewell}, {kExit}});
+  const Thread exiter = client({kWriteSome, kReadSome, kWriteSome, {kExiting}, {kExit}});
   const Thread leaver = client({{kLeave}});
   const Thread refiller = server({{kRefill}});
   const Thread mover = client({{kMove}});
@@ -234,14 +234,13 @@ std::vector<Scenario> small_scenarios() {
       on_rails("RailMoveCrossingALeaveAndAFault", {writer, reader, mover, refiller, kCutter},
                {.rails = 1, .impatient = false}),
       on_rails("ExitDuringARailMove",
-               {client({kWriteSome, {kFarewell}, {kExit}}), reader, server({{kMove}})},
+               {client({kWriteSome, {kExiting}, {kExit}}), reader, server({{kMove}})},
                {.rails = 1}),
       on_rails("CloseDuringARailMoveThatLacksMemory",
                {writer, reader, server({{kStarve, 1}, {kMove}})}, {.rails = 1, .impatient = false}),
-      on_rails(
-          "ExitDuringARailMoveThatLacksMemory",
-          {client({kWriteSome, {kFarewell}, {kExit}}), reader, server({{kStarve, 1}, {kMove}})},
-          {.rails = 1, .impatient = false}),
+      on_rails("ExitDuringARailMoveThatLacksMemory",
+               {client({kWriteSome, {kExiting}, {kExit}}), reader, server({{kStarve, 1}, {kMove}})},
+               {.rails = 1, .impatient = false}),
       {"KillAndAFault", {writer, reader, killer, kCutter}, Ending::kWholeOnceClosed},
       {"KillOfAQuietWriterAndAFault",
        {client({kWriteSome, {kPause, 3}, kWriteSome}), reader, killer, kCutter},
@@ -270,7 +269,7 @@ std::vector<Scenario> large_scenarios() {
         server({kReadSome, kWriteSome, kReadAll, {kClose}})}},
       {"ServerCloses", {client({kReadAll, {kClose}}), server({kWriteSome, kWriteSome, {kClose}})}},
       {"Exit",
-       {client({kWriteSome, kReadSome, kWriteSome, {kFarewell}, {kExit}}),
+       {client({kWriteSome, kReadSome, kWriteSome, {kExiting}, {kExit}}),
         server({kReadSome, kWriteSome, kReadAll, {kClose}})}},
       {"FailedExec",
        {client({kWriteSome, {kExec}, {kTakeBack}, kWriteSome, kReadSome, {kClose}}),

@@ -8,7 +8,7 @@ using Kind = Step::Kind;
 
 bool awaits_delivery(const Thread& thread) {
   const Kind last = thread.next > 0 ? thread.steps[thread.next - 1].kind : Kind::kPause;
-  return last == Kind::kFarewell || last == Kind::kExec;
+  return last == Kind::kExiting || last == Kind::kExec;
 }
 
 }  // namespace
@@ -126,12 +126,12 @@ void World::step(Thread& thread, size_t amount) {
       return end.move_on();
     case Kind::kSpill:
       return end.spill();
-    case Kind::kFarewell:
-      return end.say_farewell();
+    case Kind::kExiting:
+      return end.announce_exit();
     case Kind::kExec:
-      return end.say_farewell(Farewell::kExec);
+      return end.announce_exit(ExitKind::kExec);
     case Kind::kTakeBack:
-      return end.take_back_farewell();
+      return end.cancel_exit();
     case Kind::kExit:
       // What is not delivered in time is left to a relay, which closes the stream.
       return end.stream == nullptr || end.stream->delivered() ? end.die() : end.close();

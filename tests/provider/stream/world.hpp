@@ -14,8 +14,8 @@ struct Step {
     kLeave,
     kRefill,
     kMove,
-    kSpill,     // Waits until there is no link.
-    kFarewell,  // This and the next are followed by one of the two after, which await delivery.
+    kSpill,    // Waits until there is no link.
+    kExiting,  // This and the next are followed by one of the two after, which await delivery.
     kExec,
     kExit,
     kTakeBack,

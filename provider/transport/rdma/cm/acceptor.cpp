@@ -10,9 +10,9 @@ void reject(const CmId& id, const Rejection& rejection) {
   rdma.rdma_reject(id.get(), data.data(), static_cast<uint8_t>(data.size()));
 }
 
-Rejection rejection_for(Connection& connection, ibwsd_reason reason) {
+Rejection rejection_for(TransportUser& user, ibwsd_reason reason) {
   // The stream is on its way back from an earlier link, or to a process that will claim it.
-  if (reason == IBWSD_REASON_SETTING_UP || connection.changing_hands(reason)) {
+  if (reason == IBWSD_REASON_SETTING_UP || user.changes_owner(reason)) {
     return {Rejection::Cause::kStale};
   }
   return {Rejection::Cause::kDeclined, static_cast<uint16_t>(reason)};
@@ -25,7 +25,7 @@ void Acceptor::start(std::unique_ptr<CmId> id, const Request& request,
   join_token_ = join_token;
   const auto adapter = context_.adapters().of(*id_);
   if (!adapter) {
-    log(Level::kWarning, Part::kSetup, connection_->label(), ": ", adapter.error().message);
+    log(Level::kWarning, Part::kSetup, ends_.text(), ": ", adapter.error().message);
     return end({IBWSD_REASON_NO_RESOURCES, Ending::Kind::kPassing});
   }
   adapter_ = *adapter;
@@ -100,7 +100,7 @@ void Acceptor::send_reply(const std::optional<Route>& alternate) {
 
 void Acceptor::on_event(const CmEvent& event) {
   if (logs(Level::kDebug, Part::kSetup)) {
-    log(Level::kDebug, Part::kSetup, connection_->label(), ": ", event.text());
+    log(Level::kDebug, Part::kSetup, ends_.text(), ": ", event.text());
   }
   if (event.type == RDMA_CM_EVENT_ESTABLISHED) {
     on_established();
@@ -118,7 +118,7 @@ void Acceptor::on_first_message() {
 }
 
 void Acceptor::on_giving_up(ibwsd_reason reason) {
-  reject(*id_, rejection_for(*connection_, reason));
+  reject(*id_, rejection_for(*user_, reason));
 }
 
 }  // namespace ibwsd

@@ -6,7 +6,7 @@ namespace ibwsd {
 
 void reject(const CmId& id, const Rejection& rejection);
 // The answer to a request that `reason` stands in the way of.
-Rejection rejection_for(Connection& connection, ibwsd_reason reason);
+Rejection rejection_for(TransportUser& user, ibwsd_reason reason);
 
 // The accepting side's set-up, from a fetched REQ to RTU.
 class Acceptor final : public QpEndpoint {

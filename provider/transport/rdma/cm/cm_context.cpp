@@ -12,21 +12,21 @@ CmContext::CmContext(EventLoop& loop, CmChannel& channel)
       hold_down_(loop, settings().hold_down),
       rail_listener_(channel, host_) {}
 
-PathManager* CmContext::path_manager_of(const Connection& connection) const {
-  const auto found = path_managers_.find(&connection);
+PathManager* CmContext::path_manager_of(const TransportUser& user) const {
+  const auto found = path_managers_.find(&user);
   return found != path_managers_.end() ? found->second.get() : nullptr;
 }
 
-PathManager& CmContext::path_manager_for(const std::shared_ptr<Connection>& connection) {
-  std::shared_ptr<PathManager>& manager = path_managers_[connection.get()];
+PathManager& CmContext::path_manager_for(const LinkRequest& request) {
+  std::shared_ptr<PathManager>& manager = path_managers_[request.user.get()];
   if (!manager) {
-    manager = std::make_shared<PathManager>(*this, connection);
+    manager = std::make_shared<PathManager>(*this, request);
   }
   return *manager;
 }
 
-void CmContext::remove(const Connection& connection) {
-  if (auto entry = path_managers_.extract(&connection)) {
+void CmContext::remove(const TransportUser& user) {
+  if (auto entry = path_managers_.extract(&user)) {
     loop_.post([manager = std::move(entry.mapped())] {});
   }
 }
@@ -68,7 +68,7 @@ void CmContext::on_device_event(const Adapter& adapter, ibv_event_type type, uin
     endpoint->on_device_event(type);
   }
   if (qp_number == 0) {
-    for (const auto& [connection, manager] : std::unordered_map(path_managers_)) {
+    for (const auto& [user, manager] : std::unordered_map(path_managers_)) {
       manager->on_rails_changed(type == IBV_EVENT_PORT_ACTIVE);
     }
   }

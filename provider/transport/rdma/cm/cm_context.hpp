@@ -8,10 +8,10 @@
 #include "provider/transport/rdma/path/hold_down.hpp"
 #include "provider/transport/rdma/path/path_resolver.hpp"
 #include "provider/transport/rdma/verbs/adapters.hpp"
+#include "provider/transport/transport.hpp"
 
 namespace ibwsd {
 
-class Connection;
 class QpEndpoint;
 
 // What all of a process's navigators and sessions share, and whose each event is. Needs the control
@@ -33,11 +33,11 @@ class CmContext {
   Deadline last_failover() const { return last_failover_; }
   void note_failover() { last_failover_ = Clock::now(); }
 
-  PathManager* path_manager_of(const Connection& connection) const;
+  PathManager* path_manager_of(const TransportUser& user) const;
   // Makes one if there is none.
-  PathManager& path_manager_for(const std::shared_ptr<Connection>& connection);
+  PathManager& path_manager_for(const LinkRequest& request);
   // It is destroyed once the event at hand has been dealt with.
-  void remove(const Connection& connection);
+  void remove(const TransportUser& user);
   // Destroys the identifier once a port of the adapter has come up, or the device has gone.
   void keep_until_port_is_up(const Adapter& adapter, std::unique_ptr<CmId> id);
   // Routes the queue pair's events to the session, for as long as that lives.
@@ -58,7 +58,7 @@ class CmContext {
   Deadline last_failover_;
   std::map<std::pair<const Adapter*, uint32_t>, QpEndpoint*> by_qp_;
   std::multimap<const Adapter*, std::unique_ptr<CmId>> stranded_;
-  std::unordered_map<const Connection*, std::shared_ptr<PathManager>> path_managers_;
+  std::unordered_map<const TransportUser*, std::shared_ptr<PathManager>> path_managers_;
 };
 
 }  // namespace ibwsd

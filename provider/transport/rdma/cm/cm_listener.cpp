@@ -5,7 +5,7 @@
 #include "provider/support/codec.hpp"
 #include "provider/support/local_socket.hpp"
 #include "provider/support/log.hpp"
-#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/rdma/cm/cm_messages.hpp"
 
 namespace ibwsd {
 namespace {

@@ -3,17 +3,10 @@
 #include <functional>
 #include <map>
 
-#include "provider/socket/connection.hpp"
 #include "provider/transport/rdma/cm/request_listener.hpp"
+#include "provider/transport/transport.hpp"
 
 namespace ibwsd {
-
-struct ListenAddress {
-  Endpoint endpoint;
-  bool ipv6_only = false;
-
-  bool needs_privilege() const { return endpoint.port < 1024; }
-};
 
 // A process that holds an accepted socket but not the door tells the door where to redirect to.
 struct RedirectRequest {

@@ -78,7 +78,7 @@ bool ConnReqQueue::has_room_at(const Endpoint& cm_listener) const {
           std::count_if(waiting_.begin(), waiting_.end(), waits_there) < held->second.backlog);
 }
 
-void ConnReqQueue::redirect_request(const ListenAddress& address, const Ends& ends) {
+void ConnReqQueue::ask_for_redirect(const ListenAddress& address, const Ends& ends) {
   const auto used = listeners_.find(address.endpoint);
   if (used == listeners_.end()) {
     return;
@@ -109,21 +109,21 @@ void ConnReqQueue::on_redirect_request(const RedirectRequest& redirect_request) 
   }
 }
 
-void ConnReqQueue::expect(const Ends& ends, std::weak_ptr<Connection> connection) {
-  const Connection* raw = connection.lock().get();
+void ConnReqQueue::expect(const LinkRequest& request) {
+  const Ends& ends = request.flow.ends;
   {
     const Guard guard(mutex_);
-    accepted_[ends] = {raw, std::move(connection)};
+    accepted_[ends] = {request.user.get(), request.user, request.strict};
   }
   if (anyone_waits_) {
     context_.loop().post([this, ends] { fetch(ends); });
   }
 }
 
-void ConnReqQueue::forget(const Ends& ends, const Connection& connection) {
+void ConnReqQueue::forget(const Ends& ends, const TransportUser& user) {
   const Guard guard(mutex_);
   const auto found = accepted_.find(ends);
-  if (found != accepted_.end() && found->second.first == &connection) {
+  if (found != accepted_.end() && found->second.identity == &user) {
     accepted_.erase(found);
   }
 }
@@ -132,7 +132,7 @@ void ConnReqQueue::on_request(const Endpoint& cm_listener, CmEvent& event) {
   const rdma_addr& addresses = event.request->get()->route.addr;
   const auto local = Endpoint::from(addresses.src_storage);
   const auto peer = Endpoint::from(addresses.dst_storage);
-  const auto request = decode_request(event.private_data);
+  const auto request = decode<Request>(event.private_data);
   if (!request || !local || !peer) {
     log(Level::kInfo, Part::kSetup, "rejected a request from ", peer ? peer->text() : "?", ": ",
         request ? "it has no IP address" : request.error().message);
@@ -193,12 +193,13 @@ void ConnReqQueue::fetch(const Ends& ends) {
 bool ConnReqQueue::answer(const Ends& ends, Waiting& waiting) {
   Lock lock(mutex_);
   const auto found = accepted_.find(ends);
-  const auto connection = found != accepted_.end() ? found->second.second.lock() : nullptr;
+  const Accepted accepted = found != accepted_.end() ? found->second : Accepted{};
   lock.unlock();
 
-  const PathManager* manager = connection ? context_.path_manager_of(*connection) : nullptr;
-  if (connection && ((manager != nullptr && manager->busy()) || !connection->held_elsewhere())) {
-    context_.path_manager_for(connection)
+  const auto user = accepted.user.lock();
+  const PathManager* manager = user ? context_.path_manager_of(*user) : nullptr;
+  if (user && ((manager != nullptr && manager->busy()) || !user->owned_elsewhere())) {
+    context_.path_manager_for({user, {Role::kServer, ends}, accepted.strict})
         .on_address_request(std::move(waiting.id), waiting.request);
     return true;
   }

@@ -4,7 +4,7 @@
 
 #include "provider/transport/rdma/cm/cm_context.hpp"
 #include "provider/transport/rdma/cm/cm_listener.hpp"
-#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/rdma/cm/cm_messages.hpp"
 
 namespace ibwsd {
 
@@ -21,12 +21,13 @@ class ConnReqQueue {
   // Lets other processes have the doors. Those that this one could not open again it may keep.
   void leave_listeners(bool even_for_good);
   // Has the door's holder, another process, send the request for `ends` here.
-  void redirect_request(const ListenAddress& address, const Ends& ends);
+  void ask_for_redirect(const ListenAddress& address, const Ends& ends);
 
   // For any thread, with a connection's lock held or not.
   bool has_listeners() const { return has_listeners_; }
-  void expect(const Ends& ends, std::weak_ptr<Connection> connection);
-  void forget(const Ends& ends, const Connection& connection);
+  // From the first of these to the second, a request that reaches this process finds the socket.
+  void expect(const LinkRequest& request);
+  void forget(const Ends& ends, const TransportUser& user);
 
  private:
   struct UsedListener {
@@ -39,6 +40,11 @@ class ConnReqQueue {
     Request request;
     Endpoint cm_listener;
     std::unique_ptr<EventLoop::Timer> expiry;
+  };
+  struct Accepted {
+    const TransportUser* identity;
+    std::weak_ptr<TransportUser> user;
+    bool strict;
   };
   struct Redirect {
     explicit Redirect(EventLoop& loop) : expiry(loop) {}
@@ -64,8 +70,8 @@ class ConnReqQueue {
   std::atomic<bool> has_listeners_ = false;
   std::atomic<bool> anyone_waits_ = false;
 
-  Mutex mutex_;  // Guards `accepted_`. Nothing is locked under it.
-  std::map<Ends, std::pair<const Connection*, std::weak_ptr<Connection>>> accepted_;
+  Mutex mutex_{LockRank::kTransport};
+  std::map<Ends, Accepted> accepted_ GUARDED_BY(mutex_);
 };
 
 }  // namespace ibwsd

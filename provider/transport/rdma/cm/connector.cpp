@@ -21,7 +21,6 @@ bool may_pass(uint16_t reason) {
 }  // namespace
 
 void Connector::connect_by_address(int attempts) {
-  ends_ = connection_->ends().value_or(Ends{});
   rdma_port_ = ends_.peer.port;
   most_attempts_ = attempts;
   turn_ = context_.limiter().queue(ends_.peer, [this] { resolve_address(); });
@@ -29,7 +28,6 @@ void Connector::connect_by_address(int attempts) {
 
 void Connector::connect_by_rail(const RailRequest& call) {
   by_rail_ = call;
-  ends_ = connection_->ends().value_or(Ends{});
   turn_ = context_.limiter().queue(ends_.peer.with_port(call.port), [this] {
     timer_.set(kRailTimeout, [this] {
       fail(by_rail_->fabric.infiniband ? IBWSD_REASON_SA_FAILED : IBWSD_REASON_NO_ROUTE,
@@ -74,8 +72,7 @@ void Connector::resolve_address() {
 }
 
 void Connector::on_event(const CmEvent& event) {
-  log(Level::kDebug, Part::kSetup, ends_.local.text(), " > ", ends_.peer.text(), ": ",
-      event.text());
+  log(Level::kDebug, Part::kSetup, ends_.text(), ": ", event.text());
   switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
       return on_address_resolved();
@@ -122,7 +119,7 @@ void Connector::on_address_resolved() {
 void Connector::on_route_resolved() {
   turn_->note_progress();
   take_route();
-  connection_->on_path_found();
+  user_->handle(PathFound{});
   request_ = {
       .client_port = ends_.local.port, .server_port = ends_.peer.port, .mtu = route_.path.mtu};
   if (settings().use_apm) {
@@ -195,7 +192,7 @@ void Connector::wait_out(const std::string& detail) {
   if (most_attempts_ == 1 || waited_ > kProofTimeout + kLongestPause / 2) {
     return fail(IBWSD_REASON_PEER_REFUSED, detail);
   }
-  log(Level::kDebug, Part::kSetup, connection_->label(), ": to be asked again: ", detail);
+  log(Level::kDebug, Part::kSetup, ends_.text(), ": to be asked again: ", detail);
   const Duration pause = std::clamp(waited_, kShortestPause, kLongestPause);
   waited_ += pause;
   ask_again(pause, ends_.peer.port);
@@ -209,7 +206,7 @@ void Connector::ask_again(Duration delay, uint16_t rdma_port) {
 }
 
 void Connector::on_rejected(const CmEvent& event) {
-  const auto rejection = decode_rejection(event.private_data);
+  const auto rejection = decode<Rejection>(event.private_data);
   if (event.status == kStaleConnection) {
     // The peer's kernel still remembers an earlier queue pair that had this one's number.
     return wait_out(event.text());
@@ -263,7 +260,7 @@ std::optional<Route> Connector::take_failover_answer(const Reply& reply) {
 }
 
 void Connector::on_reply(const CmEvent& event) {
-  const auto reply = decode_reply(event.private_data);
+  const auto reply = decode<Reply>(event.private_data);
   if (!reply) {
     give_up(reply.error().code == ENOMSG ? IBWSD_REASON_PLAIN_PEER : IBWSD_REASON_PEER_REFUSED,
             reply.error().message);
@@ -296,7 +293,7 @@ void Connector::on_reply(const CmEvent& event) {
   } else {
     await_proof();
     probe_until_proven(std::chrono::milliseconds(200));
-    connection_->start_proof();
+    user_->handle(LinkReady{});
   }
   on_established();
 }

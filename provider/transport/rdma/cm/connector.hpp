@@ -45,7 +45,6 @@ class Connector final : public QpEndpoint {
   void ask_again(Duration delay, uint16_t rdma_port);
 
   std::optional<RailRequest> by_rail_;
-  Ends ends_;
   uint16_t rdma_port_ = 0;
   Request request_;
   std::optional<uint8_t> other_port_;

@@ -38,7 +38,7 @@ void QpEndpoint::take_route() {
 }
 
 bool QpEndpoint::create_link() {
-  auto link = RdmaLink::create(context_.loop(), adapter_, *connection_, weak_from_this());
+  auto link = RdmaLink::create(context_.loop(), adapter_, *user_, weak_from_this());
   if (!link) {
     end({IBWSD_REASON_NO_RESOURCES, Kind::kPassing, link.error().message});
     return false;
@@ -62,7 +62,7 @@ void QpEndpoint::drop_qp() {
 
 bool QpEndpoint::attach(const Secrets& secrets) {
   const ibwsd_reason obstacle =
-      connection_->attach(*link_, secrets, ibwsd::describe(*adapter_->device, route_));
+      user_->handle(LinkUp{*link_, secrets, ibwsd::describe(device(), route_)});
   attached_ = obstacle == IBWSD_REASON_NONE;
   if (!attached_) {
     end({obstacle, obstacle == IBWSD_REASON_NO_RESOURCES ? Kind::kPassing : Kind::kFinal});
@@ -71,7 +71,8 @@ bool QpEndpoint::attach(const Secrets& secrets) {
 }
 
 bool QpEndpoint::take_stream(uint32_t earlier_migrations) {
-  attached_ = connection_->move_to(*link_, ibwsd::describe(device(), route()), earlier_migrations);
+  attached_ =
+      user_->handle(LinkReplaced{*link_, ibwsd::describe(device(), route()), earlier_migrations});
   return attached_;
 }
 
@@ -113,7 +114,7 @@ bool QpEndpoint::make_ready(const std::optional<Route>& alternate) {
   if (alternate) {
     apm_ = std::make_unique<Apm>(
         Apm::Context{context_.loop(), *adapter_->device, context_.resolver(), link_->qp(),
-                     ack_timeout_, connection_->label(),
+                     ack_timeout_, ends_.text(),
                      [this](const PathMessage& message) { link_->tell(message.encode(), true); },
                      [this] { owner_->on_paths_changed(); }},
         route_, *alternate);
@@ -144,10 +145,8 @@ void QpEndpoint::await_proof() {
   timer_.set(kProofTimeout, [this] {
     if (!established_) {
       end({IBWSD_REASON_SETUP_TIMED_OUT, Kind::kPassing, "no RTU came"});
-    } else if (connection_->offloaded()) {
-      keep_alive();
     } else if (has_rival_ || ++proof_periods_ == kMostPeriods) {
-      connection_->leave(IBWSD_REASON_PROOF_FAILED);
+      user_->handle(ProofTimedOut{});
     } else {
       await_proof();
     }
@@ -187,13 +186,13 @@ void QpEndpoint::on_rival_request() {
 }
 
 // A probe that gets no acknowledgement breaks the link, and the anchor's keep-alive takes over.
-void QpEndpoint::keep_alive() {
+void QpEndpoint::keep_alive(std::optional<Duration> period) {
   probe_timer_.cancel();
   timer_.cancel();
-  if (const auto period = connection_->keepalive_period()) {
-    timer_.set(*period, [this] {
+  if (period) {
+    timer_.set(*period, [this, period] {
       probe();
-      keep_alive();
+      keep_alive(period);
     });
   }
 }
@@ -211,7 +210,7 @@ void QpEndpoint::on_path_layer_message(std::span<const std::byte> bytes) {
   } else if (const auto about_rail = RailMessage::decode(bytes)) {
     owner_->on_rail_message(*about_rail);
   } else {
-    connection_->on_violation(*link_, "a notice of an unknown type, or out of range");
+    user_->handle(BadMessage{*link_, "a path message of an unknown type, or out of range"});
   }
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "provider/socket/connection.hpp"
 #include "provider/transport/rdma/cm/cm_context.hpp"
-#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/rdma/cm/cm_messages.hpp"
 #include "provider/transport/rdma/path/apm.hpp"
 #include "provider/transport/rdma/verbs/rdma_link.hpp"
+#include "provider/transport/transport.hpp"
 
 namespace ibwsd {
 
@@ -49,10 +49,11 @@ class QpEndpointOwner {
 // thread only.
 class QpEndpoint : public LinkOwner, public std::enable_shared_from_this<QpEndpoint> {
  public:
-  QpEndpoint(CmContext& context, QpEndpointOwner& owner, std::shared_ptr<Connection> connection)
+  QpEndpoint(CmContext& context, QpEndpointOwner& owner, const LinkRequest& request)
       : context_(context),
         owner_(&owner),
-        connection_(std::move(connection)),
+        user_(request.user),
+        ends_(request.flow.ends),
         timer_(context.loop()) {}
   virtual ~QpEndpoint();
 
@@ -65,14 +66,15 @@ class QpEndpoint : public LinkOwner, public std::enable_shared_from_this<QpEndpo
   const Device& device() const { return *adapter_->device; }
   const Route& first_route() const { return route_; }
   const Route& route() const { return apm_ ? apm_->active() : route_; }
+  RailPair rails() const { return RailPair::of(route().path); }
   // Its port is up, and has the address that the path has for it.
   bool path_intact() const;
   // Both ends want failover, and APM cannot give it.
   bool wants_standby() const { return apm_state_ == IBWSD_APM_NO_PATH; }
   uint32_t migrations() const { return apm_ ? apm_->migrations() : migrations_; }
 
-  // For a link that carries the stream: follows its keep-alive setting.
-  void keep_alive();
+  // For a link that carries the stream: ends the wait for the proof, and probes this often.
+  void keep_alive(std::optional<Duration> period);
   // Another request has come for the connection, so one of the two may be false.
   void on_rival_request();
   void tell(const RailMessage& message, bool may_drop);
@@ -118,7 +120,8 @@ class QpEndpoint : public LinkOwner, public std::enable_shared_from_this<QpEndpo
 
   CmContext& context_;
   QpEndpointOwner* owner_;  // Null once hung up.
-  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<TransportUser> user_;
+  Ends ends_;
   std::shared_ptr<Adapter> adapter_;
   std::unique_ptr<CmId> id_;
   std::unique_ptr<RdmaLink> link_;

@@ -38,7 +38,7 @@ void RailListener::on_request(CmEvent& event, bool infiniband) {
 void RailListener::answer(CmEvent& event, bool infiniband) {
   const std::span<const std::byte> data = event.private_data;
   const auto request =
-      decode_request(data.subspan(std::min(infiniband ? kNativePrefixSize : 0, data.size())));
+      decode<Request>(data.subspan(std::min(infiniband ? kNativePrefixSize : 0, data.size())));
   const auto found = request ? path_managers_.find(request->mac) : path_managers_.end();
   if (found == path_managers_.end()) {
     log(Level::kInfo, Part::kSetup, "rejected a request for a further link: ",

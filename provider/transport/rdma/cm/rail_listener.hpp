@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include "provider/transport/rdma/cm/cm_messages.hpp"
 #include "provider/transport/rdma/cm/request_listener.hpp"
-#include "provider/transport/rdma/cm/wire.hpp"
 
 namespace ibwsd {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "provider/socket/connection.hpp"
-#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/support/endpoint.hpp"
+#include "provider/transport/rdma/cm/cm_messages.hpp"
 
 // The secret of IBWSD_KEY_FILE, and the seals that show knowledge of it. With no such file, every
 // seal is all zeroes.

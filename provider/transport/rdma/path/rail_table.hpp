@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "provider/transport/rdma/cm/wire.hpp"
+#include "provider/transport/rdma/cm/cm_messages.hpp"
 #include "provider/transport/rdma/path/rail.hpp"
 
 namespace ibwsd {
@@ -30,6 +30,7 @@ class RailTable {
   const Token& peer_join_token() const { return peer_join_token_; }
   uint16_t peer_port() const { return peer_port_; }
   RailPair home() const { return {own_[0].address, peer_[0].address}; }
+  bool own_port_up(const RailPair& pair) const { return is_up_(pair.local); }
   // As far as this end has heard.
   bool up(const RailPair& pair) const;
 

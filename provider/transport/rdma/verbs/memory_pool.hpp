@@ -36,8 +36,8 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
   EventLoop& loop_;
   std::shared_ptr<const Device> device_;
   std::atomic<size_t> pinned_ = 0;
-  Mutex mutex_;
-  std::set<std::pair<size_t, Slab*>> with_room_;  // By the size of their slices.
+  Mutex mutex_{LockRank::kTransport};
+  std::set<std::pair<size_t, Slab*>> with_room_ GUARDED_BY(mutex_);  // By the size of their slices.
 };
 
 }  // namespace ibwsd

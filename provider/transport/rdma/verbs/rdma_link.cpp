@@ -16,7 +16,7 @@ Result<std::unique_ptr<RdmaLink>> RdmaLink::create(EventLoop& loop,
 // No call tells a device's inline limit, so the sizes are tried in turn. Each step up doubles the
 // size of every slot in the send queue.
 Status RdmaLink::create_qp() {
-  for (const uint32_t inline_size : {216U, 88U, uint32_t{Control::kSize}}) {
+  for (const uint32_t inline_size : {216U, 88U, uint32_t{RecordFrame::kSize}}) {
     ibv_qp_init_attr wanted{
         .send_cq = adapter_->completions->cq(),
         .recv_cq = adapter_->completions->cq(),
@@ -71,8 +71,8 @@ void RdmaLink::release_records() {
 
 void RdmaLink::deliver_to(Stream* stream) {
   stream_ = stream;
-  for (const Control& control : std::exchange(held_, {})) {
-    stream_->on_control(control);
+  for (const RecordFrame& frame : std::exchange(held_, {})) {
+    stream_->on_record(frame);
   }
 }
 
@@ -229,9 +229,9 @@ void RdmaLink::on_message(std::span<const std::byte> bytes) {
       owner.on_path_layer_message(message);
     });
   } else if (stream_ != nullptr) {
-    stream_->on_control(Control::decode(bytes).value_or(Control{}));
+    stream_->on_record(RecordFrame::decode(bytes).value_or(RecordFrame{}));
   } else if (!ended_ && held_.size() < kMostHeld) {
-    held_.push_back(Control::decode(bytes).value_or(Control{}));
+    held_.push_back(RecordFrame::decode(bytes).value_or(RecordFrame{}));
     tell_owner(&LinkOwner::on_records_held);
   }
 }

@@ -1,0 +1,205 @@
+#include "provider/socket/admission.hpp"
+#include "provider/socket/socket.hpp"
+#include "provider/support/log.hpp"
+#include "provider/support/socket_owner.hpp"
+
+namespace ibwsd {
+
+void LinkBinding::handle(const PathFound& /*event*/) {
+  const SocketUpdate update(socket_);
+  socket_.offload.dispatch(&OffloadFsm::on_path_found);
+}
+
+void LinkBinding::handle(const SetupFailed& event) {
+  const SocketUpdate update(socket_);
+  socket_.offload.on_setup_failed(event);
+}
+
+bool LinkBinding::handle(const SetupResumes& /*event*/) {
+  const SocketUpdate update(socket_);
+  socket_.offload.dispatch(&OffloadFsm::on_setup_resumes);
+  return socket_.offload.fsm().state() != OffloadFsm::State::kDeferred;
+}
+
+ibwsd_reason LinkBinding::handle(const LinkUp& event) {
+  SpinLimiter::refresh();
+  const SocketUpdate update(socket_);
+  if (const ibwsd_reason found = find_obstacle(socket_); found != IBWSD_REASON_NONE) {
+    return found;
+  }
+  if (!socket_.offload.fsm().takes_link(event.link.kind())) {
+    return IBWSD_REASON_SETTING_UP;
+  }
+  if (socket_.stream() != nullptr) {
+    // Those who wait already may have to do so in another way for this kind of link.
+    socket_.watchers.notify(kAnyEvent);
+  } else if (!socket_.driver.start()) {
+    return socket_.ownership.foreign() ? IBWSD_REASON_SHARED : IBWSD_REASON_NO_RESOURCES;
+  }
+  link_ = &event.link;
+  route_ = event.route;
+  socket_.watchers.announce();
+  link_->deliver_to(socket_.stream());
+  socket_.stream()->attach(*link_, socket_.offload.fsm().role(), event.secrets);
+  socket_.stats.on_link_up(*link_);
+  socket_.offload.dispatch(&OffloadFsm::on_link_up);
+  return IBWSD_REASON_NONE;
+}
+
+void LinkBinding::handle(const LinkReady& /*event*/) {
+  const SocketUpdate update(socket_);
+  if (link_ != nullptr) {
+    socket_.stream()->start_proof();
+  }
+}
+
+void LinkBinding::handle(const ProofTimedOut& /*event*/) {
+  const SocketUpdate update(socket_);
+  if (link_ != nullptr && !carried_) {
+    socket_.stream()->leave(IBWSD_REASON_PROOF_FAILED, false);
+  }
+}
+
+void LinkBinding::on_carrying() {
+  if (!route_.empty()) {
+    log(Level::kInfo, Part::kSocket, socket_.label(),
+        std::exchange(carried_, true) ? ": moved: " : ": offloaded: ", std::exchange(route_, {}));
+    socket_.stats.count_move();
+    socket_.anchor.suspend_options();
+    socket_.offload.on_stream_arrived(link_->kind());
+  }
+}
+
+bool LinkBinding::handle(const LinkLost& /*event*/) {
+  const SocketUpdate update(socket_);
+  if (!socket_.stream()->can_move()) {
+    return false;
+  }
+  socket_.stream()->on_link_lost();
+  socket_.liveness.on_link_gone();
+  return true;
+}
+
+void LinkBinding::handle(const FailoverStalled& /*event*/) {
+  const SocketUpdate update(socket_);
+  if (link_ != nullptr && socket_.stream()->moving() && socket_.driver.watches_anchor()) {
+    socket_.stream()->send_fallback_probe();
+  }
+}
+
+bool LinkBinding::handle(const LinkReplaced& event) {
+  const SocketUpdate update(socket_);
+  if (!socket_.stream()->can_move()) {
+    return false;
+  }
+  let_go(event.earlier_migrations, false);
+  link_ = &event.link;
+  route_ = event.route;
+  socket_.stream()->move_to(*link_);
+  link_->deliver_to(socket_.stream());
+  return true;
+}
+
+void LinkBinding::let_go(uint32_t migrations, bool last) {
+  socket_.stats.on_link_gone(*link_, migrations, last);
+  std::exchange(link_, nullptr)->deliver_to(nullptr);
+}
+
+bool LinkBinding::handle(const LinkClosed& event) {
+  const SocketUpdate update(socket_);
+  Stream& stream = *socket_.stream();
+  const bool was_local = link_->kind() == IBWSD_LINK_SHM && carried_;
+  let_go(event.migrations, true);
+  if (carried_ && !stream.moving()) {
+    socket_.liveness.on_link_gone();
+  }
+  if (std::exchange(carried_, false)) {
+    socket_.stats.count_move();
+  }
+  route_.clear();
+  const bool fault = event.fault || stream.moving();
+  const ibwsd_reason own = stream.reason();
+  const bool troubled = fault || own == IBWSD_REASON_NONE || own == IBWSD_REASON_NO_RESOURCES ||
+                        stream.peer_lacked_memory();
+  // A server's link may be an impostor's, whose failure must not fail the connection.
+  const bool relied_on = socket_.offload.fsm().role() == Role::kClient ||
+                         stream.sender().on_link() || stream.receiver().on_link();
+  stream.on_link_closed(fault);
+  socket_.anchor.resume_options();
+  LinkClosed closed = event;
+  closed.fault = fault && relied_on;
+  closed.reason = stream.reason() == IBWSD_REASON_CLOSING ? IBWSD_REASON_CLOSING
+                  : own != IBWSD_REASON_NONE              ? own
+                                                          : event.reason;
+  socket_.offload.dispatch(&OffloadFsm::on_link_closed, closed, was_local);
+  return troubled;
+}
+
+void LinkBinding::handle(const BadMessage& event) {
+  const SocketUpdate update(socket_);
+  if (link_ == &event.link) {
+    socket_.stream()->violated(event.what);
+  }
+}
+
+void LinkBinding::handle(const PathsChanged& event) {
+  const SocketLock lock(socket_);
+  socket_.stats.publish_paths(event.info);
+}
+
+ibwsd_reason LinkBinding::obstacle() {
+  const SocketUpdate update(socket_);
+  const ibwsd_reason found = find_obstacle(socket_);
+  socket_.offload.dispatch(&OffloadFsm::on_obstacle, found);
+  return found;
+}
+
+bool LinkBinding::changes_owner(ibwsd_reason obstacle) {
+  const SocketLock lock(socket_);
+  const bool leaves =
+      socket_.ownership.state() != Ownership::State::kOwner || !socket_.teardown.open();
+  return !socket_.offload.fsm().barred(socket_.ownership.bar()) &&
+         (obstacle == IBWSD_REASON_SHARED || (leaves && socket_.ownership.has_any_holder()));
+}
+
+bool LinkBinding::owned_elsewhere() {
+  return socket_.ownership.owned_elsewhere();
+}
+
+TransportUser::Carrier LinkBinding::carrier() {
+  const SocketLock lock(socket_);
+  if (link_ != nullptr && socket_.stream()->moving()) {
+    return Carrier::kBetweenLinks;
+  }
+  return carried_ ? Carrier::kLink : Carrier::kAnchor;
+}
+
+Duration LinkBinding::user_timeout() {
+  const SocketLock lock(socket_);
+  return socket_.liveness.user_timeout();
+}
+
+PrivateFd LinkBinding::ownership_fd() {
+  const SocketLock lock(socket_);
+  return make_ownership_fd(socket_.anchor.fd());
+}
+
+Mutex& LinkBinding::mutex() {
+  return socket_.mutex;
+}
+
+void LinkBinding::after_link_events() {
+  socket_.io.after_link_events();
+}
+
+bool LinkBinding::serve_spinning_read(size_t size, ImmData imm) {
+  return socket_.io.serve_spinning_read(size, imm);
+}
+
+void LinkBinding::after_fork_in_child() {
+  link_ = nullptr;
+  carried_ = false;
+  route_.clear();
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "provider/socket/socket_lock.hpp"
+#include "provider/transport/transport.hpp"
+
+namespace ibwsd {
+
+// Applies the events of the transports to a socket.
+class LinkBinding final : public TransportUser {
+ public:
+  explicit LinkBinding(Socket& socket) : socket_(socket) {}
+
+  PeerLink* get() const SOCKET_LOCKED { return link_; }
+  std::shared_ptr<ShmFutex> futex() const SOCKET_LOCKED {
+    return link_ != nullptr ? link_->futex() : nullptr;
+  }
+  // Both directions have left the anchor.
+  bool carried() const SOCKET_LOCKED { return carried_; }
+  // Call whenever they are on the link.
+  void on_carrying() SOCKET_LOCKED;
+  void after_fork_in_child() SOCKET_LOCKED;
+
+  void handle(const PathFound& event) override;
+  void handle(const SetupFailed& event) override;
+  bool handle(const SetupResumes& event) override;
+  ibwsd_reason handle(const LinkUp& event) override;
+  void handle(const LinkReady& event) override;
+  void handle(const ProofTimedOut& event) override;
+  bool handle(const LinkLost& event) override;
+  void handle(const FailoverStalled& event) override;
+  bool handle(const LinkReplaced& event) override;
+  bool handle(const LinkClosed& event) override;
+  void handle(const BadMessage& event) override;
+  void handle(const PathsChanged& event) override;
+
+  ibwsd_reason obstacle() override;
+  bool changes_owner(ibwsd_reason obstacle) override;
+  bool owned_elsewhere() override;
+  Carrier carrier() override;
+  Duration user_timeout() override;
+  PrivateFd ownership_fd() override;
+
+  Mutex& mutex() override;
+  void after_link_events() SOCKET_LOCKED override;
+  bool serve_spinning_read(size_t size, ImmData imm) SOCKET_LOCKED override;
+
+ private:
+  void let_go(uint32_t migrations, bool last) SOCKET_LOCKED;
+
+  Socket& socket_;
+  PeerLink* link_ SOCKET_GUARDED = nullptr;  // Its transport keeps it until LinkClosed.
+  bool carried_ SOCKET_GUARDED = false;
+  std::string route_ SOCKET_GUARDED;  // Of a link that has yet to carry both directions.
+};
+
+}  // namespace ibwsd

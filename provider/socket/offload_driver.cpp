@@ -1,0 +1,325 @@
+#include "provider/runtime/io_uring_watch.hpp"
+#include "provider/socket/socket.hpp"
+#include "provider/support/log.hpp"
+#include "provider/support/rules.hpp"
+#include "provider/support/threads.hpp"
+
+namespace ibwsd {
+
+OffloadFsm::Conditions OffloadDriver::conditions() const {
+  using Use = OffloadFsm::Conditions::Stream;
+  const Stream* stream = socket_.stream();
+  const Deadline now = Clock::now();
+  return {.now = now,
+          .stream = !stream                  ? Use::kNone
+                    : stream->was_attached() ? Use::kHadLink
+                                             : Use::kHoldsSends,
+          .shut = stream != nullptr && stream->shut(),
+          .sends_finished = stream != nullptr && stream->sender().finished(),
+          .passthrough = socket_.passthrough(),
+          .closed = socket_.teardown.closed(),
+          .shared = socket_.ownership.shared(),
+          .leaves_owner = socket_.ownership.foreign() || socket_.teardown.exiting(),
+          .others_wait = socket_.ownership.others_wait(),
+          .shared_bar = socket_.ownership.bar(),
+          .ends_known = socket_.ends.has_value(),
+          .ends_local = socket_.ends && socket_.ends->are_local(),
+          .ring_is_polled =
+              IoUringWatch::installed != nullptr && now < IoUringWatch::polled_until.load(),
+          .in_signal_handler = in_signal_handler(),
+          .worth = socket_.traffic.worth()};
+}
+
+void OffloadDriver::act(OffloadFsm::State before) {
+  if (fsm_.state() != before && logs(Level::kDebug, Part::kSocket)) {
+    log(Level::kDebug, Part::kSocket, socket_.label(), ": ", OffloadFsm::name_of(before), " -> ",
+        OffloadFsm::name_of(fsm_.state()));
+  }
+  earning_.store(fsm_.is_earning(), std::memory_order_relaxed);
+  const OffloadFsm::Actions actions = fsm_.take_actions();
+  for (uint32_t left = actions.bits; left != 0; left &= left - 1) {
+    carry_out(static_cast<OffloadFsm::Action>(left & -left), actions.detail);
+  }
+  socket_.stats.publish();
+}
+
+void OffloadDriver::carry_out(OffloadFsm::Action action, const std::string& detail) {
+  switch (action) {
+    case OffloadFsm::kCancelShm:
+      return cancel(IBWSD_LINK_SHM);
+    case OffloadFsm::kCancelRdma:
+      return cancel(IBWSD_LINK_RDMA);
+    case OffloadFsm::kLogFallback:
+      return log_fallback(detail);
+    case OffloadFsm::kFailConnection:
+      return fail_connection(detail);
+    case OffloadFsm::kLeaveLink:
+      return socket_.stream()->leave(IBWSD_REASON_UNSEEN_IO, true);
+    case OffloadFsm::kDropStream:
+      socket_.stream()->hand_to_kernel();
+      return socket_.driver.stop();
+    case OffloadFsm::kPassThrough:
+      listener_.reset();
+      // Another holder must not intercept a socket that this process uses unseen.
+      socket_.ownership.set_bar(fsm_.reason());
+      return socket_.driver.set_passthrough(true);
+    case OffloadFsm::kHoldSends:
+      return dispatch(&OffloadFsm::on_sends_held, socket_.driver.start());
+    case OffloadFsm::kSetRequestTimer:
+      return socket_.post_after(settings().cm_retry * kRequestTimeout,
+                                [this, links = fsm_.links()]() SOCKET_LOCKED {
+                                  dispatch(&OffloadFsm::on_request_timeout, links);
+                                });
+    case OffloadFsm::kOpenRdma:
+      return open_rdma();
+    case OffloadFsm::kRequestRdma:
+      return transports_[IBWSD_LINK_RDMA]->request_link(request());
+    case OffloadFsm::kRequestRedirect:
+      return transports_[IBWSD_LINK_RDMA]->request_link(request(listener_->address()));
+    case OffloadFsm::kLookForPeer:
+      network_ = flow().ends.are_local() ? socket_.anchor.network() : 0;
+      return dispatch(&OffloadFsm::on_peer_sought, host_.finds_local_peer(flow()));
+    case OffloadFsm::kOpenShm:
+      return dispatch(&OffloadFsm::on_shm_opened,
+                      !descriptors_are_scarce() && open(IBWSD_LINK_SHM));
+    case OffloadFsm::kRequestShm:
+      return transports_[IBWSD_LINK_SHM]->request_link(request());
+    case OffloadFsm::kSetLookTimer:
+      return set_look_timer();
+    case OffloadFsm::kWakeConnect:
+      return socket_.watchers.notify(kAnyEvent);
+  }
+}
+
+Flow OffloadDriver::flow() const {
+  return {fsm_.role(), socket_.ends.value_or(Ends{}), network_};
+}
+
+LinkRequest OffloadDriver::request(const std::optional<ListenAddress>& redirect_from) const {
+  return {{socket_.shared_from_this(), &socket_.link}, flow(), fsm_.strict(), redirect_from};
+}
+
+void OffloadDriver::start(Role role, const Endpoint& peer, uint16_t listening_port) {
+  dispatch(&OffloadFsm::on_connected,
+           OffloadFsm::Start{.role = role,
+                             .excluded = rules().leave_out(peer, listening_port),
+                             .rules_allow_shm = !rules().offload_nothing(),
+                             .threshold = short_flows.threshold(Clock::now())});
+}
+
+int OffloadDriver::on_connect(const Endpoint& peer, bool in_progress) {
+  using Origin = stats::Entry::Origin;
+  const SocketUpdate update(socket_);
+  const bool is_new = fsm_.state() == OffloadFsm::State::kIdle;
+  if (is_new || !socket_.stats.is_open()) {
+    socket_.stats.open(peer, in_progress ? Origin::kConnecting : Origin::kConnected);
+  }
+  if (!is_new) {
+    return 0;
+  }
+  start(Role::kClient, peer, peer.port);
+  const bool waits = fsm_.awaits_path();
+  if (fsm_.starts_at_once() && fsm_.follows_use()) {
+    on_use();
+  }
+  return waits && !(in_progress && socket_.stream()) ? await_path() : 0;
+}
+
+int OffloadDriver::await_path() {
+  socket_.watchers.await(kNever, [&]() SOCKET_LOCKED { return !fsm_.awaits_path(); });
+  Stream* stream = socket_.stream();
+  if (stream != nullptr && (!stream->has_error() || socket_.link.get() != nullptr)) {
+    return stream->take_error();
+  }
+  // The program may try again on the same socket.
+  const int error = stream != nullptr ? stream->take_error() : EHOSTUNREACH;
+  if (stream != nullptr) {
+    socket_.driver.stop();
+  }
+  socket_.anchor.option(SOL_SOCKET, SO_ERROR);
+  dispatch(&OffloadFsm::on_connect_failed);
+  socket_.driver.set_passthrough(false);
+  socket_.ends.reset();
+  return error;
+}
+
+void OffloadDriver::on_listen() {
+  const SocketUpdate update(socket_);
+  dispatch(&OffloadFsm::on_handed_over, IBWSD_REASON_NO_REQUEST);
+}
+
+void OffloadDriver::on_accept(const Endpoint& peer,
+                              const std::shared_ptr<RequestSource>& listener) {
+  const SocketUpdate update(socket_);
+  const Endpoint local = Endpoint::local_of(socket_.anchor.fd()).value_or(Endpoint{});
+  socket_.anchor.set_accepted(true);
+  socket_.ends = {local, peer};
+  listener_ = listener;
+  socket_.stats.open(peer, stats::Entry::Origin::kAccepted);
+  start(Role::kServer, peer, local.port);
+  if (!fsm_.follows_use()) {
+    return;
+  }
+  // To ask for a redirect wakes another process, which a short connection should not cost.
+  const bool may_wait = !fsm_.starts_at_once();
+  const bool waits_for_use = socket_.unlocked([&] {
+    return !listener->receives_requests() && may_wait &&
+           (is_earning() || host_.open(IBWSD_LINK_RDMA));
+  });
+  if (!waits_for_use) {
+    dispatch(&OffloadFsm::on_set_up_now);
+    look_if_due(Clock::now());
+  }
+}
+
+void OffloadDriver::on_use() {
+  socket_.ownership.acquire();
+  // A short connection spends its whole life here, so it is spared the clock.
+  if (fsm_.is_dormant(socket_.traffic.worth())) {
+    return;
+  }
+  const Deadline now = Clock::now();
+  if (fsm_.use_is_due(now, socket_.traffic.worth())) {
+    dispatch(&OffloadFsm::on_use);
+  }
+  look_if_due(now);
+}
+
+// This is how the end of a non-blocking connect is noticed.
+void OffloadDriver::on_anchor_ready() {
+  if (fsm_.state() == OffloadFsm::State::kDeferred && fsm_.awaits_path()) {
+    dispatch(&OffloadFsm::on_set_up_now);
+    look_if_due(Clock::now());
+  }
+}
+
+void OffloadDriver::look_if_due(Deadline now) {
+  if (fsm_.look_is_due(now, socket_.traffic.worth())) {
+    socket_.find_ends();
+    dispatch(&OffloadFsm::on_look_due);
+  }
+}
+
+void OffloadDriver::set_look_timer() {
+  if (fsm_.is_discovering()) {
+    socket_.post_after(time_left(fsm_.next_look()), [this]() SOCKET_LOCKED {
+      if (!socket_.teardown.closed() && !socket_.ownership.foreign()) {
+        look_if_due(Clock::now());
+      }
+    });
+  }
+}
+
+bool OffloadDriver::start_services() {
+  const auto services = socket_.unlocked([&] { return host_.start_services(); });
+  socket_.services = services.value_or(socket_.services);
+  return services.has_value();
+}
+
+Status OffloadDriver::open(ibwsd_link kind) {
+  Transport* transport = IBWSD_TRY(socket_.unlocked([&] { return host_.open(kind); }));
+  if (socket_.services == nullptr && !start_services()) {
+    return make_error(EPERM, "the library has left this process");
+  }
+  transports_[kind] = transport;
+  return {};
+}
+
+void OffloadDriver::open_rdma() {
+  const std::shared_ptr<RequestSource> listener = listener_;
+  const Status opened = open(IBWSD_LINK_RDMA);
+  const bool receives_requests =
+      opened && listener && socket_.unlocked([&] { return listener->receives_requests(); });
+  socket_.find_ends();
+  dispatch(&OffloadFsm::on_rdma_opened, opened, receives_requests);
+}
+
+void OffloadDriver::on_setup_failed(const SetupFailed& failure) {
+  const bool looks = fsm_.state() == OffloadFsm::State::kConnecting && fsm_.may_discover();
+  dispatch(&OffloadFsm::on_setup_failed, failure,
+           looks && host_.finds_local_peer({Role::kClient, flow().ends}));
+}
+
+void OffloadDriver::fail_connection(const std::string& detail) {
+  log(Level::kError, Part::kSocket, socket_.label(),
+      ": failed, as IBWSD_NO_IPOIB is set: ", ibwsd_reason_text(fsm_.reason()),
+      detail.empty() ? "" : concat(" (", detail, ")"));
+  if (Stream* stream = socket_.stream()) {
+    stream->abort(fsm_.error(), fsm_.reason());
+    socket_.sync();
+  } else {
+    socket_.anchor.reset();
+  }
+}
+
+void OffloadDriver::log_fallback(const std::string& detail) {
+  const ibwsd_reason reason = fsm_.reason();
+  const Level level = reason == IBWSD_REASON_LINK_FAILED ? Level::kWarning : Level::kInfo;
+  if (logs(level, Part::kSocket) && !socket_.teardown.closed() && reason != IBWSD_REASON_CLOSING) {
+    log(level, Part::kSocket, socket_.label(), ": on the kernel: ", ibwsd_reason_text(reason),
+        detail.empty() ? "" : concat(" (", detail, ")"));
+  }
+}
+
+void OffloadDriver::cancel(ibwsd_link kind) {
+  if (transports_[kind] != nullptr) {
+    transports_[kind]->cancel(
+        request(), socket_.teardown.closed() ? IBWSD_REASON_CLOSING : fsm_.reason_to_cancel());
+  }
+}
+
+void OffloadDriver::on_stream_arrived(ibwsd_link kind) {
+  on_keepalive_changed(kind);
+  transports_[kind]->on_stream_arrived(request());
+}
+
+void OffloadDriver::on_keepalive_changed(ibwsd_link kind) {
+  transports_[kind]->set_keepalive(request(), socket_.liveness.keepalive_period());
+}
+
+void OffloadDriver::forget() {
+  listener_.reset();
+  for (Transport* transport : transports_) {
+    if (transport != nullptr) {
+      transport->forget(flow(), socket_.link);
+    }
+  }
+}
+
+void OffloadDriver::on_close() {
+  if (fsm_.has_asked()) {
+    const int64_t on_links = socket_.stats.worth_on_links();
+    short_flows.on_closed(Clock::now(), socket_.traffic.worth() + on_links, on_links);
+  } else if (!is_earning() && socket_.traffic.messages > 0 && !socket_.passthrough()) {
+    short_flows.on_closed_on_kernel(Clock::now(), socket_.traffic.worth());
+  }
+  if (socket_.services != nullptr) {
+    dispatch(&OffloadFsm::on_closed);
+  }
+  forget();
+}
+
+void OffloadDriver::on_disconnected() {
+  cancel(IBWSD_LINK_RDMA);
+  forget();
+  // Whatever the service thread has for the old connection must be gone before a new one begins.
+  if (Services* services = socket_.services) {
+    socket_.unlocked([&] { services->loop().call([] {}); });
+  }
+  if (!socket_.ownership.shared() && !fsm_.barred(IBWSD_REASON_NONE)) {
+    socket_.stats.close(true);
+    socket_.stats.reset();
+    socket_.anchor.set_accepted(false);
+    socket_.ends.reset();
+    socket_.traffic = {};
+    socket_.driver.set_passthrough(false);
+  }
+  dispatch(&OffloadFsm::on_disconnected);
+}
+
+void OffloadDriver::after_fork_in_child(bool unreachable) {
+  transports_ = {};
+  fsm_.on_fork_in_child(unreachable);
+}
+
+}  // namespace ibwsd

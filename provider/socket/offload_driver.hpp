@@ -1,0 +1,75 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "provider/socket/offload_fsm.hpp"
+#include "provider/socket/socket_host.hpp"
+#include "provider/socket/socket_lock.hpp"
+
+namespace ibwsd {
+
+// Carries out the decisions of a socket's OffloadFsm.
+class OffloadDriver {
+ public:
+  OffloadDriver(Socket& socket, SocketHost& host)
+      : socket_(socket), fsm_(FallbackPolicy::from(settings())), host_(host) {}
+
+  // ---- For the hooks.
+  // Call when the kernel's connect has succeeded or begun. Returns 0 or the errno for the program.
+  int on_connect(const Endpoint& peer, bool in_progress);
+  void on_listen();
+  void on_accept(const Endpoint& peer, const std::shared_ptr<RequestSource>& listener);
+  // OffloadFsm::is_earning(), without the lock.
+  bool is_earning() const { return earning_.load(std::memory_order_relaxed); }
+
+  // ---- For the socket's other parts.
+  const OffloadFsm& fsm() const SOCKET_LOCKED { return fsm_; }
+  // Gives the machine an event and acts on it, which may drop the lock for a while.
+  template <typename Event, typename... Arguments>
+  void dispatch(Event event, const Arguments&... arguments) SOCKET_LOCKED {
+    const OffloadFsm::State before = fsm_.state();
+    (fsm_.*event)(conditions(), arguments...);
+    act(before);
+  }
+  // These take whatever step of set-up is due.
+  void on_use() SOCKET_LOCKED;
+  void on_anchor_ready() SOCKET_LOCKED;
+  void on_setup_failed(const SetupFailed& failure) SOCKET_LOCKED;
+  void on_stream_arrived(ibwsd_link kind) SOCKET_LOCKED;
+  void on_keepalive_changed(ibwsd_link kind) SOCKET_LOCKED;
+  void on_close() SOCKET_LOCKED;
+  // For a socket whose stream is gone, and which may be connected anew.
+  void on_disconnected() SOCKET_LOCKED;
+  void after_fork_in_child(bool unreachable) SOCKET_LOCKED;
+  // Drops the lock. False if the service thread cannot be started.
+  bool start_services() SOCKET_LOCKED;
+
+ private:
+  OffloadFsm::Conditions conditions() const SOCKET_LOCKED;
+  void act(OffloadFsm::State before) SOCKET_LOCKED;
+  void carry_out(OffloadFsm::Action action, const std::string& detail) SOCKET_LOCKED;
+  void start(Role role, const Endpoint& peer, uint16_t listening_port) SOCKET_LOCKED;
+  int await_path() SOCKET_LOCKED;
+  void look_if_due(Deadline now) SOCKET_LOCKED;
+  void set_look_timer() SOCKET_LOCKED;
+  Status open(ibwsd_link kind) SOCKET_LOCKED;
+  void open_rdma() SOCKET_LOCKED;
+  void fail_connection(const std::string& detail) SOCKET_LOCKED;
+  void log_fallback(const std::string& detail) SOCKET_LOCKED;
+  void cancel(ibwsd_link kind) SOCKET_LOCKED;
+  void forget() SOCKET_LOCKED;
+  Flow flow() const SOCKET_LOCKED;
+  LinkRequest request(const std::optional<ListenAddress>& redirect_from = {}) const SOCKET_LOCKED;
+
+  Socket& socket_;
+  std::atomic<bool> earning_ = false;
+  OffloadFsm fsm_ SOCKET_GUARDED;
+  SocketHost& host_;
+  // By kind. Each is null until this socket has opened it.
+  std::array<Transport*, IBWSD_LINK_SHM + 1> transports_ SOCKET_GUARDED{};
+  std::shared_ptr<RequestSource> listener_ SOCKET_GUARDED;
+  uint64_t network_ SOCKET_GUARDED = 0;  // As of the last look for the peer.
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,455 @@
+#include "provider/socket/offload_fsm.hpp"
+
+#include <array>
+
+#include "provider/socket/short_flow_filter.hpp"
+
+namespace ibwsd {
+namespace {
+
+using enum OffloadFsm::State;
+using StreamIs = OffloadFsm::Conditions::Stream;
+
+// Looks for the peer on this host: the first number of them takes about 250 ms, which is enough
+// for a peer that sets up at once, and the second takes 8 s or more.
+constexpr int kEarlyLooks = 7;
+constexpr int kMostLooks = 12;
+constexpr Duration kShortWait = std::chrono::milliseconds(10);
+
+ibwsd_reason reason_for(const Error& failure_to_open) {
+  switch (failure_to_open.code) {
+    case ECANCELED:
+      return IBWSD_REASON_RULES;
+    case ENOKEY:
+      return IBWSD_REASON_WRONG_KEY;
+    case ENODEV:
+      return IBWSD_REASON_NO_DEVICE;
+    default:
+      return IBWSD_REASON_NO_RESOURCES;
+  }
+}
+
+}  // namespace
+
+const char* OffloadFsm::name_of(State state) {
+  constexpr std::array kNames{"Idle",       "Deferred", "Discovering", "AwaitingRequest",
+                              "Connecting", "Active",   "FallingBack", "Kernel"};
+  return kNames[static_cast<size_t>(state)];
+}
+
+bool OffloadFsm::allows(State from, State to) {
+  switch (to) {
+    case kIdle:
+      return from == kKernel;
+    case kDeferred:
+      return from != kKernel;
+    case kDiscovering:
+      return from == kDeferred || from == kConnecting;
+    case kAwaitingRequest:
+      return from == kDeferred;
+    case kConnecting:
+      return from == kDeferred || from == kDiscovering;
+    case kActive:
+      return from >= kDeferred && from <= kConnecting;
+    case kFallingBack:
+      return from == kActive;
+    case kKernel:
+      return true;
+  }
+  return false;
+}
+
+void OffloadFsm::transition(State to) {
+  IBWSD_ASSERT(allows(state_, to));
+  state_ = to;
+  // Only a client in kDiscovering is advertised.
+  withdraw_advertisement();
+}
+
+// A server looks for a local client all the while that it also waits for an RDMA request.
+bool OffloadFsm::is_discovering() const {
+  return discovery_.is_open() && (state_ == kDiscovering || state_ == kAwaitingRequest ||
+                                  (state_ == kDeferred && !is_client()));
+}
+
+bool OffloadFsm::look_is_due(Deadline now, int64_t worth) const {
+  return is_discovering() &&
+         (now >= discovery_.due() || (!is_client() && discovery_.has_outgrown(worth)));
+}
+
+// The thread does not wake for ever for a peer that may never come.
+Deadline OffloadFsm::next_step() const {
+  return std::min(state_ == kDeferred && redirects_ < 2 ? due_ : kNever,
+                  is_discovering() && discovery_.looks() < 3 ? discovery_.due() : kNever);
+}
+
+bool OffloadFsm::must_wait(const Conditions& is) const {
+  return !is.ends_known || is.stream == StreamIs::kHadLink || defers_to(is.others_wait) ||
+         is.ring_is_polled;
+}
+
+void OffloadFsm::on_connected(const Conditions& is, const Start& start) {
+  if (state_ != kIdle) {
+    return;
+  }
+  transition(kDeferred);
+  role_ = start.role;
+  reason_ = is_client() ? reason_ : IBWSD_REASON_NO_REQUEST;
+  if (start.excluded) {
+    return on_barred(is, IBWSD_REASON_RULES);
+  }
+  rules_allow_shm_ = start.rules_allow_shm;
+  threshold_ = policy_.filters_short_flows() ? start.threshold : 0;
+  awaits_path_ = is_client() && !policy_.allows_kernel();
+  connected_at_ = is.now;
+  due_ = is.now + policy_.first_delay();
+  if (is_earning()) {
+    // A client may make only one connection, and learn nothing from it. Its server can, but holds
+    // back only for a while, since the client may know better.
+    due_ = is_client() ? kNever : due_ + std::chrono::seconds(1);
+  }
+  open_discovery(due_);
+}
+
+void OffloadFsm::on_set_up_now(const Conditions& /*is*/) {
+  emit(state_ == kDeferred ? kOpenRdma : 0U);
+}
+
+void OffloadFsm::on_use(const Conditions& is) {
+  if (has_earned(is.worth)) {
+    on_link_earned();
+  }
+  emit(use_is_due(is.now, is.worth) ? kOpenRdma : 0U);
+}
+
+void OffloadFsm::on_link_earned() {
+  threshold_ = 0;
+  if (is_client() ? state_ == kDeferred : discovery_.looks() == 0 && redirects_ == 0) {
+    due_ = connected_at_ + policy_.offload_after;
+    if (is_client() || discovery_.is_open()) {
+      open_discovery(due_);
+    }
+  }
+}
+
+bool OffloadFsm::holds_sends_first(const Conditions& is, Action again) {
+  const bool first = !policy_.allows_kernel() && is.stream == StreamIs::kNone;
+  emit(first ? kHoldSends | again : 0);
+  return first;
+}
+
+void OffloadFsm::on_sends_held(const Conditions& is, bool held) {
+  if (!held) {
+    give_up(is, IBWSD_REASON_NO_RESOURCES, "no descriptor is left");
+  } else if (!is_client()) {
+    emit(kSetRequestTimer);
+  }
+}
+
+void OffloadFsm::on_request_timeout(const Conditions& is, uint32_t links_when_set) {
+  if (links_ == links_when_set && is.stream != StreamIs::kNone && !is.closed) {
+    give_up(is, IBWSD_REASON_NO_REQUEST);
+  }
+}
+
+void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
+                                bool receives_requests) {
+  // The socket may have been connected anew while its lock was dropped.
+  if (state_ != kDeferred || due_ == kNever || (opened && holds_sends_first(is, kOpenRdma))) {
+    return;
+  }
+  if (!opened && opened.error().code == EAGAIN && policy_.allows_kernel()) {
+    reason_ = IBWSD_REASON_NO_DEVICE;
+    due_ = is.now + policy_.hold_down;
+  } else if (!opened) {
+    rule_out_rdma(is, reason_for(opened.error()), opened.error().message);
+  } else if (must_wait(is)) {
+    due_ = is.now + kShortWait;
+  } else if (!is_client() && receives_requests) {
+    transition(kAwaitingRequest);
+    emit(kRequestRdma);
+  } else if (!is_client()) {
+    // A redirect lasts for two request time-outs, and the request may come at any time.
+    constexpr int kMostDoublings = 4;
+    emit(kRequestRedirect);
+    due_ = is.now + kFirstRedirectPeriod * (1 << redirects_);
+    redirects_ = std::min(redirects_ + 1, kMostDoublings);
+  } else if (discovery_.is_open() && is.ends_local) {
+    transition(kDiscovering);
+  } else {
+    connect_rdma();
+  }
+}
+
+void OffloadFsm::connect_rdma() {
+  transition(kConnecting);
+  // A connection that has fallen back may have to wait, and its reason stands until then.
+  reason_ = links_ == 0 ? IBWSD_REASON_SETTING_UP : reason_;
+  emit(kRequestRdma);
+}
+
+void OffloadFsm::rule_out_rdma(const Conditions& is, ibwsd_reason reason,
+                               const std::string& detail) {
+  // A connect that waits for the outcome cannot also wait for a look.
+  if (!discovery_.is_open() || (!policy_.allows_kernel() && !is.ends_known)) {
+    return give_up(is, reason, detail);
+  }
+  transition(kDiscovering);
+  no_rdma_ = {reason, detail};
+  // Two ends in one network namespace need no device, so its lack explains nothing.
+  reason_ = reason == IBWSD_REASON_NO_DEVICE && is.ends_local ? reason_ : reason;
+}
+
+void OffloadFsm::open_discovery(Deadline first_look) {
+  if (policy_.shm && rules_allow_shm_) {
+    discovery_.open(first_look);
+  }
+}
+
+void OffloadFsm::on_look_due(const Conditions& is) {
+  if (!look_is_due(is.now, is.worth)) {
+    return;
+  }
+  if (must_wait(is) || is.in_signal_handler) {
+    return discovery_.put_off(is.now + kShortWait);
+  }
+  if (is.now >= discovery_.due()) {
+    const bool sends_wait_for_rdma = !policy_.allows_kernel() && is_client() && !no_rdma_;
+    // At the other end, the connection may have yet to earn its link.
+    const bool peer_may_come =
+        policy_.allows_kernel() && discovery_.worth_seen() < 4 * ShortFlowFilter::kHighestThreshold;
+    if (discovery_.looks() >= (sends_wait_for_rdma ? kEarlyLooks : kMostLooks) && !peer_may_come) {
+      return end_discovery(is,
+                           is_client() ? IBWSD_REASON_SETUP_TIMED_OUT : IBWSD_REASON_NO_REQUEST);
+    }
+    discovery_.count_look(is.now);
+  }
+  discovery_.see_worth(is.worth);
+  emit(kLookForPeer);
+}
+
+// An eager socket goes on looking by a timer, since its program may do no I/O until it has a link.
+bool OffloadFsm::is_eager() const {
+  return !policy_.allows_kernel() || (starts_at_once() && discovery_.looks() < kEarlyLooks);
+}
+
+void OffloadFsm::on_peer_sought(const Conditions& is, bool found) {
+  peer_found_ = found;
+  if (!found && is_client()) {
+    end_discovery(is, IBWSD_REASON_PLAIN_PEER);
+  } else if (found || is_eager()) {
+    emit(kOpenShm);
+  }
+}
+
+void OffloadFsm::on_shm_opened(const Conditions& is, bool opened) {
+  if (!is_discovering() || is.closed || (opened && holds_sends_first(is, kOpenShm))) {
+    return;
+  }
+  if (!opened) {
+    return end_discovery(is, IBWSD_REASON_NO_RESOURCES);
+  }
+  if (peer_found_) {
+    advertised_ = is_client();
+    reason_ = links_ == 0 ? IBWSD_REASON_SETTING_UP : reason_;
+    awaits_path_ = false;
+    emit(kRequestShm);
+  }
+  emit(is_eager() ? kSetLookTimer : 0U);
+}
+
+void OffloadFsm::end_discovery(const Conditions& is, ibwsd_reason reason) {
+  discovery_.close();
+  if (no_rdma_ && no_rdma_->reason == IBWSD_REASON_NO_DEVICE && is.ends_local) {
+    give_up(is, reason);
+  } else if (no_rdma_) {
+    give_up(is, no_rdma_->reason, no_rdma_->detail);
+  } else if (is_client()) {
+    connect_rdma();
+  }
+}
+
+void OffloadFsm::withdraw_advertisement() {
+  emit(std::exchange(advertised_, false) ? kCancelShm : 0U);
+}
+
+void OffloadFsm::on_path_found(const Conditions& /*is*/) {
+  emit(std::exchange(awaits_path_, false) ? kWakeConnect : 0U);
+}
+
+void OffloadFsm::on_setup_failed(const Conditions& is, const SetupFailed& failure,
+                                 bool peer_is_local) {
+  const ibwsd_reason reason = failure.reason;
+  if (state_ != kConnecting || is.closed) {
+    return;
+  }
+  if (failure.retries) {
+    actions_ = {std::exchange(reason_, reason) != reason ? kLogFallback : 0U, failure.detail};
+  } else if (reason == IBWSD_REASON_SHARED && (is.leaves_owner || !barred(is.shared_bar))) {
+    transition(kDeferred);
+  } else if ((reason == IBWSD_REASON_NO_ROUTE || reason == IBWSD_REASON_PLAIN_PEER) &&
+             policy_.allows_kernel()) {
+    // The peer may be in another network namespace of this host.
+    rule_out_rdma(is, reason, failure.detail);
+    if (state_ == kDiscovering && !peer_is_local) {
+      end_discovery(is, reason);
+    }
+  } else {
+    give_up(is, reason, failure.detail);
+  }
+}
+
+// Another process may be the socket's next user, so set-up waits for a use in this one.
+void OffloadFsm::on_setup_resumes(const Conditions& is) {
+  if (is.shared && state_ == kConnecting) {
+    transition(kDeferred);
+  }
+}
+
+void OffloadFsm::on_obstacle(const Conditions& is, ibwsd_reason obstacle) {
+  // A server finds the oldest advertisement, and this one would hide the new owner's.
+  if (is.leaves_owner) {
+    withdraw_advertisement();
+  }
+  // Only a client that has asked for an RDMA link will hear that set-up has failed.
+  const bool hears_no_more = !is_client() || state_ == kDiscovering;
+  if (obstacle == IBWSD_REASON_UNSEEN_IO && hears_no_more && state_ != kKernel) {
+    give_up(is, obstacle);
+  }
+}
+
+void OffloadFsm::on_link_up(const Conditions& /*is*/) {
+  transition(kActive);
+  redirects_ = 0;
+  ++links_;
+  reason_ = IBWSD_REASON_SETTING_UP;
+}
+
+void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed, bool was_local) {
+  if (state_ == kActive) {
+    transition(kFallingBack);
+  }
+  if (was_local) {
+    open_discovery(is.now);
+  }
+  reason_ = closed.reason;
+  if (!policy_.allows_kernel() && closed.fault && !is.closed && reason_ != IBWSD_REASON_CLOSING) {
+    give_up(is, reason_, closed.detail);
+  } else {
+    actions_ = {kLogFallback, closed.detail};
+  }
+}
+
+void OffloadFsm::on_stream_back(const Conditions& is) {
+  const bool may_offload_again = !barred(is.shared_bar) && !is.shut && state_ != kKernel &&
+                                 !(is_client() && reason_ == IBWSD_REASON_PROOF_FAILED);
+  const ibwsd_reason reason = barred(is.shared_bar) ? bar_or(is.shared_bar) : reason_;
+  if (may_offload_again) {
+    transition(kDeferred);
+    due_ = is.now + policy_.offload_after;
+    discovery_.put_off(due_);
+    emit(kDropStream | (policy_.allows_kernel() ? 0 : kHoldSends | kSetLookTimer));
+  } else if (policy_.allows_kernel() || is.sends_finished) {
+    emit(kDropStream);
+    pass_through(reason);
+  } else {
+    give_up(is, reason);
+  }
+}
+
+void OffloadFsm::give_up(const Conditions& is, ibwsd_reason reason, const std::string& detail) {
+  reason_ = reason;
+  awaits_path_ = false;
+  actions_.detail = detail;
+  emit(policy_.allows_kernel() ? kLogFallback : kFailConnection);
+  is.stream == StreamIs::kNone ? pass_through(reason) : on_aborted(is);
+}
+
+void OffloadFsm::on_aborted(const Conditions& /*is*/) {
+  transition(kKernel);
+}
+
+void OffloadFsm::pass_through(ibwsd_reason reason) {
+  reason_ = reason;
+  transition(kKernel);
+  emit(kPassThrough | (links_ > 0 ? kCancelRdma : 0U));
+}
+
+void OffloadFsm::on_handed_over(const Conditions& /*is*/, ibwsd_reason reason) {
+  pass_through(reason);
+}
+
+void OffloadFsm::on_barred(const Conditions& is, ibwsd_reason reason) {
+  bar_ = reason;
+  emit(is_setting_up() ? kCancelRdma : 0U);
+  if (is.stream == StreamIs::kNone && !is.passthrough) {
+    emit(state_ != kIdle ? kLogFallback : 0U);
+    pass_through(reason);
+  }
+}
+
+void OffloadFsm::on_unseen_use(const Conditions& is) {
+  on_barred(is, IBWSD_REASON_UNSEEN_IO);
+  if (is.stream != StreamIs::kNone) {
+    policy_.allows_kernel() ? emit(kLeaveLink) : give_up(is, IBWSD_REASON_UNSEEN_IO);
+  }
+}
+
+void OffloadFsm::on_connect_failed(const Conditions& is) {
+  on_aborted(is);
+  transition(kIdle);
+  no_rdma_.reset();
+}
+
+void OffloadFsm::on_disconnected(const Conditions& is) {
+  // Other holders still know the socket by its old addresses.
+  if (is.shared || bar_ != IBWSD_REASON_NONE) {
+    return pass_through(IBWSD_REASON_CLOSING);
+  }
+  if (state_ == kKernel) {
+    transition(kIdle);
+    *this = OffloadFsm(policy_);
+  }
+}
+
+void OffloadFsm::on_closed(const Conditions& /*is*/) {
+  emit(has_asked() && state_ != kActive ? kCancelRdma : 0U);
+  withdraw_advertisement();
+}
+
+void OffloadFsm::on_acquired(const Conditions& is, bool has_stream) {
+  if (has_stream) {
+    // The connection has earned a link in another process, and the stream must first come back.
+    threshold_ = 0;
+    on_yielded(is);
+  }
+  due_ = is_client() && is_earning() ? kNever : is.now + policy_.offload_after;
+  if (state_ != kIdle) {
+    open_discovery(due_);
+    reason_ = IBWSD_REASON_SHARED;
+  }
+  if (state_ == kDiscovering || state_ == kAwaitingRequest) {
+    transition(kDeferred);
+  }
+  if (!has_stream && !policy_.allows_kernel()) {
+    emit(state_ != kIdle ? kHoldSends : 0U);
+  } else if (!has_stream && is.shared_bar != IBWSD_REASON_NONE) {
+    on_barred(is, is.shared_bar);
+  }
+}
+
+void OffloadFsm::on_yielded(const Conditions& /*is*/) {
+  if (is_setting_up()) {
+    transition(kDeferred);
+    emit(kCancelRdma);
+  }
+}
+
+void OffloadFsm::on_fork_in_child(bool unreachable) {
+  awaits_path_ = advertised_ = false;
+  if (unreachable || (state_ != kIdle && state_ != kKernel)) {
+    transition(unreachable ? kKernel : kDeferred);
+  }
+}
+
+}  // namespace ibwsd

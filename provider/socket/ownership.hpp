@@ -1,0 +1,87 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "provider/socket/owner_record.hpp"
+#include "provider/socket/socket_lock.hpp"
+#include "provider/support/clock.hpp"
+
+namespace ibwsd {
+
+// Decides which of the processes that hold a socket after fork may use it: the last one that tried.
+class Ownership {
+ public:
+  enum class State : uint8_t {
+    kOwner,
+    kAcquiring,  // The stream, or the kernel's counts, are not here yet.
+    kYielding,   // The link is being ended, for another holder to go on.
+    kForeign,  // Another process owns the socket. That may begin at any time, if it has no stream.
+  };
+
+  explicit Ownership(Socket& socket) : socket_(socket) {}
+
+  // Makes this process the owner, as any use of the socket does.
+  void take();
+  bool owned_elsewhere();
+  // For Services, when any holder has asked for any socket.
+  void yield_if_wanted();
+
+  // ---- Around fork. The lock is held from before to after.
+  bool needs_record() const SOCKET_LOCKED;
+  // Takes one of `records` if it needs one.
+  void before_fork(std::vector<OwnerRecord>& records) SOCKET_LOCKED;
+  void after_fork_in_child() SOCKET_LOCKED;
+
+  // ---- For the socket's other parts.
+  State state() const SOCKET_LOCKED {
+    return state_ == State::kOwner && record_ && !record_->mine() ? State::kForeign : state_;
+  }
+  bool shared() const SOCKET_LOCKED { return record_.has_value(); }
+  bool foreign() const SOCKET_LOCKED {
+    return record_ && (state_ == State::kAcquiring || !record_->mine());
+  }
+  bool yielding() const SOCKET_LOCKED { return state_ == State::kYielding; }
+  bool others_wait() const SOCKET_LOCKED { return record_ && record_->others_wait(); }
+  bool has_any_holder() const SOCKET_LOCKED { return record_ && !record_->abandoned(); }
+  bool has_other_holders() const SOCKET_LOCKED { return record_ && record_->has_other_holders(); }
+  // Why no holder may offload the socket any more.
+  ibwsd_reason bar() const SOCKET_LOCKED { return record_ ? record_->bar() : IBWSD_REASON_NONE; }
+  void set_bar(ibwsd_reason reason) SOCKET_LOCKED;
+  void set_waiting(bool waiting) SOCKET_LOCKED;
+
+  // These two may drop the lock. The second keeps a socket that has no stream here for one call to
+  // the kernel, and its result must go before the lock does.
+  void acquire() SOCKET_LOCKED {
+    if (foreign()) [[unlikely]] {
+      take_over();
+    }
+  }
+  [[nodiscard]] OwnerRecord::Call begin_kernel_call() SOCKET_LOCKED;
+  // False if another process has taken the socket meanwhile.
+  bool begin_interception() SOCKET_LOCKED;
+  void end_interception() SOCKET_LOCKED;
+
+  // True if no other process holds the socket. A last one that closes it gets the stream.
+  bool stop_holding(bool closes) SOCKET_LOCKED;
+  void hold_again() SOCKET_LOCKED;
+  void start_yielding() SOCKET_LOCKED;
+  void finish_yielding() SOCKET_LOCKED;
+  // Leaves the stream, which has no link, in the record for the next owner.
+  void spill() SOCKET_LOCKED;
+  void on_relayed() SOCKET_LOCKED;
+
+ private:
+  void transition(State to) SOCKET_LOCKED;
+  void take_over() SOCKET_LOCKED;
+  void resume_stream(OwnerRecord::Found found, bool has_services) SOCKET_LOCKED;
+
+  Socket& socket_;
+  State state_ SOCKET_GUARDED = State::kOwner;  // Never kForeign, which only the record can tell.
+  bool holding_ SOCKET_GUARDED = true;          // The record counts this process.
+  std::optional<OwnerRecord> record_ SOCKET_GUARDED;
+  Deadline yield_by_ SOCKET_GUARDED;
+  Mutex takeover_mutex_{LockRank::kTakeover};  // One thread at a time takes the socket over.
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,111 @@
+#pragma once
+
+#include "provider/socket/link_binding.hpp"
+#include "provider/socket/liveness_monitor.hpp"
+#include "provider/socket/offload_driver.hpp"
+#include "provider/socket/ownership.hpp"
+#include "provider/socket/rendezvous_io.hpp"
+#include "provider/socket/services.hpp"
+#include "provider/socket/short_flow_filter.hpp"
+#include "provider/socket/socket_io.hpp"
+#include "provider/socket/socket_options.hpp"
+#include "provider/socket/socket_stats.hpp"
+#include "provider/socket/stream_driver.hpp"
+#include "provider/socket/teardown.hpp"
+#include "provider/socket/watchers.hpp"
+#include "provider/transport/kernel/kernel_anchor.hpp"
+
+namespace ibwsd {
+
+// What the program has moved through the anchor with no stream in between, as the library saw it.
+struct KernelTraffic {
+  void count(uint64_t& total, IoResult moved) {
+    if (moved > 0) {
+      total += moved;
+      ++messages;
+    }
+  }
+  int64_t worth() const { return worth_of(messages, sent + read); }
+
+  uint64_t sent = 0;
+  uint64_t read = 0;
+  uint64_t messages = 0;
+};
+
+// The parts of one of the program's TCP sockets, under one lock. A part's methods take that lock
+// themselves unless they are marked SOCKET_LOCKED.
+class Socket final : public std::enable_shared_from_this<Socket> {
+ public:
+  Socket(SocketHost& host, int fd, bool nonblocking)
+      : anchor(fd), io(*this, nonblocking), offload(*this, host) {}
+
+  bool intercepted() const { return driver.mode() == StreamDriver::Mode::kIntercepted; }
+  bool passthrough() const { return driver.mode() == StreamDriver::Mode::kPassthrough; }
+  // Null unless the socket is intercepted. Dropping the lock, or sync(), may end it.
+  Stream* stream() const SOCKET_LOCKED { return driver.stream(); }
+  // Brings the waiters, the timers and the row in the table up to date with the socket.
+  void sync() SOCKET_LOCKED;
+
+  // False until the kernel has connected the socket.
+  bool find_ends() SOCKET_LOCKED;
+  std::string label() SOCKET_LOCKED;
+  // Runs the task on the service thread under a SocketUpdate, unless the socket is gone by then.
+  void post_after(Duration delay, std::function<void()> task) SOCKET_LOCKED;
+  template <typename Task>
+  auto unlocked(Task task) SOCKET_LOCKED {
+    mutex.assert_held();
+    const Unlocked unlocked(mutex);
+    return task();
+  }
+  // The caller has held the lock since before the fork, and this releases it.
+  void after_fork_in_child();
+
+  // Those that every message touches come first.
+  Mutex mutex{LockRank::kSocket};
+  KernelTraffic traffic SOCKET_GUARDED;
+  KernelAnchor anchor SOCKET_GUARDED;
+  StreamDriver driver{*this};
+  SocketIo io;
+  Watchers watchers{*this};
+  Teardown teardown{*this};
+  Ownership ownership{*this};
+  SocketOptions options{*this};
+  SocketStats stats{*this};
+  LinkBinding link{*this};
+  OffloadDriver offload;
+  RendezvousIo rendezvous{*this};
+  LivenessMonitor liveness{*this};
+  // Null until the socket has needed the service thread.
+  Services* services SOCKET_GUARDED = nullptr;
+  std::optional<Ends> ends SOCKET_GUARDED;
+};
+
+// Holds a socket's lock, for code that changes nothing which sync() follows, or that sits on the
+// data path and calls StreamDriver::follow() itself.
+class SCOPED_CAPABILITY SocketLock {
+ public:
+  [[gnu::always_inline]] explicit SocketLock(Socket& socket) ACQUIRE(socket_lock)
+      : lock_(socket.mutex) {}
+  SocketLock(Socket& socket, std::adopt_lock_t tag) REQUIRES(socket_lock) NO_THREAD_SAFETY_ANALYSIS
+      : lock_(socket.mutex, tag) {}
+  [[gnu::always_inline]] ~SocketLock() RELEASE() {}  // NOLINT(modernize-use-equals-default)
+  [[gnu::always_inline]] void lock() ACQUIRE() NO_THREAD_SAFETY_ANALYSIS { lock_.lock(); }
+  [[gnu::always_inline]] void unlock() RELEASE() NO_THREAD_SAFETY_ANALYSIS { lock_.unlock(); }
+
+ private:
+  Lock lock_;
+};
+
+// Holds a socket's lock for a change, and calls sync() before it lets go.
+class SCOPED_CAPABILITY SocketUpdate {
+ public:
+  explicit SocketUpdate(Socket& socket) ACQUIRE(socket_lock)
+      : socket_(socket), guard_(socket.mutex) {}
+  ~SocketUpdate() RELEASE();
+
+ private:
+  Socket& socket_;
+  Guard guard_;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,463 @@
+#include "provider/runtime/deferred_wake.hpp"
+#include "provider/socket/socket.hpp"
+#include "provider/support/own_stack.hpp"
+
+namespace ibwsd {
+
+// A read that its thread serves while it delivers the bytes, under the same hold of the lock.
+struct SpinningRead {
+  SpinningRead(const SocketIo& on, std::span<std::byte> into) : io(&on), bytes(into) {
+    this_thread.spinning_read = this;
+  }
+  SpinningRead(const SpinningRead&) = delete;
+  ~SpinningRead() { this_thread.spinning_read = nullptr; }
+
+  const SocketIo* io;
+  std::span<std::byte> bytes;
+  IoResult got = 0;
+};
+
+bool SocketIo::is_large(size_t size, int flags) const {
+  return size >= settings().smallest_read() && !never_waits(flags) && (flags & MSG_PEEK) == 0;
+}
+
+void SocketIo::prepare_for_use() {
+  if (socket_.ownership.foreign() || socket_.offload.fsm().follows_use()) [[unlikely]] {
+    socket_.offload.on_use();
+  }
+}
+
+OwnerRecord::Call SocketIo::prepare_for_transfer() {
+  prepare_for_use();
+  return socket_.ownership.shared() ? socket_.ownership.begin_kernel_call() : nullptr;
+}
+
+// The one that is dropped may be the last reference, but its destructor takes no socket's lock.
+void SocketIo::make_recent() {
+  if (Waiter& waiter = Waiter::current(); waiter.recent.get() != &socket_) {
+    waiter.recent = socket_.shared_from_this();
+  }
+}
+
+IoResult SocketIo::try_send(IoCursor& from, int flags) {
+  Stream* stream = socket_.stream();
+  if (stream == nullptr) {
+    const IoResult sent = socket_.anchor.send(from, flags);
+    socket_.traffic.count(socket_.traffic.sent, sent);
+    // With TCP_FASTOPEN_CONNECT the first send connects, and a blocking one waits for that.
+    return sent == -EINPROGRESS && !nonblocking() ? -EAGAIN : sent;
+  }
+  const auto verdict =
+      autocork_.on_send(from.remaining(), stream->sender().unposted(), this_thread.turns);
+  const IoResult sent = stream->write(from, flags, verdict != Autocork::Verdict::kSend);
+  if (verdict == Autocork::Verdict::kGatherAndSetTimer) [[unlikely]] {
+    socket_.services->flush_soon(socket_, autocork_.last_look());
+    make_recent();
+  }
+  socket_.driver.follow();
+  return sent;
+}
+
+// This and receive_at_once() begin on the caller's stack, and leave it for all but a plain copy.
+// The lock passes to the other stack, which the compiler cannot follow.
+IoResult SocketIo::send_at_once(std::span<const std::byte> bytes) NO_THREAD_SAFETY_ANALYSIS {
+  socket_.mutex.lock();
+  Stream* stream = socket_.stream();
+  IoResult sent = 0;
+  if (socket_.driver.steady() && !stream->sender().finished() &&
+      bytes.size() <= stream->sender().room() && bytes.size() < settings().smallest_read()) {
+    const Sender& sender = stream->sender();
+    if (sender.room() < sender.capacity() / 2 + bytes.size() ||
+        !autocork_.joins_batch(bytes.size(), sender.unposted(), this_thread.turns)) {
+      return on_own_stack([this, bytes]()
+                              NO_THREAD_SAFETY_ANALYSIS { return post_at_once(bytes); });
+    }
+    sent = stream->gather(bytes) ? std::ssize(bytes) : 0;
+  }
+  socket_.mutex.unlock();
+  return sent;
+}
+
+IoResult SocketIo::post_at_once(std::span<const std::byte> bytes) {
+  DeferredWake wake;
+  SocketLock lock(socket_, std::adopt_lock);
+  // The read or wait that ended the last turn has polled.
+  if (autocork_.starts_turn(this_thread.turns) && socket_.stream()->write_inline(bytes))
+      [[likely]] {
+    socket_.driver.follow();
+    return std::ssize(bytes);
+  }
+  IoCursor from(bytes);
+  try_send(from, 0);
+  const bool polls = polls_after_send();
+  lock.unlock();
+  wake.finish();
+  if (polls) {
+    Progress::poll();
+  }
+  return static_cast<IoResult>(bytes.size() - from.remaining());
+}
+
+// A poll takes completions and credit, and right after a write it costs the message no time.
+bool SocketIo::polls_after_send() const {
+  const Stream* stream = socket_.stream();
+  return stream != nullptr && (stream->sender().unposted() == 0 || stream->waits_for_link());
+}
+
+IoResult SocketIo::send(IoCursor& from, int flags) {
+  return is_large(from.remaining(), flags) ? socket_.rendezvous.send(from, flags)
+                                           : send_by_copy(from, flags, 0);
+}
+
+IoResult SocketIo::send_by_copy(IoCursor& from, int flags, size_t sent_before) {
+  const size_t wanted = from.remaining() + sent_before;
+  const auto so_far = [&](IoResult otherwise) {
+    return from.remaining() < wanted ? static_cast<IoResult>(wanted - from.remaining()) : otherwise;
+  };
+  Blocking blocking{.events = kWritable};
+  SocketLock lock(socket_);
+  for (bool polled = false;; polled = !polled) {
+    if (socket_.teardown.exiting()) [[unlikely]] {
+      socket_.teardown.leave_link_for_late_send();
+    }
+    OwnerRecord::Call call = prepare_for_transfer();
+    if (socket_.passthrough() && from.remaining() == wanted) [[unlikely]] {
+      return kAskKernel;
+    }
+    // As on Linux, an error that follows some bytes is left for the next call.
+    if (from.remaining() < wanted &&
+        (socket_.stream() ? socket_.stream()->has_error() : blocking.anchor_failed)) {
+      return so_far(0);
+    }
+    // The peer is to copy the first piece of a long send out while the next is copied in.
+    DeferredWake wake(from.remaining() <= Sender::kPiece);
+    const IoResult sent = try_send(from, flags);
+    call.reset();
+    if (sent < 0 && sent != -EAGAIN) {
+      return so_far(sent);
+    }
+    if (sent >= 0 && from.remaining() == 0) {
+      const bool polls = polls_after_send();
+      lock.unlock();
+      wake.finish();
+      if (polls) {
+        Progress::poll();
+      }
+      return so_far(0);
+    }
+    if (socket_.stream() != nullptr && !polled) {
+      socket_.unlocked([&] {
+        wake.finish();
+        Progress::poll();
+      });
+      continue;
+    }
+    wake.finish();
+    if (const IoResult stop = wait_for_room(blocking, flags)) {
+      return so_far(stop);
+    }
+  }
+}
+
+IoResult SocketIo::wait_for_room(Blocking& blocking, int flags) {
+  socket_.liveness.watch_window();
+  // A program may count on a small write to an empty socket, so a hold is no reason for EAGAIN.
+  blocking.for_hold = socket_.stream() != nullptr && socket_.stream()->briefly_held();
+  if (never_waits(flags) && !blocking.for_hold) {
+    send_refused_ = true;
+    return -EAGAIN;
+  }
+  return block(blocking);
+}
+
+void SocketIo::flush() {
+  const SocketLock lock(socket_);
+  autocork_.end();
+  if (socket_.stream() != nullptr) {
+    socket_.stream()->flush();
+    socket_.driver.follow();
+  }
+}
+
+IoResult SocketIo::receive_at_once(std::span<std::byte> bytes) {
+  if (Services::must_flush() || socket_.driver.unread_in_ring() < bytes.size()) {
+    return on_own_stack([this, bytes] { return poll_and_receive(bytes); });
+  }
+  ++this_thread.turns;
+  return receive_from_ring(bytes);
+}
+
+IoResult SocketIo::poll_and_receive(std::span<std::byte> bytes) {
+  const StreamDriver& driver = socket_.driver;
+  Services::take_turn();
+  if (driver.reader_waits() && !nonblocking()) {
+    SpinningRead read(*this, bytes);
+    this_thread.waiter->spin_until([&](int /*polls*/) {
+      return read.got > 0 || !driver.reader_waits() || this_thread.interrupted;
+    });
+    if (read.got > 0) [[likely]] {
+      return read.got;
+    }
+    if (driver.reader_waits() && this_thread.interrupted) {
+      return kRestart;
+    }
+  } else if (driver.unread_in_ring() < bytes.size()) {
+    Progress::poll();
+  }
+  return receive_from_ring(bytes);
+}
+
+bool SocketIo::reads_from_ring() const {
+  return socket_.driver.steady() && socket_.options.reads_are_simple() &&
+         socket_.stream()->receiver().on_ring() &&
+         socket_.stream()->receiver().unread_in_ring() > 0;
+}
+
+inline IoResult SocketIo::receive_from_ring(std::span<std::byte> bytes) {
+  const SocketLock lock(socket_);
+  if (!reads_from_ring()) {
+    return 0;
+  }
+  const size_t got = socket_.stream()->read_quietly(bytes);
+  if (got == 0) [[unlikely]] {
+    return on_own_stack([this, bytes]() NO_THREAD_SAFETY_ANALYSIS {
+      if (is_large(bytes.size(), 0)) {
+        socket_.rendezvous.send_hint(bytes.size());
+      }
+      IoCursor into(bytes);
+      return std::max<IoResult>(try_receive(into, false), 0);
+    });
+  }
+  socket_.driver.on_quiet_read();
+  return static_cast<IoResult>(got);
+}
+
+void SocketIo::after_link_events() {
+  SpinningRead* read = this_thread.spinning_read;
+  if (read != nullptr && read->io == this && read->got == 0 && reads_from_ring()) {
+    read->got = static_cast<IoResult>(socket_.stream()->read_quietly(read->bytes));
+  }
+  socket_.driver.follow();
+}
+
+// With both timers set and nobody to tell, following the stream would change only the counts.
+bool SocketIo::serve_spinning_read(size_t size, ImmData imm) {
+  SpinningRead* read = this_thread.spinning_read;
+  if (read == nullptr || read->io != this || read->got != 0 || !socket_.driver.steady() ||
+      !socket_.driver.timers_are_set() || !socket_.driver.reader_waits() ||
+      !socket_.watchers.empty() || size > read->bytes.size() ||
+      !socket_.stream()->read_on_arrival(imm, read->bytes.first(size))) [[unlikely]] {
+    return false;
+  }
+  read->got = static_cast<IoResult>(size);
+  socket_.stats.count(*socket_.stream());
+  return true;
+}
+
+IoResult SocketIo::try_receive(IoCursor& into, bool peek) {
+  Stream* stream = socket_.stream();
+  if (stream == nullptr) {
+    const IoResult got = socket_.anchor.receive(into, into.remaining(), peek);
+    socket_.traffic.count(socket_.traffic.read, peek ? 0 : got);
+    return got;
+  }
+  const bool moving = !stream->receiver().on_ring();
+  const IoResult got = stream->read(into, peek);
+  // The anchor's last bytes have uncovered the ring's, and their own event may now come too late.
+  if (moving && stream->receiver().on_ring()) [[unlikely]] {
+    socket_.watchers.notify(kReadable);
+  }
+  socket_.driver.follow();
+  return got;
+}
+
+IoResult SocketIo::receive(IoCursor& into, int flags) {
+  const size_t wanted = into.remaining();
+  const bool peek = (flags & MSG_PEEK) != 0;
+  Services::take_turn();
+  if (socket_.intercepted() && socket_.driver.unread_in_ring() < wanted) {
+    Progress::poll();
+    if (socket_.driver.reader_waits() && never_waits(flags)) {
+      return -EAGAIN;
+    }
+  }
+  Blocking blocking{.events = kReadable | POLLRDHUP};
+  size_t total = 0;
+  const auto so_far = [&](IoResult otherwise) {
+    return total > 0 ? static_cast<IoResult>(total) : otherwise;
+  };
+  const bool large = is_large(wanted, flags);
+  const SocketLock lock(socket_);
+  KernelAnchor& anchor = socket_.anchor;
+  if (large) [[unlikely]] {
+    socket_.rendezvous.send_hint(wanted);
+  }
+  for (;;) {
+    OwnerRecord::Call call = prepare_for_transfer();
+    if (socket_.passthrough() && total == 0) [[unlikely]] {
+      return kAskKernel;
+    }
+    // As on Linux, an error that follows some bytes is left for the next call.
+    if (Stream* stream = socket_.stream();
+        total > 0 && (stream ? stream->has_error() && stream->available(1) == 0
+                             : blocking.anchor_failed && anchor.unread() == 0)) {
+      return so_far(0);
+    }
+    IoCursor peeking = into;
+    IoResult got = try_receive(peek ? peeking : into, peek);
+    call.reset();
+    const bool met_rts = socket_.stream() != nullptr && socket_.stream()->holds_rts();
+    if (met_rts && !large) [[unlikely]] {
+      socket_.stream()->decline_rts();
+    } else if (met_rts && got == -EAGAIN) [[unlikely]] {
+      got = socket_.rendezvous.receive(into);
+    }
+    if (got <= 0 && got != -EAGAIN) {
+      return so_far(got);
+    }
+    total = (peek ? 0 : total) + std::max<IoResult>(got, 0);
+    if ((total == wanted && total > 0) || never_waits(flags)) {
+      return so_far(-EAGAIN);
+    }
+    const size_t low_water = socket_.options.for_waits().low_water;
+    const size_t enough =
+        std::max<size_t>((flags & MSG_WAITALL) != 0 ? wanted : std::min(wanted, low_water), 1);
+    if (total >= enough) {
+      return so_far(0);
+    }
+    // A read stops short of bytes that are there if the rest of its buffer is bad.
+    Stream* stream = socket_.stream();
+    if (met_rts || (got > 0 && !peek && stream && stream->available(1) > 0)) [[unlikely]] {
+      continue;
+    }
+    // A short read shows no end, and a stream may hold an error or more bytes behind what it gave.
+    if (got > 0 && ((stream ? stream->events(1) : anchor.events()) & POLLRDHUP) != 0) {
+      if (peek) {
+        peeking = into;
+        return try_receive(peeking, true);
+      }
+      blocking.anchor_failed = stream == nullptr && (anchor.events() & POLLERR) != 0;
+      continue;
+    }
+    blocking.low_water = peek ? enough : std::min(enough - total, low_water);
+    if (const IoResult stop = block(blocking)) {
+      return so_far(stop);
+    }
+  }
+}
+
+IoResult SocketIo::block(Blocking& blocking) {
+  const SocketOptions::ForWaits options = socket_.options.for_waits();
+  const bool reads = blocking.events != kWritable;
+  const auto timeout = reads ? options.receive_timeout : options.send_timeout;
+  if (!blocking.deadline) {
+    blocking.deadline = timeout ? Clock::now() + *timeout : kNever;
+  }
+  const std::shared_ptr<ShmFutex> futex = blocking.slept_long ? nullptr : socket_.link.futex();
+  Waiter::Options how{.deadline = blocking.for_hold ? kNever : *blocking.deadline,
+                      .on_links = socket_.stream() != nullptr,
+                      .interruptible = !blocking.for_hold};
+  // A thread that blocks in a call is using the socket, so it wakes for the next step of set-up.
+  const OffloadFsm& fsm = socket_.offload.fsm();
+  const Deadline next_look = futex ? Clock::now() + ShmFutex::kLongestSleep
+                             : fsm.defers_to(socket_.ownership.others_wait()) ? kNever
+                                                                              : fsm.next_step();
+  const bool wakes_early = next_look < how.deadline;
+  how.deadline = wakes_early ? next_look : how.deadline;
+  KernelAnchor& anchor = socket_.anchor;
+  pollfd polled{anchor.fd(), static_cast<short>(blocking.events), 0};
+  const bool moves_low_water = !how.on_links && reads && blocking.low_water != options.low_water;
+  if (moves_low_water) {
+    anchor.set_option(SOL_SOCKET, SO_RCVLOWAT,
+                      static_cast<int>(std::min(blocking.low_water, kLargestRing)));
+  }
+  Waiter& waiter = Waiter::current();
+  if (socket_.driver.steady()) {
+    make_recent();
+  }
+  waiter.be_woken_by(futex.get());
+  waiter.reset();
+  socket_.watchers.add(waiter, blocking.events | POLLERR | POLLHUP);
+  // The thread may be cancelled in its sleep.
+  const Finally unwatch([&]() SOCKET_LOCKED { socket_.watchers.remove(waiter); });
+  if (socket_.ownership.foreign() && !socket_.passthrough()) [[unlikely]] {
+    waiter.wake();
+  }
+  const Waiter::Outcome outcome = socket_.unlocked([&] {
+    Services::take_turn();
+    return waiter.wait(std::span(&polled, how.on_links ? 0 : 1), how);
+  });
+  // The stream may have been offloaded during the wait.
+  int* suspended = anchor.options().hidden(AnchorOptions::Name::kLowWater);
+  if (moves_low_water && suspended != nullptr) {
+    *suspended = static_cast<int>(options.low_water);
+  } else if (moves_low_water) {
+    anchor.set_option(SOL_SOCKET, SO_RCVLOWAT, static_cast<int>(options.low_water));
+  }
+  blocking.anchor_failed = (polled.revents & POLLERR) != 0;
+  blocking.slept_long = futex && outcome == Waiter::Outcome::kTimedOut;
+  if (outcome == Waiter::Outcome::kInterrupted && how.interruptible) {
+    return timeout ? -EINTR : kRestart;
+  }
+  return outcome == Waiter::Outcome::kTimedOut && !wakes_early ? -EAGAIN : 0;
+}
+
+std::optional<uint32_t> SocketIo::events(uint32_t wanted) {
+  return (wanted & kWritable) == 0 && socket_.driver.reader_waits(std::memory_order_seq_cst)
+             ? 0
+             : events();
+}
+
+std::optional<uint32_t> SocketIo::events() {
+  const SocketLock lock(socket_);
+  socket_.ownership.acquire();
+  Stream* stream = socket_.stream();
+  if (stream == nullptr) {
+    return std::nullopt;
+  }
+  stream->decline_rts();
+  const uint32_t events = stream->events(socket_.options.for_waits().low_water);
+  const bool connected = socket_.offload.fsm().seems_writable() && !send_refused_;
+  socket_.driver.follow();
+  return events | (connected ? kWritable : 0);
+}
+
+std::optional<int> SocketIo::shut_down(int how) {
+  Progress::poll();
+  const SocketUpdate update(socket_);
+  socket_.ownership.acquire();
+  if (socket_.stream() != nullptr) {
+    return socket_.stream()->shut_down(how);
+  }
+  if (socket_.offload.fsm().state() != OffloadFsm::State::kIdle) {
+    socket_.offload.dispatch(&OffloadFsm::on_barred, IBWSD_REASON_CLOSING);
+  }
+  return std::nullopt;
+}
+
+std::optional<size_t> SocketIo::unread() {
+  Services::take_turn();
+  Progress::poll();
+  const SocketUpdate update(socket_);
+  prepare_for_use();
+  if (socket_.stream() == nullptr) {
+    return std::nullopt;
+  }
+  const size_t count = socket_.stream()->available(2 * kLargestRing);
+  // More may lie behind, and a reader that trusts the count waits for an edge before it asks again.
+  if (count >= 2 * kLargestRing) {
+    socket_.watchers.notify(kReadable);
+  }
+  return count;
+}
+
+std::optional<size_t> SocketIo::unsent() {
+  Services::take_turn();
+  const SocketLock lock(socket_);
+  if (socket_.stream() == nullptr) {
+    return std::nullopt;
+  }
+  return socket_.stream()->sender().unsent() + socket_.anchor.unacknowledged();
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <atomic>
+#include <optional>
+
+#include "provider/socket/autocork.hpp"
+#include "provider/socket/owner_record.hpp"
+#include "provider/socket/socket_lock.hpp"
+#include "provider/stream/stream.hpp"
+
+namespace ibwsd {
+
+// Results of a send or a read besides a count or an errno value.
+inline constexpr IoResult kAskKernel = -1000;  // Nothing was done: the kernel has it for good.
+inline constexpr IoResult kRestart = -1001;    // A signal came first; SA_RESTART applies.
+
+// Serves the program's I/O calls on a socket, blocking as Linux would.
+class SocketIo {
+ public:
+  SocketIo(Socket& socket, bool nonblocking) : socket_(socket), nonblocking_(nonblocking) {}
+
+  IoResult send(IoCursor& from, int flags);
+  IoResult receive(IoCursor& into, int flags);
+  // The common cases of those two with no flags, which never sleep and so need no hold on the
+  // descriptor. They give 0 if the full call is needed.
+  IoResult send_at_once(std::span<const std::byte> bytes);
+  IoResult receive_at_once(std::span<std::byte> bytes);
+  // These are empty where the kernel has the answer.
+  std::optional<uint32_t> events();
+  // The same, but perhaps only those that are `wanted`, and the errors.
+  std::optional<uint32_t> events(uint32_t wanted);
+  std::optional<int> shut_down(int how);
+  std::optional<size_t> unread();
+  std::optional<size_t> unsent();
+  void set_nonblocking(bool nonblocking) { nonblocking_ = nonblocking; }
+  bool nonblocking() const { return nonblocking_; }
+  // For Services: posts what the autocork has gathered.
+  void flush();
+
+  // ---- For the socket's other parts.
+  // The state of one blocking call, across its waits.
+  struct Blocking {
+    uint32_t events;
+    size_t low_water = 1;
+    std::optional<Deadline> deadline;
+    bool for_hold = false;  // The wait is short, and neither a signal nor a time-out ends it.
+    bool anchor_failed = false;
+    bool slept_long = false;
+  };
+  // `sent_before` bytes of the call have gone already.
+  IoResult send_by_copy(IoCursor& from, int flags, size_t sent_before);
+  // For a call that moves bytes. It may drop the lock, and its result must go before the lock does.
+  [[nodiscard]] OwnerRecord::Call prepare_for_transfer() SOCKET_LOCKED;
+  [[gnu::noinline]] IoResult try_send(IoCursor& from, int flags) SOCKET_LOCKED;
+  [[gnu::noinline]] IoResult try_receive(IoCursor& into, bool peek) SOCKET_LOCKED;
+  bool polls_after_send() const SOCKET_LOCKED;
+  // These two give 0 when it is time to look again.
+  IoResult block(Blocking& blocking) SOCKET_LOCKED;
+  IoResult wait_for_room(Blocking& blocking, int flags) SOCKET_LOCKED;
+  // See LinkUser.
+  void after_link_events() SOCKET_LOCKED;
+  bool serve_spinning_read(size_t size, ImmData imm) SOCKET_LOCKED;
+
+ private:
+  bool never_waits(int flags) const { return nonblocking() || (flags & MSG_DONTWAIT) != 0; }
+  bool is_large(size_t size, int flags) const;
+  void prepare_for_use() SOCKET_LOCKED;
+  void make_recent();
+  IoResult post_at_once(std::span<const std::byte> bytes) RELEASE(socket_lock);
+  IoResult poll_and_receive(std::span<std::byte> bytes);
+  [[gnu::always_inline]] inline IoResult receive_from_ring(std::span<std::byte> bytes);
+  bool reads_from_ring() const SOCKET_LOCKED;
+
+  Socket& socket_;
+  std::atomic<bool> nonblocking_;
+  bool send_refused_ SOCKET_GUARDED = false;  // A send has given EAGAIN.
+  Autocork autocork_ SOCKET_GUARDED;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,129 @@
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include "provider/socket/socket.hpp"
+
+namespace ibwsd {
+
+const SocketOptions::ForWaits& SocketOptions::for_waits() {
+  if (!for_waits_) [[unlikely]] {
+    KernelAnchor& anchor = socket_.anchor;
+    for_waits_ = {negative_timeouts_.receive ? Duration::zero() : anchor.timeout(SO_RCVTIMEO),
+                  negative_timeouts_.send ? Duration::zero() : anchor.timeout(SO_SNDTIMEO),
+                  anchor.low_water()};
+    reads_are_simple_ = !for_waits_->receive_timeout && for_waits_->low_water == 1;
+  }
+  return *for_waits_;
+}
+
+void SocketOptions::forget() {
+  for_waits_.reset();
+  reports_unread_.reset();
+  reads_are_simple_ = false;
+}
+
+std::optional<int> SocketOptions::get(int level, int name) {
+  if (level == SOL_SOCKET && name == SO_ERROR) {
+    return take_error();
+  }
+  const auto hidden = AnchorOptions::name_of(level, name);
+  if (!hidden) {
+    return std::nullopt;
+  }
+  const SocketLock lock(socket_);
+  socket_.ownership.acquire();
+  const int* value = socket_.anchor.options().hidden(*hidden);
+  return value != nullptr ? std::optional(*value) : std::nullopt;
+}
+
+std::optional<int> SocketOptions::take_error() {
+  // The error of a stream that another process has is not the anchor's.
+  if (socket_.intercepted() || socket_.ownership.owned_elsewhere()) {
+    Progress::poll();
+    socket_.io.events();
+  }
+  const SocketUpdate update(socket_);
+  Stream* stream = socket_.stream();
+  if (stream == nullptr) {
+    return std::nullopt;
+  }
+  // Asking for the events may bring an error to light.
+  if ((stream->events(1) & POLLERR) == 0 || stream->has_error()) {
+    return stream->take_error();
+  }
+  const int error = socket_.anchor.option(SOL_SOCKET, SO_ERROR);
+  stream->on_anchor_error(error);
+  return error;
+}
+
+std::optional<int> SocketOptions::unread_to_report() {
+  const SocketLock lock(socket_);
+  KernelAnchor& anchor = socket_.anchor;
+  if (!reports_unread_) {
+    reports_unread_ = anchor.option(IPPROTO_TCP, TCP_INQ) != 0;
+  }
+  if (!*reports_unread_) {
+    return std::nullopt;
+  }
+  // The end of the stream counts as a byte, so that the program reads again and finds it.
+  Stream* stream = socket_.stream();
+  if (stream == nullptr) {
+    const size_t unread = anchor.unread();
+    return unread + ((anchor.events() & POLLRDHUP) != 0 ? 1 : 0);
+  }
+  size_t unread = stream->available(2 * kLargestRing);
+  unread += stream->input_ended() ? 1 : 0;
+  socket_.driver.follow();
+  return unread;
+}
+
+linger SocketOptions::lingering() {
+  const SocketLock lock(socket_);
+  socket_.ownership.acquire();
+  KernelAnchor& anchor = socket_.anchor;
+  return socket_.stream() != nullptr ? anchor.lingering() : KernelAnchor(anchor.fd()).lingering();
+}
+
+bool SocketOptions::set_lingering(const linger& value) {
+  const SocketLock lock(socket_);
+  socket_.ownership.acquire();
+  socket_.anchor.set_lingering(value);
+  return socket_.anchor.fd() >= 0;
+}
+
+void SocketOptions::before_set(int level, int name) {
+  if (AnchorOptions::name_of(level, name)) {
+    socket_.ownership.take();
+  }
+}
+
+void SocketOptions::on_set(int level, int name) {
+  const SocketUpdate update(socket_);
+  level == SOL_SOCKET ? forget() : reports_unread_.reset();
+  const auto hidden = AnchorOptions::name_of(level, name);
+  if (socket_.stream() == nullptr) {
+    return;
+  }
+  if (hidden) {
+    socket_.anchor.options().on_set(socket_.anchor.fd(), *hidden);
+  }
+  if (hidden == AnchorOptions::Name::kLowWater) {
+    socket_.watchers.notify(kReadable);
+  } else if (hidden || (level == IPPROTO_TCP && name == TCP_KEEPCNT)) {
+    socket_.liveness.on_options_changed();
+  }
+}
+
+SocketOptions::NegativeTimeouts SocketOptions::negative_timeouts() {
+  const SocketLock lock(socket_);
+  return negative_timeouts_;
+}
+
+bool SocketOptions::set_negative_timeouts(NegativeTimeouts negative) {
+  const SocketUpdate update(socket_);
+  negative_timeouts_ = negative;
+  forget();
+  return !socket_.ownership.shared();
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <optional>
+
+#include "provider/socket/socket_lock.hpp"
+#include "provider/support/clock.hpp"
+
+namespace ibwsd {
+
+// The socket options that the kernel cannot serve alone while a link carries the stream.
+class SocketOptions {
+ public:
+  // A negative time-out means not to wait at all, but the kernel reports it as none.
+  struct NegativeTimeouts {
+    bool receive = false;
+    bool send = false;
+  };
+  // Those that a blocking call obeys.
+  struct ForWaits {
+    std::optional<Duration> receive_timeout;
+    std::optional<Duration> send_timeout;
+    size_t low_water = 1;
+  };
+
+  explicit SocketOptions(Socket& socket) : socket_(socket) {}
+
+  // Empty where the kernel has the answer.
+  std::optional<int> get(int level, int name);
+  // Call the second when the kernel has accepted the option.
+  void before_set(int level, int name);
+  void on_set(int level, int name);
+  // SO_LINGER never passes through the kernel, which may have the library's. The second gives false
+  // if this process has no hold on the socket.
+  linger lingering();
+  bool set_lingering(const linger& value);
+  NegativeTimeouts negative_timeouts();
+  // False if other processes hold the socket, which cannot find out.
+  bool set_negative_timeouts(NegativeTimeouts negative);
+  // What TCP_INQ adds to the result of a read. Empty if that option is off.
+  std::optional<int> unread_to_report();
+
+  const ForWaits& for_waits() SOCKET_LOCKED;
+  // They are known to have no time-out and no low-water mark.
+  bool reads_are_simple() const SOCKET_LOCKED { return reads_are_simple_; }
+  // Each is read from the kernel again when it is next needed.
+  void forget() SOCKET_LOCKED;
+
+ private:
+  std::optional<int> take_error();
+
+  Socket& socket_;
+  bool reads_are_simple_ SOCKET_GUARDED = false;
+  NegativeTimeouts negative_timeouts_ SOCKET_GUARDED;
+  std::optional<bool> reports_unread_ SOCKET_GUARDED;  // TCP_INQ.
+  std::optional<ForWaits> for_waits_ SOCKET_GUARDED;
+};
+
+}  // namespace ibwsd

@@ -1,0 +1,24 @@
+// Moving bytes between a socket and a file or pipe, where they cannot be put back.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "provider/stream/io_cursor.hpp"
+
+namespace ibwsd {
+
+class Socket;
+
+// Runs a write that only the kernel can do, such as sendfile, if the socket has no stream and the
+// call would not block.
+std::optional<IoResult> send_by_kernel(Socket& socket, const std::function<ssize_t()>& call);
+// Waits for room as a send does, has `fill` put up to a given count into `buffer`, and sends them
+// all. `fill` must not wait.
+IoResult send_filled(Socket& socket, std::span<std::byte> buffer,
+                     const std::function<IoResult(size_t)>& fill, int flags);
+// Shows `take` the next bytes in `buffer`, and reads as many as it says it took. Never waits.
+IoResult receive_offered(Socket& socket, std::span<std::byte> buffer,
+                         const std::function<IoResult(size_t)>& take);
+
+}  // namespace ibwsd

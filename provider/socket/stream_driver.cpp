@@ -1,0 +1,202 @@
+#include "provider/socket/socket.hpp"
+#include "provider/support/log.hpp"
+
+namespace ibwsd {
+
+bool StreamDriver::start() {
+  IBWSD_ASSERT(!stream_);
+  if (socket_.services == nullptr || !socket_.ownership.begin_interception()) {
+    return false;
+  }
+  if (!watch_anchor()) {
+    socket_.ownership.end_interception();
+    return false;
+  }
+  stream_ = std::make_unique<Stream>(socket_.anchor, socket_.traffic.sent, socket_.traffic.read,
+                                     socket_.offload.fsm().strict());
+  if (socket_.ownership.shared()) {
+    stream_->on_shared();
+  }
+  set_mode(Mode::kKernel, Mode::kIntercepted);
+  socket_.services->enlist(socket_.shared_from_this());
+  socket_.watchers.on_interception(true);
+  return true;
+}
+
+void StreamDriver::stop() {
+  socket_.traffic.sent = stream_->sender().anchor_length();
+  socket_.traffic.read = stream_->receiver().anchor_position();
+  stream_.reset();
+  socket_.anchor.reset_on_close(false);
+  socket_.anchor.forget_options();
+  socket_.liveness.reset();
+  anchor_watch_.reset();
+  interest_.reset();
+  set_mode(Mode::kIntercepted, Mode::kKernel);
+  steady_ = reader_waits_ = false;
+  unread_in_ring_ = 0;
+  socket_.ownership.end_interception();
+  socket_.services->delist(socket_.shared_from_this());
+  socket_.watchers.on_interception(false);
+}
+
+void StreamDriver::set_passthrough(bool passthrough) {
+  mode_ = passthrough ? Mode::kPassthrough : Mode::kKernel;
+}
+
+void StreamDriver::follow(bool all) {
+  if (const uint32_t changes = stream_->take_changes()) {
+    // Whoever is woken may read this without the lock.
+    reader_waits_.store(false, std::memory_order_relaxed);
+    socket_.watchers.notify(changes);
+  }
+  unread_in_ring_.store(stream_->receiver().unread_in_ring(), std::memory_order_relaxed);
+  socket_.stats.count(*stream_);
+  if (all || !steady_ || !stream_->offloaded() || (!resting_ && stream_->needs_rest()) ||
+      (!ticking_ && (stream_->needs_tick() || stream_->waits_for_link()))) [[unlikely]] {
+    follow_closely();
+  }
+  reader_waits_.store(steady_ && stream_->receiver().unread_in_ring() == 0 &&
+                          socket_.options.reads_are_simple() && stream_->receiver().on_ring() &&
+                          expects_more(),
+                      std::memory_order_relaxed);
+}
+
+void StreamDriver::follow_closely() {
+  if (const char* violation = stream_->take_violation()) {
+    log(Level::kError, Part::kLink, socket_.label(), ": the RDMA peer sent ", violation);
+  }
+  if (stream_->take_lack_of_memory()) {
+    log(Level::kError, Part::kSocket, socket_.label(), ": reset, as this process is out of memory");
+  }
+  const bool on_link = stream_->offloaded() && !stream_->moving();
+  if (on_link) {
+    socket_.link.on_carrying();
+  }
+  socket_.stats.publish();
+  if (!stream_->waits_for_link()) {
+    interest_.reset();
+  }
+  socket_.watchers.on_step();
+  steady_ = on_link && socket_.teardown.open() && !socket_.ownership.yielding() && !interest_ &&
+            !socket_.watchers.any_awaits_step();
+  follow_ending();
+  if (stream_) {
+    set_timers();
+  }
+}
+
+// Each of these steps may end the stream.
+void StreamDriver::follow_ending() {
+  const bool closed = socket_.teardown.closed();
+  if (socket_.ownership.yielding()) {
+    socket_.ownership.finish_yielding();
+  }
+  const bool stays_here = stream_ && !socket_.ownership.yielding();
+  if (stays_here && closed && anchor_watch_ && stream_->may_release()) {
+    release_anchor();
+  } else if (stays_here && !closed && stream_->on_kernel() &&
+             (stream_->was_attached() || stream_->shut())) {
+    socket_.offload.dispatch(&OffloadFsm::on_stream_back);
+  }
+  if (stream_ && closed && !anchor_watch_ && socket_.link.get() == nullptr) {
+    stop();
+  }
+}
+
+void StreamDriver::set_timers() {
+  if (!ticking_ && (stream_->needs_tick() || (stream_->waits_for_link() && !interest_) ||
+                    socket_.ownership.yielding())) {
+    socket_.services->tick_soon(socket_.shared_from_this());
+    ticking_ = true;
+  }
+  if (!resting_ && stream_->needs_rest()) {
+    socket_.services->rest_later(socket_.weak_from_this());
+    resting_ = true;
+  }
+}
+
+void StreamDriver::tick() {
+  const SocketUpdate update(socket_);
+  ticking_ = false;
+  if (stream_) {
+    stream_->tick();
+    if (stream_->waits_for_link() && !interest_) {
+      interest_ = std::make_unique<Progress::Interest>();
+    }
+  }
+}
+
+void StreamDriver::rest() {
+  const SocketUpdate update(socket_);
+  resting_ = false;
+  if (stream_) {
+    socket_.liveness.on_rest(stream_->rest());
+    if (stream_->input_ignored() && !socket_.watchers.any_listens()) {
+      socket_.services->look_for_unhooked_waits(socket_.weak_from_this());
+    }
+  }
+}
+
+bool StreamDriver::watch_anchor() {
+  anchor_watch_ = EventLoop::Watch::start(socket_.services->loop(), socket_.anchor.fd(),
+                                          EPOLLIN | EPOLLPRI | EPOLLOUT | EPOLLRDHUP | EPOLLET,
+                                          [this, weak = socket_.weak_from_this()] {
+                                            if (const auto alive = weak.lock()) {
+                                              on_anchor_ready();
+                                            }
+                                          })
+                      .value_or(nullptr);
+  return anchor_watch_ != nullptr;
+}
+
+void StreamDriver::on_anchor_ready() {
+  const SocketLock lock(socket_);
+  if (anchor_watch_) {
+    stream_->on_anchor_ready();
+    follow();
+    socket_.offload.on_anchor_ready();
+  }
+}
+
+// A watch must go before the descriptor that it was set on.
+void StreamDriver::use_descriptor(int fd) {
+  const SocketUpdate update(socket_);
+  const bool watched = std::exchange(anchor_watch_, nullptr) != nullptr;
+  socket_.anchor.use_descriptor(fd);
+  if (watched) {
+    watch_anchor();
+  }
+}
+
+bool StreamDriver::keep_anchor_open() {
+  const bool watched = std::exchange(anchor_watch_, nullptr) != nullptr;
+  const bool kept = socket_.anchor.keep_open();
+  if (watched) {
+    watch_anchor();
+  }
+  return kept;
+}
+
+void StreamDriver::outlive_descriptor() {
+  const SocketUpdate update(socket_);
+  keep_anchor_open();
+}
+
+void StreamDriver::release_anchor() {
+  anchor_watch_.reset();
+  socket_.anchor.resume_options();
+  socket_.anchor.release();
+  stream_->close_link();
+  socket_.watchers.on_step();
+}
+
+void StreamDriver::after_fork_in_child() {
+  std::ignore = stream_.release();
+  std::ignore = anchor_watch_.release();
+  std::ignore = interest_.release();
+  set_mode(Mode::kIntercepted, Mode::kKernel);
+  reader_waits_ = steady_ = ticking_ = resting_ = false;
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,217 @@
+#include "provider/socket/socket.hpp"
+#include "provider/support/log.hpp"
+#include "provider/transport/kernel/relay.hpp"
+
+namespace ibwsd {
+
+using std::chrono::milliseconds;
+
+void Teardown::close() {
+  if (socket_.intercepted()) {
+    Progress::poll();
+  }
+  const SocketUpdate update(socket_);
+  KernelAnchor& anchor = socket_.anchor;
+  const bool last = socket_.ownership.stop_holding(true);
+  transition(State::kClosed);
+  socket_.offload.on_close();
+  socket_.stats.close(last);
+  socket_.watchers.close();
+  if (socket_.stream() == nullptr) {
+    return anchor.release();
+  }
+  const Duration linger = last ? anchor.linger_time().value_or(Duration{}) : Duration{};
+  if (linger > Duration{}) {
+    // It is waited for here. The kernel's close may be left to the service thread, which must not.
+    anchor.set_lingering({});
+  }
+  if (!last) {
+    socket_.ownership.start_yielding();
+  } else if (!socket_.ownership.yielding()) {
+    socket_.stream()->close(anchor.lingers_zero());
+  }
+  socket_.sync();
+  const auto released = [&]() SOCKET_LOCKED { return anchor.fd() < 0; };
+  if (linger > Duration{}) {
+    socket_.watchers.await(Clock::now() + linger, released);
+  }
+  if (!released()) {
+    await_handover(last);
+  }
+  // The rest goes on in the background, if a descriptor is left for that.
+  if (!released() && !socket_.driver.keep_anchor_open() &&
+      !socket_.watchers.await(Clock::now() + milliseconds(2000), released)) {
+    socket_.stream()->abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
+    socket_.driver.release_anchor();
+  }
+}
+
+// A program may be killed as soon as its close has returned, so by then its bytes must be in the
+// peer's memory, in the kernel or with a relay. An adapter acknowledges in microseconds.
+void Teardown::await_handover(bool last) {
+  // With no route at all, a server that closes a thousand sockets must not wait for each.
+  static constinit std::atomic<Deadline> waited_in_vain{};
+  constexpr Duration kLongestWait = std::chrono::seconds(3);
+  const auto safe = [&]() SOCKET_LOCKED {
+    return socket_.anchor.fd() < 0 || socket_.stream()->outlives_process();
+  };
+  if (safe()) {
+    return;
+  }
+  const auto off_link = [&]() SOCKET_LOCKED { return safe() || socket_.link.get() == nullptr; };
+  // A backlog waits for the peer's program, and this process must not.
+  const auto decided = [&]() SOCKET_LOCKED {
+    return safe() || !socket_.stream()->sender().drained();
+  };
+  const bool hurries = Clock::now() < waited_in_vain.load() + 2 * kLongestWait;
+  if (!socket_.watchers.await(Clock::now() + (hurries ? milliseconds(2) : kLongestWait),
+                              off_link) ||
+      !socket_.watchers.await(Clock::now() + milliseconds(hurries ? 0 : 100), decided)) {
+    waited_in_vain = hurries ? waited_in_vain.load() : Clock::now();
+  } else if (!safe() && last && !socket_.ownership.yielding()) {
+    hand_to_relay({});
+    socket_.anchor.release();
+  }
+}
+
+bool Teardown::await_link_end(Deadline deadline) {
+  return socket_.watchers.await(deadline,
+                                [&]() SOCKET_LOCKED { return socket_.link.get() == nullptr; });
+}
+
+void Teardown::on_disconnect() {
+  const SocketUpdate update(socket_);
+  socket_.ownership.acquire();
+  if (socket_.stream() != nullptr) {
+    socket_.stream()->abort(ECONNRESET, IBWSD_REASON_CLOSING);
+  }
+  socket_.offload.dispatch(&OffloadFsm::on_aborted);
+  await_link_end();
+  if (socket_.stream() != nullptr) {
+    socket_.driver.stop();
+  }
+  socket_.offload.on_disconnected();
+}
+
+void Teardown::return_to_kernel(Use use, const Replace& replace) {
+  Progress::poll();
+  const SocketUpdate update(socket_);
+  socket_.ownership.acquire();
+  socket_.offload.dispatch(&OffloadFsm::on_unseen_use);
+  if (socket_.stream() == nullptr) {
+    return socket_.watchers.notify(kAnyEvent);
+  }
+  await_link_end();
+  // The peer's header comes in a moment, unless the peer is stopped. A backlog may never drain.
+  socket_.watchers.await(Clock::now() + milliseconds(500), [&]() SOCKET_LOCKED {
+    const Stream* stream = socket_.stream();
+    return stream == nullptr || !stream->may_return_to_kernel() ||
+           (stream->receiver().on_anchor_only() && (socket_.anchor.events() & POLLOUT) == 0);
+  });
+  if (socket_.stream() == nullptr) {
+    return;
+  }
+  if (socket_.stream()->ended_as_anchor_did()) {
+    socket_.stream()->hand_to_kernel();
+    socket_.driver.stop();
+  } else if (use == Use::kByChild) {
+    return;
+  } else if (use == Use::kMeant || meant_to_pass_on_ || !left_to_other_holders(replace)) {
+    hand_to_relay(replace);
+  }
+  socket_.offload.dispatch(&OffloadFsm::on_handed_over, IBWSD_REASON_UNSEEN_IO);
+}
+
+// Only one holder can have a stream that is not in the kernel. If the others keep their
+// descriptors, they are the likelier users, and the new program gets a socket that fails.
+bool Teardown::left_to_other_holders(const Replace& replace) {
+  const auto alone = [&]() SOCKET_LOCKED {
+    return !socket_.ownership.has_other_holders() || socket_.stream() == nullptr;
+  };
+  if (socket_.watchers.await(Clock::now() + milliseconds(50), alone)) {
+    return socket_.stream() == nullptr;
+  }
+  replace(PrivateFd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)).get());
+  socket_.ownership.spill();
+  return true;
+}
+
+// For a stream that has no link and that the kernel cannot take over. With no `replace`, the
+// program is done with it.
+void Teardown::hand_to_relay(const Replace& replace) {
+  const auto substitute =
+      start_relay(*socket_.stream(), socket_.anchor, static_cast<bool>(replace));
+  socket_.anchor.forget_options();
+  if (!substitute) {
+    log(Level::kError, Part::kSocket, socket_.label(), ": reset, as ", substitute.error().message);
+    socket_.anchor.reset();
+  } else if (replace) {
+    socket_.driver.unwatch_anchor();
+    replace(substitute->get());
+  }
+  socket_.ownership.on_relayed();
+  socket_.driver.stop();
+}
+
+void Teardown::start_exit(ExitKind kind) {
+  Progress::poll();
+  const SocketUpdate update(socket_);
+  transition(State::kExiting);
+  socket_.watchers.announce();
+  socket_.offload.dispatch(&OffloadFsm::on_obstacle, IBWSD_REASON_SHARED);
+  const bool last = socket_.ownership.stop_holding(false);
+  if (Stream* stream = socket_.stream(); stream != nullptr && !closed()) {
+    last ? stream->announce_exit(kind, socket_.anchor.lingers_zero())
+         : socket_.ownership.start_yielding();
+  }
+}
+
+void Teardown::finish_exit(Deadline deadline) {
+  const SocketUpdate update(socket_);
+  const auto done = [&]() SOCKET_LOCKED {
+    return socket_.stream() == nullptr || socket_.anchor.fd() < 0 ||
+           (!socket_.ownership.yielding() && socket_.stream()->delivered());
+  };
+  // A backlog waits for the peer's program, and this process must not.
+  socket_.watchers.await(deadline, [&]() SOCKET_LOCKED {
+    return done() || (socket_.link.get() == nullptr && !socket_.stream()->sender().drained());
+  });
+  if (done()) {
+    return;
+  }
+  socket_.stream()->close_link();
+  if (!await_link_end(Clock::now() + milliseconds(1000)) || done()) {
+    return;
+  }
+  if (socket_.ownership.yielding() && !closed()) {
+    socket_.ownership.spill();
+  } else {
+    hand_to_relay({});
+    socket_.offload.dispatch(&OffloadFsm::on_handed_over, IBWSD_REASON_CLOSING);
+  }
+}
+
+void Teardown::leave_link_for_late_send() {
+  if (Stream* stream = socket_.stream(); stream != nullptr && stream->sender().on_link()) {
+    stream->cancel_exit();
+    stream->leave(IBWSD_REASON_CLOSING, false);
+    await_link_end();
+  }
+}
+
+void Teardown::cancel_exit() {
+  const SocketUpdate update(socket_);
+  if (closed()) {
+    return;
+  }
+  transition(State::kOpen);
+  socket_.ownership.hold_again();
+  if (socket_.watchers.announce()) {
+    socket_.ownership.acquire();
+  }
+  if (socket_.stream() != nullptr) {
+    socket_.stream()->cancel_exit();
+  }
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "provider/socket/socket_lock.hpp"
+#include "provider/stream/records.hpp"
+#include "provider/support/clock.hpp"
+
+namespace ibwsd {
+
+// Takes a socket out of the library's hands without losing a byte.
+class Teardown {
+ public:
+  enum class Use {
+    kMeant,
+    kPossible,  // Another program inherits the socket, perhaps by oversight.
+    kByChild,   // The caller shares the memory but not the descriptors, so no relay can stand in.
+  };
+  // Puts a local connection in the place of each of the program's descriptors.
+  using Replace = std::function<void(int substitute)>;
+
+  explicit Teardown(Socket& socket) : socket_(socket) {}
+
+  // Call before the kernel's close.
+  void close();
+  // The program has disconnected the socket, and may connect it anew.
+  void on_disconnect();
+  // For a socket that is about to be used past the hooks. Where the kernel's socket cannot take the
+  // stream over, a relay does.
+  void return_to_kernel(Use use, const Replace& replace);
+  // The program cleared close-on-exec, so inheriting the socket is no oversight.
+  void mean_to_pass_on() { meant_to_pass_on_ = true; }
+  // Before exit or exec: start_exit() on all sockets, then finish_exit() on all.
+  void start_exit(ExitKind kind);
+  void finish_exit(Deadline deadline);
+  void cancel_exit();
+
+  bool open() const SOCKET_LOCKED { return state_ == State::kOpen; }
+  bool exiting() const SOCKET_LOCKED { return state_ == State::kExiting; }
+  bool closed() const SOCKET_LOCKED { return state_ == State::kClosed; }
+  // Another thread, or a late exit handler, sends when the peer has been told the stream's end.
+  void leave_link_for_late_send() SOCKET_LOCKED;
+  void after_fork_in_child() SOCKET_LOCKED { state_ = exiting() ? State::kOpen : state_; }
+
+ private:
+  enum class State : uint8_t { kOpen, kExiting, kClosed };
+
+  // A closed socket stays closed, though it takes part in an exit while it has bytes to deliver.
+  void transition(State to) SOCKET_LOCKED { state_ = closed() ? state_ : to; }
+  void await_handover(bool last) SOCKET_LOCKED;
+  bool await_link_end(Deadline deadline = kNever) SOCKET_LOCKED;
+  bool left_to_other_holders(const Replace& replace) SOCKET_LOCKED;
+  void hand_to_relay(const Replace& replace) SOCKET_LOCKED;
+
+  Socket& socket_;
+  State state_ SOCKET_GUARDED = State::kOpen;
+  std::atomic<bool> meant_to_pass_on_ = false;
+};
+
+}  // namespace ibwsd

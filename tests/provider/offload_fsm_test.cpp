@@ -1,0 +1,360 @@
+// Every order of OffloadFsm's events, against a model of the rest of the socket.
+#include "provider/socket/offload_fsm.hpp"
+
+#include <gtest/gtest.h>
+
+#include <deque>
+#include <functional>
+#include <set>
+
+namespace ibwsd {
+namespace {
+
+using namespace std::chrono_literals;
+using Fsm = OffloadFsm;
+using FsmState = Fsm::State;
+using StreamUse = Fsm::Conditions::Stream;
+
+constexpr int64_t kMuchTraffic = 1 << 20;
+
+// A socket around the machine. An action whose answer needs the lock dropped stays pending, so that
+// any other event may come in between.
+struct SocketModel {
+  explicit SocketModel(const FallbackPolicy& chosen) : fsm(chosen), policy(chosen) {}
+
+  template <typename Event, typename... Arguments>
+  void raise(Event event, const Arguments&... arguments) {
+    const FsmState before = fsm.state();
+    (fsm.*event)(is, arguments...);
+    const FsmState after = fsm.state();
+    require(after == before || Fsm::allows(before, after) || (after == FsmState::kIdle && restarts),
+            "an illegal transition");
+    require(before != FsmState::kKernel || after == before || restarts, "kKernel was left");
+    const uint32_t actions = fsm.take_actions().bits;
+    for (uint32_t left = actions; left != 0; left &= left - 1) {
+      carry_out(static_cast<Fsm::Action>(left & -left));
+    }
+  }
+
+  void carry_out(Fsm::Action action) {
+    switch (action) {
+      case Fsm::kCancelShm:
+        return require(std::exchange(advertised, false), "nothing to withdraw");
+      case Fsm::kCancelRdma:
+        connecting = false;
+        return;
+      case Fsm::kLogFallback:
+      case Fsm::kWakeConnect:
+      case Fsm::kSetLookTimer:
+      case Fsm::kSetRequestTimer:
+        return;
+      case Fsm::kFailConnection:
+        failed = true;
+        return require(policy.strict, "a connection was failed that could have fallen back");
+      case Fsm::kLeaveLink:
+        return require(is.stream != StreamUse::kNone && !policy.strict, "nothing to leave");
+      case Fsm::kDropStream:
+        require(is.stream != StreamUse::kNone && !linked, "a stream was dropped that is needed");
+        return drop_stream();
+      case Fsm::kPassThrough:
+        is.passthrough = true;
+        require(!policy.strict || failed || excused, "strict bytes were let onto the kernel");
+        return require(is.stream == StreamUse::kNone, "a stream was bypassed");
+      case Fsm::kHoldSends:
+        require(is.stream == StreamUse::kNone && policy.strict, "sends were held needlessly");
+        is.stream = scarce ? StreamUse::kNone : StreamUse::kHoldsSends;
+        return raise(&Fsm::on_sends_held, !scarce);
+      case Fsm::kOpenRdma:
+      case Fsm::kOpenShm:
+        pending |= action;
+        return;
+      case Fsm::kLookForPeer:
+        return raise(&Fsm::on_peer_sought, peer_is_local);
+      case Fsm::kRequestRdma:
+      case Fsm::kRequestRedirect:
+      case Fsm::kRequestShm:
+        require(!fsm.is_earning() || fsm.role() == Role::kServer, "a link was not earned");
+        require(!policy.strict || is.stream != StreamUse::kNone, "strict sends were not held");
+        require(action != Fsm::kRequestShm || policy.shm, "shared memory is off");
+        asked = true;
+        (action == Fsm::kRequestShm ? advertised : connecting) = fsm.role() == Role::kClient;
+        return;
+    }
+  }
+
+  void drop_stream() {
+    is.stream = StreamUse::kNone;
+    is.shut = is.sends_finished = false;
+  }
+  void require(bool condition, const char* otherwise) { fault = condition ? fault : otherwise; }
+
+  void check() {
+    const FsmState state = fsm.state();
+    require(state != FsmState::kActive || linked, "active without a link");
+    require(!linked || state == FsmState::kActive || state == FsmState::kKernel, "a link unknown");
+    require(!is.passthrough || state == FsmState::kKernel, "bypassed, yet a link may come");
+    require(!advertised || (fsm.is_discovering() && !is.closed), "an advertisement was left up");
+    require(state != FsmState::kDiscovering || fsm.follows_use(), "discovering, but never looks");
+    require(state != FsmState::kConnecting || connecting || is.closed, "connecting, but unasked");
+    require(state != FsmState::kKernel || !fsm.awaits_path() || excused, "connect would hang");
+    require(fsm.reason() != IBWSD_REASON_NONE, "no reason to give");
+  }
+
+  auto key() const {
+    const std::array bits{fsm.awaits_path(),
+                          fsm.is_earning(),
+                          fsm.may_discover(),
+                          fsm.barred(IBWSD_REASON_NONE),
+                          fsm.is_dormant(0),
+                          fsm.links() > 0,
+                          fsm.role() == Role::kClient,
+                          fsm.reason() == IBWSD_REASON_PROOF_FAILED,
+                          is.passthrough,
+                          is.closed,
+                          is.shared,
+                          is.shut,
+                          asked,
+                          linked,
+                          advertised,
+                          connecting,
+                          failed,
+                          excused,
+                          rdma_failed,
+                          peer_is_local};
+    return std::tuple(fsm.state(), is.stream, pending, bits);
+  }
+
+  Fsm fsm;
+  FallbackPolicy policy;
+  Fsm::Conditions is{.ends_known = true};
+  uint32_t pending = 0;
+  bool asked = false;  // A link may come after that, even if it has been cancelled since.
+  bool linked = false;
+  bool advertised = false;
+  bool connecting = false;
+  bool failed = false;
+  bool excused = false;  // The program or the rules have chosen the kernel.
+  bool rdma_failed = false;
+  bool peer_is_local = false;
+  // These two last for one step.
+  bool scarce = false;
+  bool restarts = false;
+  const char* fault = nullptr;
+};
+
+struct FsmStep {
+  std::string name;
+  std::function<void(SocketModel&)> take;
+};
+
+void add_program_steps(std::vector<FsmStep>& steps) {
+  for (const Role role : {Role::kClient, Role::kServer}) {
+    for (const int kind : {0, 1, 2}) {
+      steps.push_back(
+          {"connected", [=](SocketModel& m) {
+             m.excused |= kind == 2;
+             if (!m.is.closed) {
+               m.raise(&Fsm::on_connected, Fsm::Start{role, kind == 2, true, kind * 64});
+             }
+           }});
+    }
+  }
+  for (const int64_t worth : {int64_t{0}, kMuchTraffic}) {
+    steps.push_back({"use", [=](SocketModel& m) {
+                       m.is.worth = worth;
+                       if (!m.is.closed) {
+                         m.raise(&Fsm::on_use);
+                       }
+                     }});
+  }
+  steps.push_back({"set up now", [](SocketModel& m) {
+                     if (m.fsm.role() == Role::kServer || m.fsm.awaits_path()) {
+                       m.raise(&Fsm::on_set_up_now);
+                     }
+                   }});
+  steps.push_back({"shutdown", [](SocketModel& m) {
+                     m.excused = true;
+                     m.is.shut = m.is.sends_finished = m.is.stream != StreamUse::kNone;
+                     if (!m.is.shut) {
+                       m.raise(&Fsm::on_barred, IBWSD_REASON_CLOSING);
+                     }
+                   }});
+  steps.push_back({"unseen use", [](SocketModel& m) {
+                     m.excused = true;
+                     m.raise(&Fsm::on_unseen_use);
+                   }});
+  // No call is in progress at the last close, and so no action is pending.
+  steps.push_back({"close", [](SocketModel& m) {
+                     if (m.pending == 0) {
+                       m.is.closed = true;
+                       m.raise(&Fsm::on_closed);
+                     }
+                   }});
+  steps.push_back({"abort", [](SocketModel& m) {
+                     m.excused = m.failed = true;
+                     m.raise(&Fsm::on_aborted);
+                   }});
+  for (const auto event : {&Fsm::on_disconnected, &Fsm::on_connect_failed}) {
+    steps.push_back({"start again", [=](SocketModel& m) {
+                       if (m.failed && !m.linked && !m.is.closed && !m.is.shared) {
+                         m.drop_stream();
+                         m.restarts = true;
+                         m.asked = false;
+                         m.raise(event);
+                         m.is.passthrough = m.fsm.state() != FsmState::kIdle;
+                         m.failed = m.is.passthrough;
+                       }
+                     }});
+  }
+}
+
+void add_answers(std::vector<FsmStep>& steps) {
+  for (const int variant : {0, 1, 2, 3, 4, 5, 6}) {
+    steps.push_back({"rdma opened", [=](SocketModel& m) {
+                       const int error = variant == 0 ? ENODEV : variant == 1 ? EAGAIN : 0;
+                       m.scarce = variant == 2;
+                       m.is.ends_local = variant == 0 || variant == 3;
+                       m.is.ends_known = variant != 4;
+                       if ((m.pending & Fsm::kOpenRdma) != 0) {
+                         m.pending &= ~Fsm::kOpenRdma;
+                         m.rdma_failed |= error != 0;
+                         m.raise(&Fsm::on_rdma_opened, error ? make_error(error, "") : Status(),
+                                 variant == 5);
+                       }
+                     }});
+  }
+  for (const bool yes : {false, true}) {
+    steps.push_back({"shm opened", [=](SocketModel& m) {
+                       if ((m.pending & Fsm::kOpenShm) != 0) {
+                         m.pending &= ~Fsm::kOpenShm;
+                         m.raise(&Fsm::on_shm_opened, yes);
+                       }
+                     }});
+    for (const int looks : {1, 14}) {
+      steps.push_back({"looks", [=](SocketModel& m) {
+                         m.peer_is_local = yes;
+                         m.is.worth = kMuchTraffic;
+                         for (int look = 0; look < looks && !m.is.closed; ++look, m.is.now += 1h) {
+                           m.raise(&Fsm::on_look_due);
+                         }
+                       }});
+    }
+  }
+  steps.push_back({"request timer", [](SocketModel& m) {
+                     if (m.policy.strict && m.fsm.role() == Role::kServer && !m.linked) {
+                       m.raise(&Fsm::on_request_timeout, m.fsm.links());
+                     }
+                   }});
+}
+
+void add_transport_steps(std::vector<FsmStep>& steps) {
+  steps.push_back({"path found", [](SocketModel& m) { m.raise(&Fsm::on_path_found); }});
+  for (const ibwsd_reason reason :
+       {IBWSD_REASON_NO_ROUTE, IBWSD_REASON_SHARED, IBWSD_REASON_PEER_REFUSED}) {
+    for (const int variant : {0, 1, 2}) {
+      steps.push_back(
+          {"set-up failed", [=](SocketModel& m) {
+             if (!m.linked) {
+               m.connecting &= variant == 0;
+               m.rdma_failed |= variant != 0;
+               m.raise(&Fsm::on_setup_failed, SetupFailed{reason, "", variant == 0}, variant == 1);
+             }
+           }});
+    }
+  }
+  steps.push_back({"set-up resumes", [](SocketModel& m) { m.raise(&Fsm::on_setup_resumes); }});
+  steps.push_back({"obstacle", [](SocketModel& m) {
+                     if (m.is.stream == StreamUse::kNone && m.fsm.state() != FsmState::kIdle) {
+                       m.raise(&Fsm::on_obstacle, IBWSD_REASON_UNSEEN_IO);
+                     }
+                   }});
+  steps.push_back({"link up", [](SocketModel& m) {
+                     const FsmState state = m.fsm.state();
+                     if (m.asked && state != FsmState::kIdle && state != FsmState::kKernel &&
+                         !m.is.closed && !m.is.shut && m.is.stream != StreamUse::kHadLink) {
+                       m.is.stream = StreamUse::kHadLink;
+                       m.linked = true;
+                       m.raise(&Fsm::on_link_up);
+                     }
+                   }});
+  for (const ibwsd_reason reason :
+       {IBWSD_REASON_LINK_FAILED, IBWSD_REASON_PROOF_FAILED, IBWSD_REASON_PEER_LEFT}) {
+    steps.push_back({"link closed", [=](SocketModel& m) {
+                       if (std::exchange(m.linked, false)) {
+                         m.raise(&Fsm::on_link_closed,
+                                 LinkClosed{reason, "", reason == IBWSD_REASON_LINK_FAILED},
+                                 reason == IBWSD_REASON_PEER_LEFT);
+                       }
+                     }});
+  }
+  steps.push_back({"stream back", [](SocketModel& m) {
+                     if (!m.linked && !m.failed && !m.is.closed &&
+                         (m.is.stream == StreamUse::kHadLink || m.is.shut)) {
+                       m.raise(&Fsm::on_stream_back);
+                     }
+                   }});
+}
+
+void add_process_steps(std::vector<FsmStep>& steps) {
+  steps.push_back({"fork, in the parent", [](SocketModel& m) { m.is.shared = true; }});
+  for (const bool spilled : {false, true}) {
+    for (const bool in_child : {false, true}) {
+      steps.push_back({"away and back", [=](SocketModel& m) {
+                         if (!m.is.shared || m.is.closed || m.is.passthrough ||
+                             (m.linked && !in_child)) {
+                           return;
+                         }
+                         if (in_child) {
+                           m.fsm.on_fork_in_child(false);
+                           m.linked = m.advertised = m.connecting = false;
+                           m.pending = 0;
+                         } else if (m.is.stream != StreamUse::kNone) {
+                           m.raise(&Fsm::on_yielded);
+                         }
+                         m.drop_stream();
+                         m.raise(&Fsm::on_acquired, spilled);
+                         m.is.stream = spilled ? StreamUse::kHadLink : m.is.stream;
+                       }});
+    }
+  }
+}
+
+class OffloadOrders : public testing::TestWithParam<std::tuple<bool, bool, bool>> {};
+
+TEST_P(OffloadOrders, KeepEveryInvariant) {
+  const auto [strict, shm, at_once] = GetParam();
+  std::vector<FsmStep> steps;
+  for (const auto add : {add_program_steps, add_answers, add_transport_steps, add_process_steps}) {
+    add(steps);
+  }
+  const SocketModel first({.strict = strict, .shm = shm, .offload_after = at_once ? 0ms : 10ms});
+  std::deque<std::pair<SocketModel, std::string>> unexplored{{first, ""}};
+  std::set known{first.key()};
+  std::set<FsmState> states;
+  for (; !unexplored.empty(); unexplored.pop_front()) {
+    const auto& [from, history] = unexplored.front();
+    for (const FsmStep& step : steps) {
+      SocketModel next = from;
+      next.is.now += 1h;
+      next.is.ends_known = true;
+      next.scarce = next.restarts = false;
+      step.take(next);
+      next.check();
+      if (next.fault != nullptr) {
+        FAIL() << next.fault << ", after" << history << " [" << step.name << "]";
+      }
+      if (known.insert(next.key()).second) {
+        states.insert(next.fsm.state());
+        unexplored.emplace_back(next, history + " [" + step.name + "]");
+      }
+    }
+  }
+  // Only discovery needs shared memory.
+  EXPECT_EQ(states.size(), shm ? 8 : 7);
+}
+
+INSTANTIATE_TEST_SUITE_P(EachPolicy, OffloadOrders,
+                         testing::Combine(testing::Bool(), testing::Bool(), testing::Bool()));
+
+}  // namespace
+}  // namespace ibwsd
