@@ -1,5 +1,5 @@
 add_library(ibwsd-preload MODULE
-  epoll_membership.cpp fork_handlers.cpp hooks_open.cpp
+  epoll_membership.cpp epoll_sleepers.cpp fork_handlers.cpp hooks_open.cpp
   hooks_aio.cpp hooks_loader.cpp interposer_lookup.cpp libc_redirects.cpp loaded_object.cpp
   hooks_io_uring.cpp ring_requests.cpp submission_queue.cpp hooks_pidfd.cpp sanitizers.cpp
   allocator.cpp descriptors.cpp epoll_set.cpp hooks_descriptor.cpp hooks_epoll.cpp

@@ -221,7 +221,7 @@ void Descriptors::finish(OpenFile& file) {
   }
   file.epoll_sets.clear();
   file.identity = nullptr;
-  file.passes_through.store(false, std::memory_order_relaxed);
+  file.calls_directly.store(false, std::memory_order_relaxed);
   file.socket.reset();
   file.listener.reset();
   file.epoll.reset();
@@ -282,7 +282,7 @@ void return_to_kernel(const Socket& socket) {
 }
 
 int forget_stale(int fd) {
-  if (Descriptors::concerns_us(fd) && Descriptors::belong_to_this_process()) [[unlikely]] {
+  if (Descriptors::may_change(fd)) [[unlikely]] {
     enter([&] { Descriptors::drop_stale(fd); });
   }
   return fd;
@@ -296,13 +296,13 @@ FILE* forget_stale(FILE* stream) {
 }
 
 void before_closing(int fd) {
-  if (Descriptors::concerns_us(fd) && Descriptors::belong_to_this_process()) {
+  if (Descriptors::may_change(fd)) {
     enter([&] { Descriptors::remove(fd); });
   }
 }
 
 void lose_sight_of(int fd) {
-  if (Descriptors::concerns_us(fd) && Descriptors::belong_to_this_process()) {
+  if (Descriptors::may_change(fd)) {
     enter([&] { return_to_kernel(Descriptors::pin(fd)); });
   }
 }

@@ -23,8 +23,8 @@ struct OpenFile {
   std::atomic<uint32_t> pins = 0;
   std::shared_ptr<Socket> socket;
   std::atomic<const Socket*> identity = nullptr;  // The same, to compare without a pin.
-  // A hint that pass_through() may serve the socket, as of the last call that took the long way.
-  std::atomic<bool> passes_through = false;
+  // A hint that try_direct_call() may serve the socket, as of the last call that took the long way.
+  std::atomic<bool> calls_directly = false;
   std::shared_ptr<Listener> listener;
   std::shared_ptr<EpollSet> epoll;
   std::atomic<bool> is_ring = false;
@@ -52,7 +52,7 @@ class Pin {
   }
   void update_hint() const {
     const Socket& socket = *file_->socket;
-    file_->passes_through.store(
+    file_->calls_directly.store(
         !file_->listener &&
             (socket.passthrough() || (socket.offload.is_earning() && socket.io.nonblocking())),
         std::memory_order_relaxed);
@@ -70,9 +70,9 @@ class Descriptors {
   [[gnu::always_inline]] static bool concerns_us(int fd) {
     return peek(fd) != nullptr && !this_thread.inside;
   }
-  [[gnu::always_inline]] static bool may_pass_through(int fd) {
+  [[gnu::always_inline]] static bool may_call_directly(int fd) {
     const OpenFile* file = peek(fd);
-    return file != nullptr && file->passes_through.load(std::memory_order_relaxed);
+    return file != nullptr && file->calls_directly.load(std::memory_order_relaxed);
   }
   static bool is_ring(int fd) {
     const OpenFile* file = peek(fd);
@@ -82,6 +82,8 @@ class Descriptors {
   // False in the child of vfork, which shares the table but has descriptors of its own, and in a
   // process that the library has left.
   static bool belong_to_this_process();
+  // Whether a hook has anything to do with this call, and may change the table for it.
+  static bool may_change(int fd) { return concerns_us(fd) && belong_to_this_process(); }
   // Whether the table is this process's own, and fork must therefore copy it.
   static bool owned_here();
   // Whether a new socket, listener or epoll set may be tracked. Only inside the library.
@@ -136,7 +138,7 @@ class Descriptors {
   // The file's descriptors now name another of the kernel's sockets.
   static void follow_substitute(OpenFile& file);
 
-  // Forgets every descriptor, though the program keeps them. No connection may be engaged.
+  // Forgets every descriptor, though the program keeps them. No connection may be intercepted.
   static void clear();
 
   // From before fork until after it, the table is locked and `each_at_fork` visits its files.
@@ -174,7 +176,8 @@ inline Pin::~Pin() {
   }
 }
 
-// Settles a socket that the library is about to lose sight of. Only inside the library.
+// Leaves to the kernel a socket that the library is about to lose sight of. Only inside the
+// library.
 void return_to_kernel(const Pin& file, Teardown::Use use = Teardown::Use::kMeant);
 // The same by a search of the table.
 void return_to_kernel(const Socket& socket);

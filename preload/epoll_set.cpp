@@ -7,18 +7,8 @@
 namespace ibwsd {
 namespace {
 
-// The high half of the data of the library's own entries in the kernel's set. It is no pointer.
-constexpr uint64_t kTagMark = uint64_t{0xa5c31b5d} << 32;
-constexpr uint32_t kEventFdTag = 0;
-constexpr uint32_t kWakeTag = UINT32_MAX;
 constexpr int kNoNumber = -1;
 constexpr uint32_t kAlwaysReported = EPOLLERR | EPOLLHUP;
-
-// An edge wakes just one thread. But another process that shares the set could take it.
-epoll_event wake_event(bool shared) {
-  return {.events = EPOLLIN | (shared ? 0U : uint32_t{EPOLLET}),
-          .data = {.u64 = kTagMark | kWakeTag}};
-}
 
 }  // namespace
 
@@ -123,7 +113,7 @@ int EpollSet::control(int operation, int fd, OpenFile& file, const epoll_event& 
 // As on Linux, a change wakes a thread only if the entry is ready.
 void EpollSet::announce_change(Entry& entry, bool added) {
   Lock lock(mutex_);
-  if (waiters_.empty() && linked_sleepers_ == 0 && !exposed_) {
+  if (!sleepers_.any_follows_links() && !exposed_) {
     return;
   }
   if (added) {
@@ -176,12 +166,12 @@ int EpollSet::change(int operation, Entry& entry, const epoll_event& event) {
   }
   const epoll_event before = std::exchange(entry.event, event);
   entry.armed = true;
-  // Even if it is engaged: after fork, all processes must know it by one tag.
+  // Even if it is intercepted: after fork, all processes must know it by one tag.
   if (entry.one_shot() && entry.tag == kEventFdTag) {
     entry.tag = last_tag_ = last_tag_ % (kWakeTag - 1) + 1;
     by_tag_[entry.tag] = &entry;
   }
-  // An exclusive entry passes through the kernel's set even if it is engaged, for its checks.
+  // An exclusive entry passes through the kernel's set even if it is intercepted, for its checks.
   if (!entry.intercepted || exclusive) {
     if (const int result = tell_kernel(operation, entry); result != 0) {
       entry.event = before;
@@ -221,11 +211,11 @@ void EpollSet::count_intercepted(bool one_more) {
   intercepted_ += one_more ? 1 : -1;
   waits_with_nothing_intercepted_ = 0;
   if (one_more && sleepers_must_come_out()) {
-    signal();
+    sleepers_.signal();
   }
-  // A thread that waits with nothing engaged does not look after the links.
-  while (one_more && intercepted_ == 1 && !waiters_.empty()) {
-    wake_one();
+  // A thread that waits with nothing intercepted does not look after the links.
+  if (one_more && intercepted_ == 1) {
+    sleepers_.wake_all_waiters();
   }
 }
 
@@ -297,9 +287,9 @@ bool EpollSet::add_to_ready_list(Entry& entry) {
 
 void EpollSet::enqueue(Entry& entry) {
   if (add_to_ready_list(entry)) {
-    wake_one();
+    sleepers_.wake_one();
     if (exposed_) [[unlikely]] {
-      signal();
+      sleepers_.signal();
     }
   }
 }
@@ -312,62 +302,17 @@ EpollSet::Ref EpollSet::dequeue() {
   return std::move(std::exchange(first_ready_, first_ready_->next_ready)->queued);
 }
 
-void EpollSet::wake_one() {
-  if (!waiters_.empty()) {
-    waiters_.back()->wake();
-    waiters_.pop_back();
-  } else if (linked_sleepers_ > 0 && (this_thread.woken_by_peer & wake_socket_.mask()) == 0) {
-    signal();
-  }
-}
-
-bool EpollSet::open_event_fd() {
-  if (!event_fd_) {
-    PrivateFd event_fd = make_event_fd();
-    epoll_event event{.events = EPOLLIN, .data = {.u64 = kTagMark | kEventFdTag}};
-    if (real::epoll_ctl(fd_.load(), EPOLL_CTL_ADD, event_fd.get(), &event) == 0) {
-      event_fd_ = std::move(event_fd);
-    }
-  }
-  return static_cast<bool>(event_fd_);
-}
-
-void EpollSet::signal() {
-  if (open_event_fd() && !std::exchange(signalled_, true)) {
-    signal_event_fd(event_fd_.get());
-  }
-}
-
 WakeMask EpollSet::wake_mask() {
-  if (wake_mask_ != kWakeService) [[likely]] {
-    return wake_mask_;
-  }
-  const Guard guard(mutex_);
-  WakeSocket socket = wake_socket_ ? WakeSocket() : WakeSocket::rndv_receive();
-  if (epoll_event event = wake_event(forked_);
-      socket && open_event_fd() &&
-      real::epoll_ctl(fd_.load(), EPOLL_CTL_ADD, socket.fd(), &event) == 0) {
-    wake_socket_ = std::move(socket);
-    wake_mask_ = wake_socket_.mask();
-    while (!waiters_.empty()) {
-      wake_one();
-    }
+  if (wake_mask_ == kWakeService) [[unlikely]] {
+    const Guard guard(mutex_);
+    wake_mask_ = sleepers_.open_wake_socket(forked_);
   }
   return wake_mask_;
 }
 
-void EpollSet::close_wake_socket() {
-  if (wake_socket_) {
-    real::epoll_ctl(fd_.load(), EPOLL_CTL_DEL, wake_socket_.fd(), nullptr);
-    wake_socket_ = {};
-    wake_mask_ = kWakeService;
-  }
-}
-
 // They would not see the events of a link, or they hold a set that the library is giving up.
 bool EpollSet::sleepers_must_come_out() const {
-  return (intercepted_ > 0 || handed_to_kernel_) &&
-         (unlinked_sleepers_ > 0 || (linked_sleepers_ > 0 && !may_sleep_in_kernel()));
+  return (intercepted_ > 0 || handed_to_kernel_) && sleepers_.any_would_miss_links();
 }
 
 // The kernel has put `count` events behind the batch's. Keeps those that are the program's.
@@ -387,21 +332,14 @@ void EpollSet::translate(Batch& batch, int count) {
     }
     batch.events[batch.count++] = event;
   }
-  wakes_for_others_ = batch.took_wake && forked_ && batch.count == 0 ? wakes_for_others_ + 1 : 0;
-  if (const int socket = wake_socket_.fd(); batch.took_wake && socket >= 0) {
-    wakes_for_others_ = wake_socket_.drain() ? 0 : wakes_for_others_;
-    if (wake_socket_.fd() < 0) [[unlikely]] {
-      real::epoll_ctl(fd_.load(), EPOLL_CTL_DEL, socket, nullptr);
-    }
-  }
-  silence_if_due();
+  const bool was_anothers = batch.took_wake && !sleepers_.drain_wake_socket();
+  wakes_for_others_ = was_anothers && forked_ && batch.count == 0 ? wakes_for_others_ + 1 : 0;
+  clear_signal_if_due();
 }
 
-void EpollSet::silence_if_due() {
-  if (signalled_ && !sleepers_must_come_out() &&
-      !(ready_ > 0 && (exposed_ || linked_sleepers_ > 0))) {
-    clear_event_fd(event_fd_.get());
-    signalled_ = false;
+void EpollSet::clear_signal_if_due() {
+  if (!sleepers_must_come_out() && !(ready_ > 0 && (exposed_ || sleepers_.any_linked()))) {
+    sleepers_.clear_signal();
   }
 }
 
@@ -409,9 +347,9 @@ void EpollSet::silence_if_due() {
 bool EpollSet::begin_sleep(KernelSleep& sleep) {
   sleep.sleeper.emplace(wake_mask_);
   Lock lock(mutex_);
-  sleep.begun = ready_ == 0 && may_sleep_in_kernel();
+  sleep.begun = ready_ == 0 && sleepers_.may_sleep_linked();
   if (sleep.begun) {
-    ++linked_sleepers_;
+    sleepers_.count_sleep(true, 1);
     sleep.moves_before = moves_;
   } else {
     lock.unlock();
@@ -428,12 +366,12 @@ bool EpollSet::begin_unlinked_sleep(KernelSleep& sleep) {
       Services::must_flush()) {
     return false;
   }
-  if (wake_socket_ && waits_with_nothing_intercepted_ < kWaitsForLinksToReturn) {
+  if (sleepers_.has_wake_socket() && waits_with_nothing_intercepted_ < kWaitsForLinksToReturn) {
     ++waits_with_nothing_intercepted_;
     return false;
   }
   ++this_thread.turns;
-  ++unlinked_sleepers_;
+  sleepers_.count_sleep(false, 1);
   sleep.moves_before = moves_;
   return sleep.begun = true;
 }
@@ -443,8 +381,7 @@ int EpollSet::end_sleep(KernelSleep& sleep, std::span<epoll_event> events, int c
   const bool linked = sleep.sleeper.has_value();
   {
     const Guard guard(mutex_);
-    int& sleepers = linked ? linked_sleepers_ : unlinked_sleepers_;
-    sleepers = std::max(sleepers - 1, 0);
+    sleepers_.count_sleep(linked, -1);
     translate(batch, count);
   }
   if (batch.count > 0) {
@@ -528,9 +465,9 @@ void EpollSet::collect(Batch& batch) {
     }
   }
   if (ready_ > 0) {
-    wake_one();
-  } else if (signalled_) [[unlikely]] {
-    silence_if_due();
+    sleepers_.wake_one();
+  } else {
+    clear_signal_if_due();
   }
 }
 
@@ -591,7 +528,7 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep
       }
       continue;
     }
-    if (intercepted_ == 0 && may_sleep_in_kernel()) {
+    if (intercepted_ == 0 && sleepers_.may_sleep_linked()) {
       lock.unlock();
       if (begin_sleep(sleep)) {
         return static_cast<int>(kAskKernel);
@@ -599,16 +536,16 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep
       continue;
     }
     waiter.reset();
-    waiters_.push_back(&waiter);
+    sleepers_.add(waiter);
     const Waiter::Options how{.deadline = deadline,
                               .on_links = intercepted_ > 0,
-                              .sleeps = !may_sleep_in_kernel(),
+                              .sleeps = !sleepers_.may_sleep_linked(),
                               .socket = wake_mask_};
     lock.unlock();
     pollfd kernel{fd_, POLLIN, 0};
     const Waiter::Outcome outcome = waiter.wait_then(std::span(&kernel, 1), how, [&] {
       const Guard guard(mutex_);
-      std::erase(waiters_, &waiter);
+      sleepers_.remove(waiter);
     });
     if (outcome == Waiter::Outcome::kWouldSleep && begin_sleep(sleep)) {
       return static_cast<int>(kAskKernel);
@@ -644,7 +581,7 @@ void EpollSet::expose() {
       enqueue(*entry);
     }
   }
-  silence_if_due();
+  clear_signal_if_due();
 }
 
 std::vector<EpollSet::Ref> EpollSet::all_entries() {
@@ -673,13 +610,12 @@ void EpollSet::hand_to_kernel() {
   }
   const Guard guard(mutex_);
   handed_to_kernel_ = true;
-  close_wake_socket();
+  sleepers_.close_wake_socket();
+  wake_mask_ = kWakeService;
   if (sleepers_must_come_out()) {
-    signal();
+    sleepers_.signal();
   }
-  while (!waiters_.empty()) {
-    wake_one();
-  }
+  sleepers_.wake_all_waiters();
 }
 
 void EpollSet::close() {
@@ -692,29 +628,18 @@ void EpollSet::close() {
   while (dequeue()) {
   }
   exposed_.reset();
-  close_wake_socket();
-  stranger_ = {};
-  event_fd_ = {};
+  sleepers_.close();
+  wake_mask_ = kWakeService;
+  outsider_ = {};
   kept_ = {};
 }
 
 void EpollSet::after_fork(bool in_child) NO_THREAD_SAFETY_ANALYSIS {
   forked_ = true;
-  if (!in_child && wake_socket_.fd() >= 0) {
-    // The child could not drain it, and would see it as ready for as long as no thread waits here.
-    if (linked_sleepers_ == 0 && waiters_.empty()) {
-      wake_socket_.drain();
-    }
-    epoll_event event = wake_event(true);
-    real::epoll_ctl(fd_.load(), EPOLL_CTL_MOD, wake_socket_.fd(), &event);
-  } else if (in_child) {
-    waiters_.clear();
-    linked_sleepers_ = unlinked_sleepers_ = 0;
-    wake_socket_.forget();
+  sleepers_.after_fork(in_child);
+  if (in_child) {
     wake_mask_ = kWakeService;
-    signalled_ = false;
-    stranger_ = {};
-    event_fd_ = {};
+    outsider_ = {};
     exposed_.reset();
     inherited_ = true;
     for (const auto& [key, entry] : entries_) {

@@ -5,14 +5,15 @@
 #include <unordered_map>
 
 #include "preload/descriptors.hpp"
+#include "preload/epoll_sleepers.hpp"
 #include "provider/support/event_fd.hpp"
 
 namespace ibwsd {
 
 // The part of one epoll instance that the kernel cannot do.
 //
-// A plain connection is in the kernel's set, as the program put it there. While a connection is
-// engaged it is taken out, and its events come through a ready list here. A connection's lock
+// A socket is in the kernel's set, as the program put it there. While it is
+// intercepted it is taken out, and its events come through a ready list here. A socket's lock
 // comes before the set's.
 class EpollSet : public std::enable_shared_from_this<EpollSet> {
  public:
@@ -32,8 +33,8 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   // wait in the kernel's set: after hand_to_kernel(), or with `sleep` begun.
   int control(int operation, int fd, OpenFile& file, const epoll_event& event);
   int wait(std::span<epoll_event> events, Deadline deadline, KernelSleep& sleep);
-  // In the place of wait(), for a set that has nothing engaged; false if that is needed. Like the
-  // next, it may be called on the program's stack.
+  // In the place of wait(), for a set that has nothing intercepted; false if that is needed. Like
+  // the next, it may be called on the program's stack.
   bool begin_unlinked_sleep(KernelSleep& sleep);
   // The kernel has put `count` events into the array. Returns how many it then has for the program.
   int end_sleep(KernelSleep& sleep, std::span<epoll_event> events, int count);
@@ -50,20 +51,20 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   // A descriptor of the library's that is in the kernel's set.
   std::optional<int> own_member() {
     const Guard guard(mutex_);
-    return open_event_fd() ? std::optional(event_fd_.get()) : std::nullopt;
+    return sleepers_.event_fd();
   }
 
   // One that can be polled, and is in no set.
-  std::optional<int> own_stranger() {
+  std::optional<int> own_outsider() {
     const Guard guard(mutex_);
-    stranger_ = stranger_ ? std::move(stranger_) : make_event_fd();
-    return stranger_ ? std::optional(stranger_.get()) : std::nullopt;
+    outsider_ = outsider_ ? std::move(outsider_) : make_event_fd();
+    return outsider_ ? std::optional(outsider_.get()) : std::nullopt;
   }
 
   int descriptor() const { return fd_; }
   void use_descriptor(int fd) { fd_ = fd; }
   void outlive_descriptor();
-  // Leaves the kernel's set as the program believes it to be. No connection may be engaged.
+  // Leaves the kernel's set as the program believes it to be. No connection may be intercepted.
   void hand_to_kernel();
   void close();
   void before_fork() NO_THREAD_SAFETY_ANALYSIS { mutex_.lock(); }
@@ -89,17 +90,10 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   bool add_to_ready_list(Entry& entry) REQUIRES(mutex_);
   void enqueue(Entry& entry) REQUIRES(mutex_);
   Ref dequeue() REQUIRES(mutex_);
-  void wake_one() REQUIRES(mutex_);
-  void signal() REQUIRES(mutex_);
-  bool open_event_fd() REQUIRES(mutex_);
   WakeMask wake_mask();
-  void close_wake_socket() REQUIRES(mutex_);
-  bool may_sleep_in_kernel() const REQUIRES(mutex_) {
-    return wake_socket_ && !Progress::needs_lead();
-  }
   bool sleepers_must_come_out() const REQUIRES(mutex_);
   void translate(Batch& batch, int count) REQUIRES(mutex_);
-  void silence_if_due() REQUIRES(mutex_);
+  void clear_signal_if_due() REQUIRES(mutex_);
 
   std::vector<Ref> all_entries();
   void adopt_after_fork();
@@ -129,22 +123,14 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   std::atomic<size_t> ready_ = 0;
   uint64_t last_ticket_ GUARDED_BY(mutex_) = 0;
   std::atomic<uint64_t> moves_ = 0;  // Of entries into and out of the kernel's set, once complete.
-  std::vector<Waiter*> waiters_ GUARDED_BY(mutex_);
   std::atomic<bool> kernel_goes_first_ = false;
 
-  // In the kernel's set, to bring out the threads that wait there and to show outer polls.
-  PrivateFd event_fd_ GUARDED_BY(mutex_);
-  bool signalled_ GUARDED_BY(mutex_) = false;
-  // In the kernel's set too, from the first link over shared memory.
-  WakeSocket wake_socket_ GUARDED_BY(mutex_);
-  std::atomic<WakeMask> wake_mask_ = kWakeService;  // Its mask, to be read without the lock.
-  // Threads in the kernel's set that peers can wake, and those that they cannot.
-  int linked_sleepers_ GUARDED_BY(mutex_) = 0;
-  int unlinked_sleepers_ GUARDED_BY(mutex_) = 0;
+  EpollSleepers sleepers_ GUARDED_BY(mutex_){fd_};
+  std::atomic<WakeMask> wake_mask_ = kWakeService;  // Theirs, to be read without the lock.
   int waits_with_nothing_intercepted_ GUARDED_BY(mutex_) = 0;
   int wakes_for_others_ GUARDED_BY(mutex_) =
       0;  // In a row, through a set that another process shares.
-  PrivateFd stranger_ GUARDED_BY(mutex_);
+  PrivateFd outsider_ GUARDED_BY(mutex_);
   std::unique_ptr<Progress::Interest> exposed_ GUARDED_BY(mutex_);
 };
 

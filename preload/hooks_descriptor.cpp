@@ -23,17 +23,13 @@ IBWSD_NEXT(ioctl)
 namespace ibwsd {
 namespace {
 
-bool may_change_table(int fd) {
-  return Descriptors::concerns_us(fd) && Descriptors::belong_to_this_process();
-}
-
 // The program did not open them, so to it they are not open.
 bool is_ours(int fd) {
   return is_private(fd) && !this_thread.inside;
 }
 
 int track_copy(int fd, int copy) {
-  if (copy >= 0 && copy != fd && may_change_table(fd)) {
+  if (copy >= 0 && copy != fd && Descriptors::may_change(fd)) {
     enter([&] {
       const Pin file = Descriptors::pin(fd);
       // stdio reads and writes descriptors 0 to 2 past the hooks.
@@ -134,7 +130,7 @@ IBWSD_HOOK int close(int fd) {
   if (is_ours(fd)) {
     return with_errno(-EBADF);
   }
-  if (!may_change_table(fd)) {
+  if (!Descriptors::may_change(fd)) {
     return real::close(fd);
   }
   // A cancelled close leaves the descriptor open, so there is no way back after this.

@@ -42,7 +42,7 @@ int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duratio
         return with_errno(result);
       }
     }
-    // A plain sleep begins too soon after the call to be worth a look at the clock.
+    // A sleep with no link begins too soon after the call to be worth a look at the clock.
     const auto left =
         is_timed && !(first && SetWait::is_unlinked()) ? time_left(deadline) : timeout;
     if (!SetWait::sleeps()) {
@@ -87,7 +87,7 @@ IBWSD_HOOK int epoll_create1(int flags) noexcept {
 
 IBWSD_HOOK int epoll_ctl(int set, int operation, int fd, epoll_event* event) noexcept {
   const auto kernel = [&] { return real::epoll_ctl(set, operation, fd, event); };
-  if (operation == EPOLL_CTL_ADD && !Descriptors::may_pass_through(fd)) {
+  if (operation == EPOLL_CTL_ADD && !Descriptors::may_call_directly(fd)) {
     attend_listener(fd);
   }
   if (!Descriptors::concerns_us(fd) ||

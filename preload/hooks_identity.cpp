@@ -15,7 +15,7 @@ bool is_the_programs_call() {
   return !this_thread.inside && Descriptors::belong_to_this_process();
 }
 
-// Whoever holds such a door now may soon exit, and then this process could not open it.
+// Whoever holds such a CM listener now may soon exit, and then this process could not open it.
 void take_privileged_listeners() {
   for (const auto& listener : all_listeners()) {
     if (listener->address().needs_privilege()) {

@@ -4,9 +4,9 @@
 #include <climits>
 
 #include "preload/descriptors.hpp"
+#include "preload/direct_call.hpp"
 #include "preload/entry.hpp"
 #include "preload/kernel_pace.hpp"
-#include "preload/pass_through.hpp"
 #include "preload/transfer.hpp"
 
 extern "C" [[noreturn]] void __chk_fail();
@@ -105,7 +105,7 @@ ssize_t send_bytes(int fd, const void* data, size_t size, int flags, Kernel kern
     const auto at_once = [&] {
       return real::sendto.get()(fd, data, size, flags | MSG_DONTWAIT, nullptr, 0);
     };
-    if (const auto sent = pass_through(fd, Direction::kSend, at_once, kernel)) {
+    if (const auto sent = try_direct_call(fd, Direction::kSend, at_once, kernel)) {
       return *sent;
     }
   }
@@ -148,7 +148,7 @@ ssize_t read_buffers(int fd, const Buffers& buffers, int flags, Kernel kernel) {
   const auto at_once = [=] {
     return size > 0 ? real::recvfrom.get()(fd, data, size, MSG_DONTWAIT, nullptr, nullptr) : 0;
   };
-  if (const auto got = pass_through(fd, Direction::kReceive, at_once, kernel)) {
+  if (const auto got = try_direct_call(fd, Direction::kReceive, at_once, kernel)) {
     return *got;
   }
   const ssize_t got = receive_at_once(fd, data, size, 0);
@@ -274,7 +274,7 @@ IBWSD_HOOK ssize_t recvfrom(int fd, void* data, size_t size, int flags, sockaddr
     const auto at_once = [=] {
       return real::recvfrom.get()(fd, data, size, flags | MSG_DONTWAIT, address, address_size);
     };
-    if (const auto got = pass_through(fd, Direction::kReceive, at_once, kernel)) {
+    if (const auto got = try_direct_call(fd, Direction::kReceive, at_once, kernel)) {
       return *got;
     }
   }
@@ -367,7 +367,7 @@ IBWSD_HOOK ssize_t writev(int fd, const iovec* parts, int count) {
     const msghdr message{.msg_iov = const_cast<iovec*>(parts), .msg_iovlen = size_t(count)};
     return real::sendmsg.get()(fd, &message, MSG_DONTWAIT);
   };
-  const auto sent = pass_through(fd, Direction::kSend, at_once, kernel);
+  const auto sent = try_direct_call(fd, Direction::kSend, at_once, kernel);
   return sent ? *sent : send_buffers(fd, buffers, 0, kernel);
 }
 

@@ -119,8 +119,8 @@ IBWSD_HOOK int listen(int fd, int backlog) noexcept {
   return with_errno(enter(-ENOMEM, [&] {
     const Pin file = Descriptors::pin(fd);
     const bool is_new = file && file->socket && !file->listener;
-    // If the port is known, the door opens first: a request may follow the first connection at
-    // once.
+    // If the port is known, the CM listener opens first: a request may follow the first connection
+    // at once.
     const bool bound = is_new && Endpoint::local_of(fd).value_or(Endpoint{}).port != 0;
     std::shared_ptr<Listener> listener = bound ? Listener::create(fd, backlog) : nullptr;
     if (real::listen(fd, backlog) != 0) {

@@ -1,8 +1,8 @@
 // sendfile and splice. A link has no pages to pass, so both go through a buffer.
 #include <sys/stat.h>
 
+#include "preload/direct_call.hpp"
 #include "preload/kernel_pace.hpp"
-#include "preload/pass_through.hpp"
 #include "preload/staging_pipe.hpp"
 #include "preload/transfer.hpp"
 #include "provider/socket/splice_io.hpp"
@@ -93,7 +93,7 @@ class Splice {
     return total;
   }
 
-  // The same by the kernel's own splice, if the connection is plain and does not block.
+  // The same by the kernel's own splice, if the socket has no stream and does not block.
   template <typename Kernel>
   std::optional<IoResult> drain_pipe_by_kernel(Kernel kernel) {
     while (!socket_.intercepted()) {
@@ -185,7 +185,7 @@ IBWSD_HOOK ssize_t sendfile(int fd, int file, off_t* offset, size_t count) noexc
     return kernel();
   }
   const auto at_once = [&] { return real::sendfile.get()(fd, file, offset, count); };
-  if (const auto sent = pass_through(fd, Direction::kSend, at_once, kernel)) {
+  if (const auto sent = try_direct_call(fd, Direction::kSend, at_once, kernel)) {
     return *sent;
   }
   if (offset != nullptr && !is_writable(offset, sizeof *offset)) {
@@ -226,7 +226,7 @@ IBWSD_HOOK ssize_t splice(int from, loff_t* from_offset, int to, loff_t* to_offs
     if (!pipe_flags) {
       return kAskKernel;
     }
-    const StagingPipe::Rndv staging = StagingPipe::rndv_receive();
+    const StagingPipe::Lease staging = StagingPipe::acquire();
     if (!staging) {
       return_to_kernel(Descriptors::pin(fd));
       return kAskKernel;

@@ -38,7 +38,7 @@ ProcessExit::ProcessExit(ExitKind kind) {
     engine->leave_listeners();
     sockets_ = engine->services().intercepted();
   }
-  // The plain ones too: the service thread may be about to engage them.
+  // Those on the kernel too: the service thread may be about to intercept them.
   for (const Pin& file : Descriptors::pin_all()) {
     if (file->socket) {
       sockets_.push_back(file->socket);

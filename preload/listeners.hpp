@@ -13,7 +13,7 @@ std::shared_ptr<Listener> listener_at(int fd);
 std::vector<std::shared_ptr<Listener>> all_listeners();
 
 // For a hook: the program is about to wait for connections, if `fd` is a listening socket. The
-// door must be open by then, since a request may follow a connection at once.
+// CM listener must be open by then, since a request may follow a connection at once.
 void attend_listener(int fd);
 
 }  // namespace ibwsd

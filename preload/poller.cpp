@@ -58,7 +58,7 @@ void Poller::unwatch() {
   futex_.reset();
 }
 
-// Answers for the engaged connections, and leaves all else in `for_kernel_`.
+// Answers for the intercepted connections, and leaves all else in `for_kernel_`.
 int Poller::look_at_intercepted() {
   for_kernel_.assign(entries_.begin(), entries_.end());
   for (size_t i = 0; i < entries_.size(); ++i) {

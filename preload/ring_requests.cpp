@@ -52,7 +52,7 @@ void change_epoll_set(io_uring_sqe& request, bool must_wait) {
     request.len = 0;
   } else if (error == EEXIST || error == ENOENT) {
     request.off = with_epoll_set(request.fd, target, [&](EpollSet& set) {
-      return (error == EEXIST ? set.own_member() : set.own_stranger()).value_or(target);
+      return (error == EEXIST ? set.own_member() : set.own_outsider()).value_or(target);
     });
   }
 }

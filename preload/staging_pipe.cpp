@@ -13,10 +13,10 @@ constinit std::array<std::atomic<StagingPipe*>, 16> spares{};
 
 }  // namespace
 
-StagingPipe::Rndv StagingPipe::rndv_receive() {
+StagingPipe::Lease StagingPipe::acquire() {
   for (auto& spare : spares) {
     if (StagingPipe* found = spare.exchange(nullptr)) {
-      return Rndv(found);
+      return Lease(found);
     }
   }
   auto made = std::make_unique_for_overwrite<StagingPipe>();
@@ -26,7 +26,7 @@ StagingPipe::Rndv StagingPipe::rndv_receive() {
   }
   made->reading_ = PrivateFd(ends[0]);
   made->writing_ = PrivateFd(ends[1]);
-  return Rndv(made.release());
+  return Lease(made.release());
 }
 
 void StagingPipe::GiveBack::operator()(StagingPipe* pipe) const {

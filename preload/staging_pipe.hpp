@@ -17,10 +17,10 @@ class StagingPipe {
   struct GiveBack {
     void operator()(StagingPipe* pipe) const;
   };
-  using Rndv = std::unique_ptr<StagingPipe, GiveBack>;
+  using Lease = std::unique_ptr<StagingPipe, GiveBack>;
 
   // Empty if no descriptors are left.
-  static Rndv rndv_receive();
+  static Lease acquire();
   static void forget_after_fork();
 
   std::span<std::byte> buffer(size_t size) { return std::span(buffer_).first(size); }

@@ -28,6 +28,7 @@ void keep_reachable(Engine* engine) {
   }
 }
 
+// Starts the engine for a socket that needs it.
 class EngineHost final : public SocketHost {
  public:
   Result<Services*> start_services() override {
@@ -136,7 +137,8 @@ void Engine::change_credentials(const std::function<void()>& change) {
   Lock lock(loop_.control());
   loop_.replace_thread({});
   lock.unlock();
-  // Behind chroot the channel cannot be opened again, and afterwards its doors could not be shut.
+  // Behind chroot the channel cannot be opened again, and afterwards its CM listeners could not be
+  // shut.
   loop_.call([this] {
     if (has_rdma_ && !rdma_.channel().open()) {
       rdma_.request_queue().leave_listeners(true);

@@ -7,7 +7,7 @@
 
 namespace ibwsd {
 
-// The service thread and all that it runs. A process has at most one; it starts on first need and
+// Owns what the service thread runs. A process has at most one; it starts on first need and
 // is never destroyed. The child of fork leaves its parent's untouched and starts its own.
 class Engine {
  public:
@@ -22,7 +22,7 @@ class Engine {
   // Keep the service thread out of rdma-core and the allocator while the process is copied.
   static void before_fork();
   static void after_fork(bool in_child);
-  // Ends the service thread, and starts no other in this process. No connection may be engaged.
+  // Ends the service thread, and starts no other in this process. No connection may be intercepted.
   static void retire();
   // For calls that the kernel refuses to a process with threads. The new thread is in whatever
   // namespaces the caller then is.
@@ -30,7 +30,7 @@ class Engine {
   // The kernel's connection manager serves a descriptor only under the credentials that opened it.
   // So the service thread stands still during `change`, and then opens another.
   void change_credentials(const std::function<void()>& change);
-  // Before exit or exec, so that no request meets a door that is being torn down.
+  // Before exit or exec, so that no request meets a CM listener that is being torn down.
   void leave_listeners();
   // Now, and not on first use: a driver may need a thread or a right that the process gives up.
   void open_devices();

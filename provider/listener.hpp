@@ -6,8 +6,9 @@ namespace ibwsd {
 
 class Engine;
 
-// A listening TCP socket's hold on its door, and its notice to this host's clients. The sockets
-// accepted from it share both, since their requests may come after the listener has been closed.
+// Makes a listening TCP socket reachable by the transports. It holds a CmListener for RDMA, and an
+// advertisement for this host's clients. The sockets accepted from it share it, since their
+// requests may come after the listener has been closed.
 class Listener final : public RequestSource {
  public:
   // Null if the socket has no IP address.
@@ -16,10 +17,10 @@ class Listener final : public RequestSource {
   ~Listener();
 
   const ListenAddress& address() const override { return address_; }
-  // Whether this process holds the door. From the first call on it does, or stands by to. These
-  // two may wait for the service thread.
+  // Whether this process holds the CM listener. From the first call on it does, or stands by to.
+  // These two may wait for the service thread.
   bool receives_requests() override;
-  // For a process that is about to lose the right to open the door.
+  // For a process that is about to lose the right to open the CM listener.
   void take_cm_listener();
 
  private:

@@ -10,8 +10,9 @@
 
 namespace ibwsd {
 
-// Spins while that pays, and tries again ever more rarely while it does not. A spin does not pay if
-// no answer comes, nor if another thread wants the CPU, however soon the answer would have come.
+// Decides whether a wait begins with a spin. One that did not pay is tried ever more rarely. A spin
+// does not pay if no answer comes, nor if another thread wants the CPU, however soon the answer
+// would have come.
 class SpinPolicy {
  public:
   bool should_spin() {
@@ -48,6 +49,8 @@ class SpinPolicy {
   int skips_left_ = 0;
 };
 
+// Decides whether a wait begins by yielding the CPU.
+//
 // Where spinning does not pay, the peer may be waiting for this very CPU, and to yield it costs far
 // less than to sleep and be woken. But a thread that yields to a busy stranger loses a whole time
 // slice, where a sleeper would have been let in at once.

@@ -72,7 +72,7 @@ void Waiter::open_event_fd() {
 void Waiter::be_woken_by_socket() {
   futex_ = nullptr;
   if (!socket_ && Progress::has_direct_source() && Clock::now() >= next_try_for_socket_) {
-    socket_ = WakeSocket::rndv_receive();
+    socket_ = WakeSocket::acquire();
     next_try_for_socket_ = Clock::now() + std::chrono::seconds(1);
   }
 }
@@ -221,7 +221,7 @@ Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> q
     return Outcome::kWoken;
   }
 
-  // There is no bell if no descriptor was left for one.
+  // There is no eventfd if no descriptor was left for one.
   const int ready = poll_until(all_, event_fd_ ? deadline : next_look(deadline));
   get_up(State::kSleeping);
   if (ready < 0) {

@@ -23,7 +23,7 @@ class Watcher {
  public:
   // These poll events may have come true.
   virtual void on_events(uint32_t events) = 0;
-  // Readiness is now to be asked of the connection (`engaged`), or of the kernel again.
+  // Readiness is now to be asked of the connection (`intercepted`), or of the kernel again.
   virtual void on_interception(bool intercepted) = 0;
   // The connection has forgotten this watcher.
   virtual void on_closed() {}
@@ -80,8 +80,8 @@ class Waiter final : public Watcher {
   template <typename Done>
   bool spin_until(Done done);
 
-  // The connection that this thread used last for a blocking read or a burst. Holding it lets the
-  // next call on it skip the descriptor table's reference count.
+  // The connection that this thread used last for a blocking read or a run of sends. Holding it
+  // lets the next call on it skip the descriptor table's reference count.
   std::shared_ptr<void> recent;
 
   void on_events(uint32_t /*events*/) override { wake(); }

@@ -18,9 +18,9 @@ struct SocketPair {
   int for_peers = -1;
 };
 
-// A pair is written only by the first to borrow it.
+// A pair is written only by the first to acquire it.
 constinit std::array<SocketPair, kWakeSockets> pairs{};
-constinit std::atomic<WakeMask> lent = 0;
+constinit std::atomic<WakeMask> in_use = 0;
 constinit std::atomic<WakeMask> shut_down = 0;
 
 bool open_pair(SocketPair& pair) {
@@ -36,23 +36,23 @@ bool open_pair(SocketPair& pair) {
 
 }  // namespace
 
-WakeSocket WakeSocket::rndv_receive() {
-  WakeMask taken = lent;
+WakeSocket WakeSocket::acquire() {
+  WakeMask taken = in_use;
   int index = 0;
   do {
     index = std::countr_one(taken | shut_down);
     if (index >= kWakeSockets) {
       return {};
     }
-  } while (!lent.compare_exchange_weak(taken, taken | WakeMask{1} << index));
-  WakeSocket rndv_received;
-  rndv_received.index_ = index;
-  return pairs[index].own >= 0 || open_pair(pairs[index]) ? std::move(rndv_received) : WakeSocket();
+  } while (!in_use.compare_exchange_weak(taken, taken | WakeMask{1} << index));
+  WakeSocket acquired;
+  acquired.index_ = index;
+  return pairs[index].own >= 0 || open_pair(pairs[index]) ? std::move(acquired) : WakeSocket();
 }
 
 WakeSocket::~WakeSocket() {
   if (index_ != kNone) {
-    lent &= ~mask();
+    in_use &= ~mask();
   }
 }
 
@@ -62,10 +62,10 @@ int WakeSocket::fd() const {
 
 bool WakeSocket::drain() const {
   const NoCancellation no_cancellation;
-  std::array<std::byte, 512> rings;
-  const ssize_t got = recv(pairs[index_].own, rings.data(), rings.size(), MSG_DONTWAIT);
+  std::array<std::byte, 512> bytes;
+  const ssize_t got = recv(pairs[index_].own, bytes.data(), bytes.size(), MSG_DONTWAIT);
   // Honest peers write one byte each for a sleep, and so never fill the buffer.
-  if (got == 0 || got == std::ssize(rings)) {
+  if (got == 0 || got == std::ssize(bytes)) {
     shutdown(pairs[index_].own, SHUT_RDWR);
     shut_down |= mask();
   }
@@ -82,7 +82,7 @@ WakeMask WakeSocket::broken() {
 
 void WakeSocket::forget_after_fork() {
   pairs = {};
-  lent = shut_down = 0;
+  in_use = shut_down = 0;
 }
 
 }  // namespace ibwsd

@@ -17,12 +17,12 @@ inline constexpr int kWakeSockets = 62;
 // together with other things. An eventfd would be a little faster, but a peer that shares one can
 // make the others block on it.
 //
-// The process keeps these sockets for good and lends them out, since its peers know them by number.
+// The process keeps these sockets for good and reuses them, since its peers know them by number.
 class WakeSocket {
  public:
   WakeSocket() = default;
   // Empty if all are in use, or descriptors are scarce.
-  static WakeSocket rndv_receive();
+  static WakeSocket acquire();
   WakeSocket(WakeSocket&& other) noexcept : index_(std::exchange(other.index_, kNone)) {}
   WakeSocket& operator=(WakeSocket other) noexcept {
     std::swap(index_, other.index_);
@@ -40,7 +40,7 @@ class WakeSocket {
   static int end_for_peers(int index);
   // Those that a peer has shut down. A peer that fails to write to one wakes the service thread.
   static WakeMask broken();
-  // The child of fork has none of the sockets. It calls the second on each that was lent.
+  // The child of fork has none of the sockets. It calls the second on each that was in use.
   static void forget_after_fork();
   void forget() { index_ = kNone; }
 

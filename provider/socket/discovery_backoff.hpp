@@ -4,8 +4,7 @@
 
 namespace ibwsd {
 
-// When an end looks for its peer on this host: at the program's I/O, ever more rarely, and then no
-// more.
+// Spaces out a socket's looks for its peer on this host.
 class DiscoveryBackoff {
  public:
   void open(Deadline first_look) {

@@ -99,7 +99,7 @@ void OffloadFsm::on_connected(const Conditions& is, const Start& start) {
     return on_barred(is, IBWSD_REASON_RULES);
   }
   rules_allow_shm_ = start.rules_allow_shm;
-  threshold_ = policy_.filters_short_flows() ? start.threshold : 0;
+  threshold_ = policy_.filters_short_flows() && is.stream == StreamIs::kNone ? start.threshold : 0;
   awaits_path_ = is_client() && !policy_.allows_kernel();
   connected_at_ = is.now;
   due_ = is.now + policy_.first_delay();

@@ -11,7 +11,7 @@
 
 namespace ibwsd {
 
-// Decides when a socket asks for a link, of which transport, and what follows if it gets none.
+// Decides each step of a socket's way to a link, or back to the kernel.
 //
 // It does no I/O, reads no clock and takes no lock. Its owner gives it an event, and then carries
 // out take_actions(). The socket's lock is dropped for some actions, so any event may come in any

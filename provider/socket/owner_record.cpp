@@ -18,7 +18,7 @@
 namespace ibwsd {
 namespace {
 
-// Staged bytes, the unread ring, the replay and a loan. Address space only, until it is used.
+// Staged bytes, the unread ring, the replay and a rendezvous. Address space only, until it is used.
 constexpr size_t kSpillSize = 6 * kLargestRing;
 
 constinit int request_event_fd = -1;

@@ -13,8 +13,8 @@
 namespace ibwsd {
 
 // What the processes that hold one socket after fork know of each other. The last to use the socket
-// is its owner, and only the owner may engage it. To take an engaged socket over, a process asks
-// the owner to end its link and to spill what is left of the stream into this record.
+// is its owner, and only the owner may intercept it. To take an intercepted socket over, a process
+// asks the owner to end its link and to spill what is left of the stream into this record.
 class OwnerRecord {
  public:
   enum class Found {
@@ -24,8 +24,8 @@ class OwnerRecord {
     kLost,      // The owner died with it.
   };
 
-  // Keeps a plain socket with its owner during one call to the kernel that does not block. A new
-  // owner counts the socket's bytes, and must not miss any.
+  // Keeps a socket that has no stream with its owner during one call to the kernel that does not
+  // block. A new owner counts the socket's bytes, and must not miss any.
   struct EndCall {
     void operator()(OwnerRecord* share) const { share->end_call(); }
   };
@@ -33,7 +33,7 @@ class OwnerRecord {
 
   // Records for `count` sockets, each held and owned by this process. Empty if there is no memory.
   static std::vector<OwnerRecord> create(size_t count);
-  // Rings, in every process of the family, when one of them wants a socket.
+  // Becomes readable, in every process of the family, when one of them wants a socket.
   static int event_fd();
   static void after_fork_in_child();
 
@@ -60,7 +60,7 @@ class OwnerRecord {
   Call begin_call();
   bool intercept();
   void stop_intercepting();
-  // Give up the socket: plain, or with the stream in spill().
+  // Give up the socket: all on the kernel, or with the stream in spill().
   void release() { publish(0); }
   void release_spilled();
   void release_to_relay() { record_->relayed = true; }

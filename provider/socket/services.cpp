@@ -118,7 +118,8 @@ void Services::flush_soon(Socket& socket, Deadline now) {
     to_flush_.push_back(socket.shared_from_this());
     gathering_ = this;
   }
-  // A lone sender keeps pushing the timer ahead, and so the service thread sleeps through a burst.
+  // A lone sender keeps pushing the timer ahead, and so the service thread sleeps through a run of
+  // sends.
   if (now >= flush_at_ || (to_flush_.size() == 1 && flush_at_ - now < kLongestHold / 2)) {
     flush_at_ = now + kLongestHold;
     const itimerspec once{.it_value = to_timespec(kLongestHold)};

@@ -13,8 +13,8 @@ namespace ibwsd {
 
 class Socket;
 
-// What the service thread does for engaged connections when their program does not call in. Any
-// thread may ask, with a connection's lock held.
+// Does for intercepted sockets what cannot wait for their program's next call. Any thread may ask,
+// with a socket's lock held.
 class Services {
  public:
   using Ref = std::shared_ptr<Socket>;
@@ -23,14 +23,15 @@ class Services {
   Status start();
   EventLoop& loop() { return loop_; }
 
-  // An engaged connection is kept alive here, past its last descriptor if it has bytes to deliver.
+  // An intercepted connection is kept alive here, past its last descriptor if it has bytes to
+  // deliver.
   void enlist(Ref socket);
   void delist(const Ref& socket);
   std::vector<Ref> intercepted();
 
   // StreamDriver::tick() follows within Stream::kTick.
   void tick_soon(Ref socket);
-  // StreamDriver::rest() follows within Stream::kRestPeriod, or when a surge is over.
+  // StreamDriver::rest() follows within Stream::kRestPeriod, or when the ShrinkThrottle allows.
   void rest_later(std::weak_ptr<Socket> socket);
   // end_unhooked_waits() follows, and then ever more rarely while it gives true.
   // For the service thread, as is the next.

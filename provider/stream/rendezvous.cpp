@@ -18,15 +18,15 @@ void PinnedCall::end(size_t count) {
 }
 
 bool RndvSender::rndv_send(Link& link, std::span<const std::byte> bytes, Transfer& transfer) {
-  const std::span lent(const_cast<std::byte*>(bytes.data()), std::min(bytes.size(), hint_));
-  if (busy_ || lent.empty() || !call_.begin(link, lent, Link::Use::kSending, transfer)) {
+  const std::span offered(const_cast<std::byte*>(bytes.data()), std::min(bytes.size(), hint_));
+  if (busy_ || offered.empty() || !call_.begin(link, offered, Link::Use::kSending, transfer)) {
     return false;
   }
   busy_ = true;
-  unanswered_ = lent.size();
+  unanswered_ = offered.size();
   link.send_record(record::RndvRts{.key = call_.block().key,
-                                   .address = reinterpret_cast<uintptr_t>(lent.data()),
-                                   .size = lent.size()});
+                                   .address = reinterpret_cast<uintptr_t>(offered.data()),
+                                   .size = offered.size()});
   return true;
 }
 

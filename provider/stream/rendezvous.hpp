@@ -1,5 +1,6 @@
-// Large transfers that pass no ring: a blocked send lends its buffer, and a blocked read has the
-// link fetch it. Each loan gets one answer, and the lender posts nothing more until then.
+// Large transfers that pass no ring: a blocked send offers its buffer by RNDV_RTS, and a blocked
+// read has the link fetch it. Each offer gets one RNDV_ACK, and the sender posts nothing more until
+// then.
 #pragma once
 
 #include <optional>
@@ -31,11 +32,12 @@ class PinnedCall {
   Transfer* transfer_ = nullptr;
 };
 
+// The sending side of a rendezvous.
 class RndvSender {
  public:
   // No other byte may be accepted yet.
   bool busy() const { return busy_; }
-  // The most that the peer's program would take at once. 0: it wants no loan.
+  // The most that the peer's program would take at once. 0: it wants no rendezvous.
   size_t rndv_hint() const { return hint_; }
   void on_rndv_hint(uint64_t size) { hint_ = std::min<uint64_t>(size, kLargestRndv); }
 
@@ -44,10 +46,10 @@ class RndvSender {
   enum class Cancellation : uint8_t { kNoCallWaits, kDone, kNoCopy };
   Cancellation cancel_rndv();
   bool awaits_answer() const { return unanswered_ > 0; }
-  // False if that much was not lent.
+  // False if that much was not offered.
   bool on_answer(uint64_t taken);
 
-  // What was recalled, less what the peer took. It comes next in the stream.
+  // What was cancelled, less what the peer took. It comes next in the stream.
   std::span<const std::byte> cancelled_bytes() const { return cancelled_bytes_.front(); }
   void drop_cancelled_bytes(size_t size);
   // Nobody is left to read it.
@@ -61,25 +63,27 @@ class RndvSender {
   ByteQueue cancelled_bytes_;
 };
 
+// The receiving side.
 class RndvReceiver {
  public:
-  // For each large blocking read. After a loan that was declined, more and more of them pass first.
+  // For each large blocking read. After a rendezvous that was declined, more and more of them pass
+  // first.
   void send_rndv_hint(Link& link, size_t size);
 
-  // False if the last loan has had no answer yet.
+  // False if the last RNDV_RTS has had no answer yet.
   bool on_rts(const record::RndvRts& rts);
-  // The loan waits for a read.
+  // The RNDV_RTS waits for a read.
   bool holds_rts() const { return rts_ && !fetch_posted_; }
   // False if the link cannot fetch it.
   bool rndv_receive(Link& link, std::span<std::byte> into, Transfer& transfer);
   size_t fetching() const { return call_ ? call_.block().bytes.size() : 0; }
   void on_fetched(Link& link);
-  // Lets the call return with nothing. If the fetch still ends well, it declines the loan.
+  // Lets the call return with nothing. If the fetch still ends well, it declines the RNDV_RTS.
   void give_up();
-  // Both do nothing unless a loan is held. The second waits a little for the program first.
+  // Both do nothing unless a rendezvous is held. The second waits a little for the program first.
   void decline(Link& link);
   void tick(Link& link);
-  // The link has stopped, and the loan has gone with it.
+  // The link has stopped, and the RNDV_RTS has gone with it.
   void reset();
 
  private:

@@ -139,15 +139,15 @@ class Sender {
     return true;
   }
 
-  // Loans. The offsets count lent bytes only once the peer has taken them, or the ring has.
+  // Rendezvous. The offsets count offered bytes only once the peer has taken them, or the ring has.
   bool rndv_pending() const { return rndv_.busy(); }
   size_t rndv_hint() const { return rndv_.rndv_hint(); }
   void on_rndv_hint(uint64_t size) { rndv_.on_rndv_hint(size); }
   bool rndv_send(std::span<const std::byte> bytes, Transfer& transfer);
   RndvSender::Cancellation cancel_rndv() { return rndv_.cancel_rndv(); }
-  // False if that much was not lent.
+  // False if that much was not offered.
   bool on_rndv_ack(uint64_t size);
-  // Puts into the ring what fits of a recalled loan.
+  // Puts into the ring what fits of a cancelled rendezvous.
   void accept_cancelled_bytes();
 
   size_t capacity() const { return kept_.capacity(); }

@@ -297,7 +297,7 @@ bool Stream::rndv_send(std::span<const std::byte> bytes, Transfer& transfer) {
   return lent;
 }
 
-// The peer may have read some of a loan, so without a copy the stream cannot go on.
+// The peer may have read some of a rendezvous, so without a copy the stream cannot go on.
 bool Stream::cancel_rndv_or_abort() {
   const RndvSender::Cancellation outcome = sender_.cancel_rndv();
   if (outcome == RndvSender::Cancellation::kNoCopy) {
@@ -742,7 +742,7 @@ void Stream::drain_anchor() {
     review_reset_guard();
   }
   if (error != 0 && sender_.on_link()) {
-    // Our knock drew a reset, and the link may hold the peer's last records.
+    // Our fallback probe drew a reset, and the link may hold the peer's last records.
     fallback_probe_error_ = error;
     close_link();
   } else if (error != 0) {
@@ -761,8 +761,8 @@ void Stream::on_link_closed(bool fault) {
   if (closing_ == Closing::kSent && link_->acknowledged()) {
     transition(Closing::kDelivered);
   }
-  // A peer that replays is alive, and the record that took its farewell back may have been lost.
-  // One that has had our knock ends the link without exiting.
+  // A peer that replays is alive, and the record that took its Exiting record back may have been
+  // lost. One that has had our fallback probe ends the link without exiting.
   const bool peer_exits = peer_exit_ && peer_exit_->kind == ExitKind::kExit;
   if (peer_exit_ && !fault && !sender_.fallback_probe_sent() && !leaving() && !peer_closed_ &&
       !reset_ && !receiver_.replay_began() &&

@@ -18,8 +18,9 @@ inline constexpr uint32_t kReadable = POLLIN | POLLRDNORM;
 inline constexpr uint32_t kWritable = POLLOUT | POLLWRNORM;
 inline constexpr uint32_t kAnyEvent = ~0U;
 
-// A TCP connection's two directions as they move between the anchor and a link, with the results,
-// errors and readiness of a Linux socket. It does no I/O of its own, reads no clock and takes no
+// Keeps a TCP connection behaving as on Linux while its bytes move from carrier to carrier.
+//
+// It does no I/O of its own, reads no clock and takes no
 // lock: the owner feeds it events, and calls tick() every kTick while needs_tick() says so.
 class Stream {
  public:
@@ -79,7 +80,7 @@ class Stream {
   void on_anchor_error(int error) { receiver_.on_error(error); }
   void flush() { pump(); }
   // A blocking send or read that gets true from these two waits until `transfer` is over.
-  // The second is for a read that has found nothing, and declines a loan that it cannot take.
+  // The second is for a read that has found nothing, and declines a rendezvous that it cannot take.
   bool rndv_send(std::span<const std::byte> bytes, Transfer& transfer);
   bool rndv_receive(std::span<std::byte> into, Transfer& transfer);
   // These end the sender's wait and the reader's. If the bytes are being fetched just then, the
@@ -88,7 +89,7 @@ class Stream {
   void stop_rndv_receive() { rndv_.give_up(); }
   void send_rndv_hint(size_t size);
   bool holds_rts() const { return rndv_.holds_rts(); }
-  // For a call that cannot borrow.
+  // For a call that cannot read by RDMA.
   void decline_rts();
 
   // Endings.

@@ -11,7 +11,6 @@
 #define SCOPED_CAPABILITY IBWSD_ANALYSED(scoped_lockable)
 #define GUARDED_BY(mutex) IBWSD_ANALYSED(guarded_by(mutex))
 #define REQUIRES(...) IBWSD_ANALYSED(requires_capability(__VA_ARGS__))
-#define EXCLUDES(...) IBWSD_ANALYSED(locks_excluded(__VA_ARGS__))
 #define ACQUIRE(...) IBWSD_ANALYSED(acquire_capability(__VA_ARGS__))
 #define TRY_ACQUIRE(...) IBWSD_ANALYSED(try_acquire_capability(__VA_ARGS__))
 #define RELEASE(...) IBWSD_ANALYSED(release_capability(__VA_ARGS__))

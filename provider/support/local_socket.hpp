@@ -13,6 +13,7 @@
 // Unix packet sockets between the library's processes. No call blocks.
 namespace ibwsd {
 
+// The address of such a socket.
 class LocalName {
  public:
   // It belongs to the network namespace, and goes with its holder.

@@ -11,8 +11,8 @@ namespace ibwsd {
 // it holds the socket, and gives no use of it. Else none.
 PrivateFd make_ownership_fd(int socket);
 
-// Whether `user` accepted the TCP socket of this network namespace that has these ends, or `deed`
-// is that socket's.
+// Whether `user` accepted the TCP socket of this network namespace that has these ends, or
+// `ownership_fd` is that socket's.
 bool holds_socket(uid_t user, const PrivateFd& ownership_fd, const Ends& ends);
 
 }  // namespace ibwsd

@@ -21,7 +21,7 @@ struct ThreadState {
   bool catches_faults = false;
   // The signal whose handler the program began last and has not returned from, or 0.
   uint8_t handled_signal = 0;
-  // Counts the thread's reads and waits, each of which ends a burst of sends.
+  // Counts the thread's reads and waits, each of which ends a run of sends.
   uint32_t turns = 0;
   Waiter* waiter = nullptr;
   SpinningRead* spinning_read = nullptr;

@@ -1,5 +1,5 @@
-// What frames a stream's bytes: the stamp and length of a write into the ring, and the header of a
-// replay on the anchor.
+// What frames a stream's bytes: the immediate data and length of a write into the ring, and the
+// header of a replay on the anchor.
 #include "tests/fuzz/scene.hpp"
 #include "tests/fuzz/targets.hpp"
 

@@ -65,7 +65,7 @@ TEST_F(SetUps, ThatAreOnlySlowLetNoMoreIn) {
   EventLoop::Task slow_step = [&] {
     at_first = at_first == 0 ? order.size() : at_first;
     EXPECT_EQ(order.size(), at_first);
-    // Longer than the gate waits for set-ups that hang.
+    // Longer than the limiter waits for set-ups that hang.
     std::this_thread::sleep_for(std::chrono::milliseconds(150));
     turns.front()->note_progress();
     if (--steps_left > 0) {

@@ -1,4 +1,5 @@
-// How a shared-memory peer wakes a sleeping thread. No thread answers the channels' bells here.
+// How a shared-memory peer wakes a sleeping thread. No thread reads the channels' wake sockets
+// here.
 #include <gtest/gtest.h>
 #include <sys/socket.h>
 
@@ -19,12 +20,12 @@ class Waking : public testing::Test, LinkUser {
   void SetUp() override {
     ASSERT_TRUE(unstarted_.open());
     ASSERT_TRUE(hub_.open(unstarted_));
-    std::array<int, 2> bells{};
-    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, bells.data()), 0);
+    std::array<int, 2> wake_sockets{};
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, wake_sockets.data()), 0);
     const auto file = SharedMemory::create("channel", ShmChannel::kMemorySize);
     for (const int side : {0, 1}) {
       channels_[side] = *hub_.add(std::move(*SharedMemory::map(*file, ShmChannel::kMemorySize)),
-                                  side, PrivateFd(bells[side]));
+                                  side, PrivateFd(wake_sockets[side]));
     }
     reader_ = make_end(0);
     writer_ = make_end(1);
@@ -56,7 +57,7 @@ class Waking : public testing::Test, LinkUser {
     EXPECT_TRUE(writer_->write(byte, 0, {}, 0, {}));
   }
   WakeSocket route_to_new_socket() {
-    WakeSocket socket = WakeSocket::rndv_receive();
+    WakeSocket socket = WakeSocket::acquire();
     reader_->route_wakes(socket.mask());
     hub_.locked([&] { hub_.on_event(); });
     return socket;
@@ -114,7 +115,7 @@ TEST_F(Waking, ALaterSleeperDoesNotReviveATicket) {
 
 TEST_F(Waking, DataWakesOnlyTheSocketThatSleepsOnItsLink) {
   const WakeSocket routed = route_to_new_socket();
-  const WakeSocket other = WakeSocket::rndv_receive();
+  const WakeSocket other = WakeSocket::acquire();
   count_sleeper(other, 1);
   write();
   EXPECT_EQ(take_rings(routed), 0) << "nobody sleeps on it";
@@ -131,15 +132,15 @@ TEST_F(Waking, ASleeperThatIsLeftIsWokenByTheNextMessage) {
   const WakeSocket socket = route_to_new_socket();
   count_sleeper(socket, 1);
   count_sleeper(socket, 1);
-  for (const int rings : {1, 1, 0}) {
+  for (const int bytes : {1, 1, 0}) {
     write();
-    EXPECT_EQ(take_rings(socket), rings);
+    EXPECT_EQ(take_rings(socket), bytes);
     count_sleeper(socket, -1);
   }
 }
 
 TEST_F(Waking, ThePeerWakesTheServiceThreadUntilItHasTheSocket) {
-  const WakeSocket socket = WakeSocket::rndv_receive();
+  const WakeSocket socket = WakeSocket::acquire();
   reader_->route_wakes(socket.mask());
   count_sleeper(socket, 1);
   write();

@@ -60,9 +60,9 @@ class Tests(FabricTest):
         self.await_ports(*ends, "kernel")
         fabric("device b 1 add")
         self.await_ports(*ends, "a 1", "b 1")
-        # The door has come back too.
+        # The CM listener has come back too.
         until(lambda: {"host": "b", "port": PORT} in fabric_status()["cm"]["listeners"],
-              "the door", 30)
+              "the CM listener", 30)
         self.assert_on_rdma(*self.connect(program, listener))
 
     def test_after_the_peers_device_failed_during_the_proof(self):

@@ -80,7 +80,7 @@ class Tests(FabricTest):
             fabric(fault)
         client = self.start("a", HOLD_DOWN="20ms", PKT_LIFE=-3).connect()
         server = listener.accept()
-        # The door stays with the parent, which knows nothing of the child's link.
+        # The CM listener stays with the parent, which knows nothing of the child's link.
         server.go_on_in_child()
         ping_pong(client, server)
         fabric("cm release req")
@@ -141,8 +141,8 @@ class Tests(FabricTest):
         await_offload(client, server)
         self.assert_on_rdma(client, server)
         server.close()
-        until(lambda: PORT not in [door["port"] for door in fabric_status()["cm"]["listeners"]],
-              "the door to go", 30)
+        until(lambda: PORT not in [entry["port"] for entry in fabric_status()["cm"]["listeners"]],
+              "the CM listener to go", 30)
 
     def test_new_server_while_the_old_one_drains(self):
         program, old = self.start("a"), self.start("b").listen()
@@ -154,7 +154,7 @@ class Tests(FabricTest):
     def test_nothing_is_left_after_many_connections(self):
         def is_all_gone():
             status = fabric_status()
-            # The server's door, and each process's desk.
+            # The server's CM listener, and each process's rail listener.
             return not status["qps"] and status["cm"]["ids"] == 3
 
         def come_and_go(number):

@@ -1,4 +1,4 @@
-"""A peer that is stopped or killed, or that floods the door."""
+"""A peer that is stopped or killed, or that floods the CM listener."""
 import errno
 import signal
 import socket
@@ -57,7 +57,7 @@ class Tests(FabricTest):
         with tcp_blocked():
             before = loopback_bytes()
             fabric("port a 1 down")
-            until(lambda: loopback_bytes() > before, "a knock on the anchor", 30)
+            until(lambda: loopback_bytes() > before, "a fallback probe on the anchor", 30)
             client.program.signal(signal.SIGKILL)
             client.program.wait()
         with self.assert_errno(errno.ECONNRESET):

@@ -101,7 +101,7 @@ class Tests(FabricTest):
             before = loopback_bytes()
             fabric("port a 2 down")
             fabric("port a 1 down")
-            until(lambda: loopback_bytes() > before, "a knock on the anchor", 30)
+            until(lambda: loopback_bytes() > before, "a fallback probe on the anchor", 30)
             fabric("port a 2 up")
             await_more()
 

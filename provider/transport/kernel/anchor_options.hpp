@@ -12,8 +12,8 @@ namespace ibwsd {
 int socket_option(int fd, int level, int name);
 void set_socket_option(int fd, int level, int name, int value);
 
-// The options of an anchor that the library sets for its own ends, and the program's values of
-// them, which it goes on seeing and which come back when the library is done.
+// Hides from the program the options that the library sets on an anchor. The program goes on
+// seeing its own values, which come back when the library is done.
 class AnchorOptions {
  public:
   enum class Name : uint8_t { kLowWater, kUserTimeout, kKeepalive, kKeepInterval, kKeepIdle };

@@ -64,7 +64,7 @@ class KernelAnchor final : public Anchor {
 
   // A time-out destroys the socket, and its route may be the very one that failed. So while a link
   // carries the stream, the kernel has none. Nor has it a low-water mark, which would hide the
-  // peer's knock.
+  // peer's fallback probe.
   void suspend_options();
   void resume_options() { options_.restore(fd_); }
   // Has the kernel send keep-alive probes at least this often, so that a firewall on the route does

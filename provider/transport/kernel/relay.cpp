@@ -60,6 +60,7 @@ void move_options(KernelAnchor& anchor, int substitute) {
   anchor.set_option(SOL_SOCKET, SO_RCVLOWAT, 1);
 }
 
+// Runs one stream to its end, in a process of its own.
 class Relay {
  public:
   // Both sides are reset if the relay is killed, since it may hold bytes of either.

@@ -11,8 +11,8 @@ namespace ibwsd {
 
 class ShmLink;
 
-// What all the shared-memory links between two processes have in common: a queue of events each
-// way, and a socket, the bell. That wakes the service thread, passes WakeSockets, and hangs up when
+// Carries the events of all the shared-memory links between two processes. It has a queue of events
+// each way, and a wake socket. That wakes the service thread, passes WakeSockets, and hangs up when
 // its process dies.
 class ShmChannel {
  public:

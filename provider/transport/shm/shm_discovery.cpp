@@ -12,12 +12,14 @@
 namespace ibwsd::shm_discovery {
 namespace {
 
-// A subject has this many bytes of the file. A notice's start and length within them are its text.
+// A subject has this many bytes of the file. An advertisement's start and length within them are
+// its text.
 constexpr int kSpanBits = 26;
 constexpr off_t kSpan = off_t{1} << kSpanBits;
 static_assert(kMaxDescriptors + ShmAddress::kIds < kSpan);
 
-// A crowd has this many spans in a row, so that no process's notice hides the others' for good.
+// A wildcard has this many spans in a row, so that no process's advertisement hides the others' for
+// good.
 constexpr off_t kSpansOfAWildcard = 64;
 
 // A namespace has one inode wherever /proc is mounted, and containers rarely unshare these two.

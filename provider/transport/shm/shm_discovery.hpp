@@ -28,23 +28,23 @@ struct ShmAddress {
 
 }  // namespace ibwsd
 
-// Where the processes of one host find each other. A notice is a lock on a range of a file that all
-// of them can open. So it needs no daemon and no directory, crosses namespaces, and goes with its
-// process. Anybody can forge one. For any thread.
+// Where the processes of one host find each other. An advertisement is a lock on a range of a file
+// that all of them can open. So it needs no daemon and no directory, crosses namespaces, and goes
+// with its process. Anybody can forge one. For any thread.
 namespace ibwsd::shm_discovery {
 
-// The notice lasts while any process has the descriptor. Children of fork get it.
+// The advertisement lasts while any process has the descriptor. Children of fork get it.
 PrivateFd announce_listener(uint16_t port, uint64_t network);
 bool has_listener(const FlowKey& flow);
 
 void post(const FlowKey& flow, const ShmAddress& address);
 void take_down(const FlowKey& flow);
-// The kernel keeps all notices in one list. So a process that has too many for it says only that it
-// has some, for any of its ports, and may be called on for a connection that is another's.
+// The kernel keeps all advertisements in one list. So a process that has too many for it says only
+// that it has some, for any of its ports, and may be called on for a connection that is another's.
 FlowKey wildcard_of(FlowKey flow);
 void post_wildcard(const FlowKey& wildcard, const ShmAddress& address);
 void take_down_wildcard(const FlowKey& wildcard);
-// The connection's own notice, or else one of a crowd that it may be in.
+// The connection's own advertisement, or else one of a wildcard that it may be in.
 std::optional<ShmAddress> find(const FlowKey& flow);
 
 }  // namespace ibwsd::shm_discovery

@@ -21,7 +21,7 @@ Result<std::shared_ptr<ShmChannel>> ShmHub::add(SharedMemory memory, int side,
   const Guard guard(mutex_);
   epoll_event event{.events = EPOLLIN, .data = {.ptr = channel.get()}};
   if (epoll_ctl(wake_sockets_.get(), EPOLL_CTL_ADD, channel->wake_socket(), &event) != 0) {
-    return system_error("watching a peer's bell", errno);
+    return system_error("watching a peer's wake socket", errno);
   }
   poll_from_now_on(*channel);
   arm_and_drain();

@@ -5,7 +5,7 @@
 namespace ibwsd {
 
 // All the process's channels. A poll looks only at those that have been busy lately, so that idle
-// peers cost nothing; the others ring for every event.
+// peers cost nothing; the others wake the service thread for every event.
 class ShmHub final : public EventSource {
  public:
   using EventSource::EventSource;

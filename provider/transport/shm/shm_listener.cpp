@@ -107,7 +107,7 @@ void ShmListener::join_wildcard(const FlowKey& flow) {
   }
 }
 
-// Its notice draws calls for other processes' connections too, so it is not left up.
+// Its advertisement draws calls for other processes' connections too, so it is not left up.
 void ShmListener::end_wildcard_later(const FlowKey& wildcard) {
   loop_.post_after(std::chrono::seconds(1), [this, wildcard] {
     const Guard guard(mutex_);

@@ -10,7 +10,7 @@
 
 namespace ibwsd {
 
-// Where the servers of this host call on this process, and the connections that await their call.
+// Lets the servers of this host reach this process's clients.
 // For any thread, with a connection's lock held or not.
 class ShmListener {
  public:

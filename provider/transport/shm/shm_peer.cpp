@@ -125,7 +125,7 @@ Status ShmPeer::attach(uint32_t id, const PrivateFd& file,
     return refusal(obstacle);
   }
   auto memory = IBWSD_TRY(SharedMemory::map(file, ShmLink::kMemorySize));
-  // A neighbour stays while it has a session.
+  // A peer stays while it has a link.
   auto link =
       std::make_unique<ShmLink>(context_.hub, channel_, id, std::move(memory), *user, [this, id] {
         context_.loop.post([weak = weak_from_this(), id] {

@@ -21,7 +21,7 @@ struct Offer {
   Token challenge{};
 };
 
-// Another process of this host, and the shared-memory links to it. The server calls, sends the
+// The shared-memory links to one other process. The server calls, sends the
 // channel, and then offers one link after another. Service thread only.
 class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
  public:

@@ -44,7 +44,8 @@ Result<ShmPeer*> ShmPeerTable::add(const Key& key, Status (ShmPeer::*start)(Priv
                                    PrivateFd line) {
   // Each takes two descriptors, which may count against the program's limit.
   if (peers_.size() >= static_cast<size_t>(getdtablesize()) / 8) {
-    return make_error(EMFILE, "this process has as many neighbours as its descriptor limit allows");
+    return make_error(EMFILE,
+                      "this process has as many local peers as its descriptor limit allows");
   }
   if (!hub_) {
     auto hub = IBWSD_TRY(Progress::add<ShmHub>([this](ShmHub& made) { return made.open(loop_); }));

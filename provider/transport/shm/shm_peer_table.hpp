@@ -5,17 +5,17 @@
 namespace ibwsd {
 
 // The processes of this host to which this one has shared-memory links. Service thread only, but
-// for the reception.
+// for the ShmListener.
 class ShmPeerTable {
  public:
   explicit ShmPeerTable(EventLoop& loop) : loop_(loop) {}
 
   ShmListener& listener() { return listener_; }
-  // For a server: offers a link to the client, whose notice it has seen.
+  // For a server: offers a link to the client, whose advertisement it has seen.
   void offer_link(const LinkRequest& request, const FlowKey& flow, const ShmAddress& address);
 
  private:
-  // A client goes by its reception, and a server that has called by a serial number.
+  // A client goes by its ShmListener, and a server that has called by a serial number.
   using Key = std::tuple<uint32_t, pid_t, uint64_t>;
 
   Result<ShmPeer*> client_at(const FlowKey& flow, const ShmAddress& address);

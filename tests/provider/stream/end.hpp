@@ -10,12 +10,12 @@ struct Options {
   size_t anchor_buffer = 1 << 16;
   size_t link_depth = 8;
   bool strict = false;
-  // Drop the stream once it is plain, and go on with the bare anchor.
+  // Drop the stream once the kernel can take over, and go on with the bare anchor.
   bool hands_over = false;
   // Further links that the stream may move to, in turn.
   size_t rails = 0;
   bool anchor_blocked = false;
-  // Knock at any time during a move, and not only when no rail is left.
+  // Probe the anchor at any time during a move, and not only when no rail is left.
   bool impatient = true;
   // Writes and reads are large blocking ones: after EAGAIN, the next call is the same one.
   bool uses_rndv = false;
@@ -97,7 +97,7 @@ class End {
   std::string failure;
 
  private:
-  // A call that waits for a loan to end.
+  // A call that waits for a rendezvous to end.
   struct Call {
     std::vector<std::byte> buffer;
     std::optional<Transfer> transfer;

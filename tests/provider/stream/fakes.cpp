@@ -224,7 +224,7 @@ bool FakeLink::fetch(const Block& into, RemoteRing from) {
   return true;
 }
 
-// A loan that has been recalled breaks the link, and does no other harm.
+// A rendezvous that has been cancelled breaks the link, and does no other harm.
 bool FakeLink::land_fetch(const Request& request) {
   const std::byte* const source = peer_.find(request.target, request.bytes.size());
   const std::span<std::byte> into = exposed_[*request.fetch_into];

@@ -70,7 +70,7 @@ std::string judge(const End& end, const End& peer, Ending ending) {
   if (ending == Ending::kClean && end.error != 0) {
     return "error " + std::to_string(end.error);
   }
-  // Bytes that were lent to a call that never returned may have been read too.
+  // Bytes that were offered to a call that never returned may have been read too.
   const bool whole =
       peer.killed_early ? end.end_offset >= peer.written : end.end_offset == peer.written;
   if (end.saw_end && end.error == 0 && !whole) {

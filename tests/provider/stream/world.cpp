@@ -158,10 +158,10 @@ void World::step(Thread& thread, size_t amount) {
 
 std::string World::name(Move move) const {
   constexpr std::array kEventNames{"land", "poll", "ack",    "transmit", "ready",
-                                   "end",  "fail", "switch", "knock"};
-  constexpr std::array kStepNames{"WRITE", "READ",  "SHUTDOWN", "CLOSE",  "LEAVE", "REFILL",
-                                  "MOVE",  "SPILL", "FAREWELL", "EXEC",   "EXIT",  "TAKE_BACK",
-                                  "KILL",  "CUT",   "RECALL",   "STARVE", "PAUSE"};
+                                   "end",  "fail", "switch", "probe"};
+  constexpr std::array kStepNames{"WRITE", "READ",  "SHUTDOWN",    "CLOSE",  "LEAVE", "REFILL",
+                                  "MOVE",  "SPILL", "EXITING",     "EXEC",   "EXIT",  "TAKE_BACK",
+                                  "KILL",  "CUT",   "RNDV_CANCEL", "STARVE", "PAUSE"};
   if (move < kEventMoves) {
     return std::string(move % 2 == 0 ? "c." : "s.") + kEventNames[move / 2];
   }

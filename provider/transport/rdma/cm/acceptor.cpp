@@ -11,7 +11,8 @@ void reject(const CmId& id, const Rejection& rejection) {
 }
 
 Rejection rejection_for(TransportUser& user, ibwsd_reason reason) {
-  // The stream is on its way back from an earlier link, or to a process that will claim it.
+  // The stream is on its way back from an earlier link, or to a process that will ask for a
+  // redirect.
   if (reason == IBWSD_REASON_SETTING_UP || user.changes_owner(reason)) {
     return {Rejection::Cause::kStale};
   }

@@ -13,7 +13,7 @@ class Acceptor final : public QpEndpoint {
  public:
   using QpEndpoint::QpEndpoint;
 
-  // `pass` is the peer's, if it asked at the desk.
+  // `join_token` is the peer's, if it asked at the rail listener.
   void start(std::unique_ptr<CmId> id, const Request& request,
              const std::optional<Token>& join_token);
   void on_first_message() override;

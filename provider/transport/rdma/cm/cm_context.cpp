@@ -52,7 +52,7 @@ void CmContext::route_events(const Adapter& adapter, uint32_t qp_number, QpEndpo
   }
 }
 
-// Whoever is told may make or end sessions and navigators, so both lists are copied.
+// Whoever is told may make or end endpoints and path managers, so both lists are copied.
 void CmContext::on_device_event(const Adapter& adapter, ibv_event_type type, uint32_t qp_number) {
   std::vector<std::shared_ptr<QpEndpoint>> endpoints;
   std::for_each(by_qp_.lower_bound({&adapter, qp_number}),

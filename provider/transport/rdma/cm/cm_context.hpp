@@ -14,8 +14,8 @@ namespace ibwsd {
 
 class QpEndpoint;
 
-// What all of a process's navigators and sessions share, and whose each event is. Needs the control
-// lock.
+// What all of a process's RDMA connections share. Needs the
+// control lock.
 class CmContext {
  public:
   CmContext(EventLoop& loop, CmChannel& channel);
@@ -40,7 +40,7 @@ class CmContext {
   void remove(const TransportUser& user);
   // Destroys the identifier once a port of the adapter has come up, or the device has gone.
   void keep_until_port_is_up(const Adapter& adapter, std::unique_ptr<CmId> id);
-  // Routes the queue pair's events to the session, for as long as that lives.
+  // Routes the queue pair's events to the endpoint, for as long as that lives.
   void route_events(const Adapter& adapter, uint32_t qp_number, QpEndpoint* endpoint);
 
  private:

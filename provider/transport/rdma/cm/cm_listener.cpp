@@ -22,7 +22,7 @@ void redirect_fields(auto& codec, auto& redirect_request) {
   codec(redirect_request.rdma_port);
 }
 
-// A forged claim can misdirect a request, which then fails its proof.
+// A forged redirect request can misdirect a request, which then fails its proof.
 LocalName control_name_of(const ListenAddress& cm_listener) {
   return LocalName::abstract(concat("ibwsd-door-", kWireVersion, "/", cm_listener.endpoint.text()));
 }
@@ -36,7 +36,7 @@ PrivateFd await_descriptor(int line, Deadline deadline) {
   return received.descriptors.empty() ? PrivateFd() : std::move(received.descriptors.front());
 }
 
-// A holder that is on its way out lets go of the mailbox and the port one after the other.
+// A holder that is on its way out lets go of the control socket and the port one after the other.
 bool may_pass(const Error& error) {
   return error.code == EADDRINUSE || error.code == EADDRNOTAVAIL || error.code == ECONNREFUSED;
 }
@@ -69,7 +69,7 @@ Status CmListener::hold(PrivateFd control_socket) {
   auto listener = IBWSD_TRY(RequestListener::open(channel_, host_, address_.endpoint.to_sockaddr(),
                                                   address_.ipv6_only, handlers_.on_request));
   if (listen(control_socket.get(), kMostFollowers) != 0) {
-    return system_error("opening a door's mailbox", errno);
+    return system_error("opening a CM listener's control socket", errno);
   }
   auto line = IBWSD_TRY(Line::start(loop_, std::move(control_socket), EPOLLIN | EPOLLET,
                                     [this] { admit_followers(); }));
@@ -83,7 +83,7 @@ Status CmListener::follow() {
   PrivateFd socket = control_name_of(address_).connect();
   if (!socket) {
     return make_error(ECONNREFUSED,
-                      concat("nobody answers at the door of ", address_.endpoint.text()));
+                      concat("nobody answers at the CM listener of ", address_.endpoint.text()));
   }
   auto line =
       IBWSD_TRY(Line::start(loop_, std::move(socket), EPOLLRDHUP, [this] { on_holder_gone(); }));
@@ -139,7 +139,7 @@ void CmListener::take() {
   attend();
 }
 
-// The mailbox itself is passed on, so that no other follower can come between.
+// The control socket itself is passed on, so that no other follower can come between.
 void CmListener::hand_over(int follower) {
   listener_.reset();
   send_with_fds(follower, std::array<std::byte, kHandOverSize>{}, {line_->fd.get()});
@@ -153,7 +153,7 @@ void CmListener::ask_for_redirect(const RedirectRequest& redirect_request) {
     std::array<std::byte, kRedirectRequestSize> bytes{};
     Encoder encoder(bytes);
     redirect_fields(encoder, redirect_request);
-    // A claim that finds the mailbox full is made again later.
+    // A request that finds the control socket full is made again later.
     send(line_->fd.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   }
 }

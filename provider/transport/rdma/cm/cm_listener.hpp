@@ -8,7 +8,8 @@
 
 namespace ibwsd {
 
-// A process that holds an accepted socket but not the door tells the door where to redirect to.
+// From a process that has accepted a socket: where the holder of the CmListener is to send its
+// peer.
 struct RedirectRequest {
   Ends ends;
   uint16_t rdma_port = 0;
@@ -16,7 +17,8 @@ struct RedirectRequest {
 
 // The RDMA listener that goes with a listening TCP address. An RDMA port has one listener, so one
 // of the processes that share the address holds it. The others follow: each is connected to the
-// holder's mailbox, sends its claims there, and tries for the door when the holder hangs up.
+// holder's control socket, sends its redirect requests there, and tries for the CM listener when
+// the holder hangs up.
 class CmListener {
  public:
   enum class State { kVacant, kHeld, kFollowing };
@@ -37,9 +39,9 @@ class CmListener {
   State state() const { return state_; }
   const ListenAddress& address() const { return address_; }
 
-  // Holds the door or follows its holder, if it does neither.
+  // Holds the CM listener or follows its holder, if it does neither.
   void attend();
-  // Has the holder hand the door over, which it does for root alone. Blocks for a moment.
+  // Has the holder hand the CM listener over, which it does for root alone. Blocks for a moment.
   void take();
   // Leaves it vacant, until the next attend().
   void step_down();
@@ -66,7 +68,7 @@ class CmListener {
   int failures_ = 0;
   int brief_holders_ = 0;
   Deadline followed_at_;
-  std::optional<Line> line_;  // The mailbox, or the connection to it.
+  std::optional<Line> line_;  // The control socket, or the connection to it.
   std::map<int, Line> followers_;
   std::unique_ptr<RequestListener>
       listener_;  // Last, so that the port is free before a follower is woken.

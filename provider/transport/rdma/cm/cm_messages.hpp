@@ -41,7 +41,8 @@ struct Request {
   Path alternate;      // As the client sees it.
   bool spare = false;  // For a stream that is on a link already.
   uint32_t nonce = 0;
-  Token mac{};  // At a door, from the shared key; at a desk, the receiver's pass.
+  Token mac{};  // At a CM listener, from the shared key; at a rail listener, the receiver's join
+                // token.
 };
 
 struct Reply {
@@ -67,7 +68,7 @@ struct Rejection {
     kVersion,    // `detail` is the version that the server speaks.
     kDuplicate,  // Another request for the connection is in set-up.
     kStale,      // The connection has a link already.
-    kFull,       // The door's queue is.
+    kFull,       // The CM listener's queue is.
     kRedirect,   // `detail` is the RDMA port of the process that holds the connection.
   };
 
@@ -87,7 +88,7 @@ struct RailMessage {
   uint8_t index = 0;
   bool up = false;
   Gid address;
-  uint16_t port = 0;  // The desk's.
+  uint16_t port = 0;  // The rail listener's.
   Token join_token{};
 
   std::array<std::byte, kSize> encode() const;

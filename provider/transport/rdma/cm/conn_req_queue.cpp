@@ -56,7 +56,7 @@ void ConnReqQueue::leave_listeners(bool even_for_good) {
   }
 }
 
-// Their senders ask again in a moment, and then find the door's next holder.
+// Their senders ask again in a moment, and then find the CM listener's next holder.
 void ConnReqQueue::turn_away(const Endpoint& cm_listener) {
   std::erase_if(waiting_, [&](const auto& entry) {
     if (entry.second.cm_listener == cm_listener) {
@@ -67,7 +67,8 @@ void ConnReqQueue::turn_away(const Endpoint& cm_listener) {
   anyone_waits_ = !waiting_.empty();
 }
 
-// A side door has no queue: its requests come by redirect, for sockets that are accepted already.
+// A redirect listener has no queue: its requests come by redirect, for sockets that are accepted
+// already.
 bool ConnReqQueue::has_room_at(const Endpoint& cm_listener) const {
   const auto held = listeners_.find(cm_listener);
   const auto waits_there = [&](const auto& entry) {
@@ -148,7 +149,7 @@ void ConnReqQueue::on_request(const Endpoint& cm_listener, CmEvent& event) {
   const Token mac = mac_of(*request, {ends.peer, ends.local});
   if (request->spare || (mac != Token{} && !same_secret(mac, request->mac))) {
     log(Level::kWarning, Part::kSetup, "rejected a request from ", peer->text(),
-        ": it is not sealed with this host's IBWSD_KEY_FILE");
+        ": it is not signed with this host's IBWSD_KEY_FILE");
     reject(*event.request, {Cause::kDeclined, IBWSD_REASON_WRONG_KEY});
     return;
   }
@@ -209,7 +210,8 @@ bool ConnReqQueue::answer(const Ends& ends, Waiting& waiting) {
   }
   Redirect& redirect = redirect_request->second;
   reject(*waiting.id, {Cause::kRedirect, redirect.rdma_port});
-  // The client may fork before it follows, and its heir asks before the claim is made again.
+  // The client may fork before it follows, and its child asks before the server has renewed the
+  // redirect.
   if (!std::exchange(redirect.used, true)) {
     redirect.expiry.set(kFirstRedirectPeriod, [this, ends] { redirects_.erase(ends); });
   }

@@ -14,13 +14,14 @@ class ConnReqQueue {
  public:
   explicit ConnReqQueue(CmContext& context) : context_(context) {}
 
-  // For the service thread. Each open_listener() is matched by a close_listener(), and the door
-  // lives until then.
+  // For the service thread. Each open_listener() is matched by a close_listener(), and the CM
+  // listener lives until then.
   CmListener& open_listener(const ListenAddress& address, int backlog);
   void close_listener(const ListenAddress& address);
-  // Lets other processes have the doors. Those that this one could not open again it may keep.
+  // Lets other processes have the CM listeners. Those that this one could not open again it may
+  // keep.
   void leave_listeners(bool even_for_good);
-  // Has the door's holder, another process, send the request for `ends` here.
+  // Has the CM listener's holder, another process, send the request for `ends` here.
   void ask_for_redirect(const ListenAddress& address, const Ends& ends);
 
   // For any thread, with a connection's lock held or not.

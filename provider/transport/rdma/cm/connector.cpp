@@ -57,8 +57,9 @@ void Connector::resolve_address() {
   }
   id_ = std::move(*id);
   const sockaddr_storage cm_listener = ends_.peer.with_port(rdma_port_).to_sockaddr();
-  // The source is named, since a door takes set-up only from the TCP connection's address. Its port
-  // is the TCP one if that is free: a random one might later be a listener's, and shut its door.
+  // The source is named, since a CM listener takes set-up only from the TCP connection's address.
+  // Its port is the TCP one if that is free: a random one might later be a listener's, and take its
+  // RDMA port.
   if (by_rail_ ? resolve(by_rail_->fabric.address_of(by_rail_->rails.local, 0),
                          by_rail_->fabric.address_of(by_rail_->rails.remote, by_rail_->port))
                : resolve(ends_.local.to_sockaddr(), cm_listener) ||

@@ -4,7 +4,7 @@
 
 namespace ibwsd {
 
-// A request at the peer's desk, and not at its listener's door.
+// A request to the peer's RailListener, which needs no IP address.
 struct RailRequest {
   RailPair rails;
   Fabric fabric;

@@ -7,8 +7,8 @@
 
 namespace ibwsd {
 
-// A door that has answered before is gone for a moment when its device is reset. The list outlives
-// fork, unlike the service thread's other state.
+// A CM listener that has answered before is gone for a moment when its device is reset. The list
+// outlives fork, unlike the service thread's other state.
 class KnownListeners {
  public:
   static void answered(const Endpoint& cm_listener) {

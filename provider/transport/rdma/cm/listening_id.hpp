@@ -4,7 +4,7 @@
 
 namespace ibwsd {
 
-// One identifier that listens for REQs, and does so again once a device that was removed is back.
+// Keeps one identifier listening for REQs, even across the removal of its device.
 // It never listens on an iWARP device, which would take the TCP port of the same number from the
 // kernel. Service thread only.
 class ListeningId {

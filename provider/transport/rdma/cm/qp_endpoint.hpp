@@ -11,10 +11,10 @@ namespace ibwsd {
 // How long a link may stay unproven while another request wants its place. It is longer than the
 // client's wait for the REP, so that a lost one is the client's to notice and to ask for again.
 inline constexpr Duration kProofTimeout = 2 * kRequestTimeout;
-// How long one attempt at a desk may take. Another pair of rails may be waiting its turn.
+// How long one attempt at a rail listener may take. Another pair of rails may be waiting its turn.
 inline constexpr Duration kRailTimeout = std::chrono::seconds(1);
 
-// Why a session ended.
+// Why an endpoint ended.
 struct Ending {
   enum class Kind {
     kFinal,    // Asking again would change nothing.
@@ -27,6 +27,7 @@ struct Ending {
   std::string detail;
 };
 
+// Hears what happens to an endpoint.
 class QpEndpointOwner {
  public:
   virtual void on_established(QpEndpoint& endpoint) = 0;
@@ -44,7 +45,8 @@ class QpEndpointOwner {
   ~QpEndpointOwner() = default;
 };
 
-// One attempt to connect a queue pair, and then that queue pair's life: what both sides do alike.
+// This end of one queue pair, from its set-up to its end. Connector and Acceptor add what the
+// two sides do differently.
 // A first link takes the stream from the anchor by the proof; a spare one waits for a move. Service
 // thread only.
 class QpEndpoint : public LinkOwner, public std::enable_shared_from_this<QpEndpoint> {
@@ -100,7 +102,7 @@ class QpEndpoint : public LinkOwner, public std::enable_shared_from_this<QpEndpo
  protected:
   // Sets `route_` from the identifier, once that has its path.
   void take_route();
-  // Makes the queue pair. These three end the session if they give false.
+  // Makes the queue pair. These three end the endpoint if they give false.
   bool create_link();
   bool attach(const Secrets& secrets);
   // Brings the queue pair to RTS, with the alternate loaded if there is one.
@@ -114,7 +116,7 @@ class QpEndpoint : public LinkOwner, public std::enable_shared_from_this<QpEndpo
   // For the events that mean the same on both sides.
   void on_cm_failure(const CmEvent& event);
   rdma_conn_param parameters(std::span<const std::byte> private_data) const;
-  // The session ends before the link is established.
+  // The endpoint ends before the link is established.
   virtual void on_giving_up(ibwsd_reason /*reason*/) {}
   void drop_link();
 

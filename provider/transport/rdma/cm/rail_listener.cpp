@@ -27,7 +27,7 @@ uint16_t RailListener::port(bool infiniband) {
   return listener ? listener->port() : 0;
 }
 
-// The sender's own pass may still be in a completion queue, so that is taken first.
+// The sender's own join token may still be in a completion queue, so that is taken first.
 void RailListener::on_request(CmEvent& event, bool infiniband) {
   Progress::arm_and_drain();
   channel_.loop().post([this, infiniband, kept = std::make_shared<CmEvent>(std::move(event))] {
@@ -42,7 +42,7 @@ void RailListener::answer(CmEvent& event, bool infiniband) {
   const auto found = request ? path_managers_.find(request->mac) : path_managers_.end();
   if (found == path_managers_.end()) {
     log(Level::kInfo, Part::kSetup, "rejected a request for a further link: ",
-        request ? "its pass is unknown" : request.error().message);
+        request ? "its join token is unknown" : request.error().message);
     reject(*event.request, {Rejection::Cause::kDeclined, IBWSD_REASON_PROOF_FAILED});
     return;
   }

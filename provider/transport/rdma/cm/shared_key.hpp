@@ -3,14 +3,14 @@
 #include "provider/support/endpoint.hpp"
 #include "provider/transport/rdma/cm/cm_messages.hpp"
 
-// The secret of IBWSD_KEY_FILE, and the seals that show knowledge of it. With no such file, every
-// seal is all zeroes.
+// The secret of IBWSD_KEY_FILE, and the MACs that show knowledge of it. With no such file, every
+// MAC is all zeroes.
 namespace ibwsd {
 
 // Reads the file, unless that has been done. The rest need this to have succeeded.
 Status load_shared_key();
 
-// `ends` are as the client sees them. A message's own seal is no part of what is sealed.
+// `ends` are as the client sees them. A message's own MAC is no part of what is signed.
 Token mac_of(Request request, const Ends& ends);
 Token mac_of(Reply reply, const Token& request_mac);
 

@@ -33,8 +33,8 @@ std::string describe(const Device& device, const Route& route);
 std::optional<Route> usable_alternate(const Device& device, uint8_t port, Path path,
                                       const Path& primary);
 
-// Keeps a queue pair ready to migrate: loads and arms the alternate, migrates when the active port
-// goes down, and arms the old path again once it is back. Service thread only.
+// Keeps a queue pair ready to migrate. It loads and arms the alternate, migrates when the active
+// port goes down, and arms the old path again once it is back. Service thread only.
 class Apm {
  public:
   struct Context {

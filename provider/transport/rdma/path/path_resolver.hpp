@@ -7,7 +7,7 @@
 
 namespace ibwsd {
 
-// Asks the subnet administrator for path records, and remembers them. Connections that want the
+// A cache of the subnet administrator's path records. Connections that want the
 // same path share one query. Service thread only.
 class PathResolver {
  public:

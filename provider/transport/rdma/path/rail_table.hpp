@@ -9,7 +9,7 @@
 
 namespace ibwsd {
 
-// The rails of a connection's two ends, and which pair of them to try first. The first rail of each
+// Ranks the pairs of rails between a connection's two ends. The first rail of each
 // is its home: the one that has the TCP connection's address.
 class RailTable {
  public:

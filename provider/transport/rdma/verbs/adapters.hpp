@@ -15,7 +15,7 @@ struct Adapter {
   std::unique_ptr<CompletionQueue> completions;  // Made for the first link.
 };
 
-// The host's devices and rails as they come and go. A device that has failed is let go of, and
+// Tracks the host's RDMA devices, with their rails. A device that has failed is let go of, and
 // opened anew when it is back. Service thread only.
 class Adapters {
  public:

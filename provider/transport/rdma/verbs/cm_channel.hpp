@@ -20,7 +20,7 @@ struct CmFile {
   std::unordered_set<CmId*> ids;
 };
 
-// An rdma_cm identifier, and who gets its events. A handler may destroy the identifier.
+// An rdma_cm identifier, with the handler of its events. A handler may destroy the identifier.
 class CmId {
  public:
   using Handler = std::function<void(CmEvent&)>;

@@ -11,7 +11,7 @@ namespace ibwsd {
 
 class RdmaLink;
 
-// One device's completion queue and shared receive queue, which all its links use.
+// Delivers one device's completions to its links, which all share its receive queue.
 class CompletionQueue final : public EventSource {
  public:
   // The largest record, and so the size of each receive buffer.

@@ -8,7 +8,7 @@
 
 namespace ibwsd {
 
-// Who connects the queue pair and ends it. Called on the service thread.
+// Whoever manages the link's queue pair. Called on the service thread.
 class LinkOwner {
  public:
   virtual void on_link_failed(const std::string& detail) = 0;
@@ -23,7 +23,7 @@ class LinkOwner {
   ~LinkOwner() = default;
 };
 
-// A link over an RC queue pair. Data goes by RDMA WRITE with the stamp as immediate; records go by
+// A link over an RC queue pair. Data goes by RDMA WRITE with immediate data; records go by
 // SEND, solicited, and so need no memory key.
 class RdmaLink final : public PeerLink {
  public:
@@ -33,7 +33,7 @@ class RdmaLink final : public PeerLink {
 
   // For the owner, without the user's lock.
   ibv_qp* qp() const { return qp_.get(); }
-  // With `may_drop`, the notice is left out if the queue is backed up.
+  // With `may_drop`, the message is left out if the queue is backed up.
   void tell(std::span<const std::byte> message, bool may_drop);
   // Records are held until the RTU, or the peer's first message. Before that its queue pair may
   // drop one, and the resend would take an ack time-out.

@@ -34,9 +34,10 @@ template <typename Call>
 // Makes the call by `kernel` if the kernel has the socket for good, or by `at_once`, which must not
 // block, while the connection has yet to earn a link. Empty if the full call is needed.
 template <typename AtOnce, typename Kernel>
-[[gnu::always_inline]] inline std::optional<ssize_t> pass_through(int fd, Direction direction,
-                                                                  AtOnce at_once, Kernel kernel) {
-  if (!Descriptors::may_pass_through(fd)) {
+[[gnu::always_inline]] inline std::optional<ssize_t> try_direct_call(int fd, Direction direction,
+                                                                     AtOnce at_once,
+                                                                     Kernel kernel) {
+  if (!Descriptors::may_call_directly(fd)) {
     return std::nullopt;
   }
   if (direction == Direction::kSend) {
