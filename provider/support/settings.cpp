@@ -155,7 +155,8 @@ constexpr std::array kRows{
         "Set links up even while recent connections have been too short to repay theirs."),
     row<Time<&Settings::hold_down, 1, 3'600'000>>(
         "IBWSD_HOLD_DOWN", "2000",
-        "Wait before a path that has failed is used again. Each flap doubles it, up to 32 times."),
+        "Wait before a path that has failed is used again. Each flap doubles it, to at most 32 "
+        "times this."),
     row<FileName<&Settings::key_file>>(
         "IBWSD_KEY_FILE", "",
         "A file with a secret that both hosts share, to authenticate set-up."),
