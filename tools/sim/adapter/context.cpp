@@ -13,10 +13,16 @@ Context::Context(Process& process, Device& opened)
   // Nothing is ever sent to `cmd_fd`.
   cmd_fd = open_event_descriptor();
   async_fd = open_event_descriptor();
+  if (async_fd >= 0) tokens_.reset(Descriptor(libc::fcntl(async_fd, F_DUPFD_CLOEXEC, 0)));
 }
 
 void Context::close() {
-  if (!process_.inherited()) process_.contexts.erase(this);
+  if (process_.inherited()) {
+    tokens_.forget();
+  } else {
+    process_.contexts.erase(this);
+    tokens_.reset();
+  }
   const Descriptor commands(std::exchange(cmd_fd, -1));
   const Descriptor events(std::exchange(async_fd, -1));
 }
@@ -45,14 +51,14 @@ void Context::raise(const ibv_async_event& event, EventSource* source) {
   std::list<QueuedEvent> added{{event, source}};
   if (source != nullptr) source->unread_events.push_back(added.begin());
   events_.splice(events_.end(), added);
-  add_event_token(async_fd);
+  add_event_token(tokens_.get());
 }
 
 void Context::withdraw_events(EventSource& source) {
   if (process_.inherited()) return;
   for (const auto& unread : source.unread_events) {
     events_.erase(unread);
-    withdraw_event_token(async_fd);
+    withdraw_event_token(tokens_.get());
   }
   source.unread_events.clear();
 }
@@ -61,7 +67,7 @@ void Context::report_device_loss() {
   if (reported_loss_) return;
   raise({.event_type = IBV_EVENT_DEVICE_FATAL}, nullptr);
   reported_loss_ = true;
-  add_endless_event_tokens(async_fd);
+  add_endless_event_tokens(tokens_.get());
 }
 
 void Context::collect_port_events() {

@@ -4,6 +4,7 @@
 
 #include "tools/sim/adapter/device.hpp"
 #include "tools/sim/adapter/process.hpp"
+#include "tools/sim/common/kept_descriptor.hpp"
 
 namespace ibwsd::sim {
 
@@ -30,6 +31,7 @@ class Context : public ibv_context {
 
   static Context& of(ibv_context* context) { return *static_cast<Context*>(context); }
 
+  bool has_descriptors() const { return cmd_fd >= 0 && tokens_.get() >= 0; }
   Process& process() { return process_; }
   const Device& adapter() const { return *static_cast<const Device*>(device); }
 
@@ -49,6 +51,8 @@ class Context : public ibv_context {
 
  private:
   Process& process_;
+  // A duplicate of `async_fd`, since an event may come while the program is moving that.
+  KeptDescriptor tokens_;
   uint64_t port_events_seen_;
   bool reported_loss_ = false;
   std::list<QueuedEvent> events_;

@@ -95,7 +95,7 @@ IBWSD_SIM_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
     if (is_dead(&context)) return ENODEV;
     if (context.adapter().fabric->denied == DeviceFile::kVerbs) return EACCES;
     install_data_path(context.ops);
-    return context.cmd_fd < 0 || context.async_fd < 0 ? EMFILE : 0;
+    return context.has_descriptors() ? 0 : EMFILE;
   };
   return create<Context>(open, *static_cast<Device*>(device));
 }

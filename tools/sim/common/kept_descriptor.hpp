@@ -16,6 +16,8 @@ class KeptDescriptor {
 
   int get() const { return fd_.get(); }
   void reset(Descriptor fd = {});
+  // For a forked child, in which close_all() has closed it already.
+  void forget() { fd_.release(); }
 
   static bool is_kept(int fd);
   // The lowest one that is `first` or above.
