@@ -11,26 +11,25 @@ namespace {
 constexpr size_t kBufferSize = 128 * 1024;
 
 Status echo(const Socket& client) {
-  if (auto status = client.disable_nagle(); !status) return status;
+  IBWSD_TRY(client.disable_nagle());
   std::vector<std::byte> buffer(kBufferSize);
   while (true) {
     const ssize_t count = recv(client.fd(), buffer.data(), buffer.size(), 0);
-    if (count == 0) return Ok{};
+    if (count == 0) return {};
     if (count < 0) {
       if (errno == EINTR) continue;
       return os_error("recv");
     }
-    if (auto status = client.send_all(std::span(buffer).first(count)); !status) return status;
+    IBWSD_TRY(client.send_all(std::span(buffer).first(count)));
   }
 }
 
 Status serve(const ServerOptions& options) {
-  auto listener = listen_and_announce(options.address);
-  if (!listener) return listener.error();
+  auto listener = IBWSD_TRY(listen_and_announce(options.address));
 
   std::vector<std::jthread> awaited;
   for (int64_t accepted = 0; options.accepts_more_than(accepted);) {
-    const int fd = accept4(listener->fd(), nullptr, nullptr, SOCK_CLOEXEC);
+    const int fd = accept4(listener.fd(), nullptr, nullptr, SOCK_CLOEXEC);
     if (fd < 0) {
       if (errno == EINTR || errno == ECONNABORTED) continue;
       return os_error("accept");
@@ -45,7 +44,7 @@ Status serve(const ServerOptions& options) {
       awaited.push_back(std::move(worker));
     }
   }
-  return Ok{};
+  return {};
 }
 
 }  // namespace

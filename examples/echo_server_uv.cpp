@@ -11,8 +11,8 @@
 namespace example {
 namespace {
 
-Error uv_error(const std::string& action, int code) {
-  return {action + ": " + uv_strerror(code)};
+Failure uv_error(const std::string& action, int code) {
+  return make_error(-code, action + ": " + uv_strerror(code));
 }
 
 uv_stream_t* as_stream(uv_tcp_t& tcp) {
@@ -31,7 +31,7 @@ class Connection {
   static void accept_from(uv_stream_t* listener) {
     auto connection = std::make_unique<Connection>();
     if (const int code = uv_tcp_init(listener->loop, &connection->tcp_)) {
-      return print_error(uv_error("uv_tcp_init", code));
+      return print_error(uv_error("uv_tcp_init", code).value());
     }
     connection.release()->start(listener);
   }
@@ -85,7 +85,7 @@ class Connection {
   // Closes the connection if `code` is an error.
   bool succeeded(const char* action, int code) {
     if (code >= 0) return true;
-    print_error(uv_error(action, code));
+    print_error(uv_error(action, code).value());
     close();
     return false;
   }
@@ -107,13 +107,12 @@ class Server {
 
   // Returns once the listener and every connection have closed.
   Status run() {
-    auto socket = listen_and_announce(options_.address);
-    if (!socket) return socket.error();
+    auto socket = IBWSD_TRY(listen_and_announce(options_.address));
     uv_loop_t* const loop = uv_default_loop();
-    if (loop == nullptr) return Error{"cannot create the event loop"};
+    if (loop == nullptr) return make_error(ENOMEM, "cannot create the event loop");
     if (const int code = uv_tcp_init(loop, &listener_)) return uv_error("uv_tcp_init", code);
 
-    Status status = start_accepting(std::move(*socket));
+    Status status = start_accepting(std::move(socket));
     if (!status) uv_close(as_handle(listener_), nullptr);
     uv_run(loop, UV_RUN_DEFAULT);
     uv_loop_close(loop);
@@ -131,11 +130,11 @@ class Server {
     if (const int code = uv_listen(as_stream(listener_), SOMAXCONN, on_connection)) {
       return uv_error("listen", code);
     }
-    return Ok{};
+    return {};
   }
 
   void handle_connection(int code) {
-    if (code < 0) return print_error(uv_error("accept", code));
+    if (code < 0) return print_error(uv_error("accept", code).value());
     Connection::accept_from(as_stream(listener_));
     if (!options_.accepts_more_than(++accepted_)) uv_close(as_handle(listener_), nullptr);
   }

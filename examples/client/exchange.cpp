@@ -39,19 +39,18 @@ Status Exchange::run(const std::atomic<bool>& stop) {
         begin_message(now);
       }
     }
-    if (auto status = send_some(); !status) return status;
+    IBWSD_TRY(send_some());
 
-    auto ready = wait(now);
-    if (!ready) return ready.error();
-    if ((*ready & ~POLLOUT) != 0) {
-      if (auto status = receive_some(); !status) return status;
+    auto ready = IBWSD_TRY(wait(now));
+    if ((ready & ~POLLOUT) != 0) {
+      IBWSD_TRY(receive_some());
     } else if (now >= stall_deadline()) {
-      return Error{"timed out with " + std::to_string(received_) + " of " + std::to_string(sent_) +
-                   " bytes echoed"};
+      return make_error(ETIMEDOUT, "timed out with " + std::to_string(received_) + " of " +
+                                       std::to_string(sent_) + " bytes echoed");
     }
   }
   meter_.print_summary();
-  return Ok{};
+  return {};
 }
 
 bool Exchange::reached_limit(Clock::time_point now) const {
@@ -66,37 +65,36 @@ void Exchange::begin_message(Clock::time_point now) {
 }
 
 Status Exchange::send_some() {
-  if (unsent_.empty()) return Ok{};
+  if (unsent_.empty()) return {};
   const ssize_t count =
       send(socket_.fd(), unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (count < 0) return should_retry() ? Status(Ok{}) : os_error("send");
+  if (count < 0) return should_retry() ? Status() : os_error("send");
   unsent_ = unsent_.subspan(count);
   sent_ += count;
-  return Ok{};
+  return {};
 }
 
 Status Exchange::receive_some() {
   const ssize_t count = recv(socket_.fd(), incoming_.data(), incoming_.size(), MSG_DONTWAIT);
-  if (count < 0) return should_retry() ? Status(Ok{}) : os_error("recv");
+  if (count < 0) return should_retry() ? Status() : os_error("recv");
   if (count == 0) {
     saw_end_ = true;
-    if (shut_down_ && received_ == sent_) return Ok{};
-    return Error{"the server closed after echoing " + std::to_string(received_) + " of " +
-                 std::to_string(sent_) + " bytes"};
+    if (shut_down_ && received_ == sent_) return {};
+    return make_error(ECONNRESET, "the server closed after echoing " + std::to_string(received_) +
+                                      " of " + std::to_string(sent_) + " bytes");
   }
 
   const Clock::time_point now = Clock::now();
-  if (received_ + count > sent_) return Error{"the server sent more bytes than it was sent"};
-  if (auto status = check_pattern(std::span(incoming_).first(count), received_); !status) {
-    return status;
-  }
+  if (received_ + count > sent_)
+    return make_error(EPROTO, "the server sent more bytes than it was sent");
+  IBWSD_TRY(check_pattern(std::span(incoming_).first(count), received_));
   received_ += count;
   meter_.count_echo(count, now);
   for (; !in_flight_.empty() && in_flight_.front().end_offset <= received_;
        in_flight_.pop_front()) {
     meter_.count_round_trip(now - in_flight_.front().began);
   }
-  return Ok{};
+  return {};
 }
 
 Result<short> Exchange::wait(Clock::time_point now) {

@@ -20,12 +20,11 @@ void stop_on(int signal_number) {
 }
 
 Status run(const ClientOptions& options) {
-  auto socket = Socket::connect(options.server);
-  if (!socket) return socket.error();
-  if (auto status = socket->disable_nagle(); !status) return status;
+  auto socket = IBWSD_TRY(Socket::connect(options.server));
+  IBWSD_TRY(socket.disable_nagle());
   stop_on(SIGINT);
   stop_on(SIGTERM);
-  return Exchange(options, std::move(*socket)).run(stop_requested);
+  return Exchange(options, std::move(socket)).run(stop_requested);
 }
 
 }  // namespace

@@ -9,12 +9,11 @@ namespace {
 // Zero seconds mean "none".
 Status parse_period(const std::string& option, const std::string& text,
                     std::optional<Clock::duration>& period) {
-  auto seconds = parse_seconds(option, text);
-  if (!seconds) return seconds.error();
-  if (*seconds > 0) {
-    period = std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(*seconds));
+  auto seconds = IBWSD_TRY(parse_seconds(option, text));
+  if (seconds > 0) {
+    period = std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(seconds));
   }
-  return Ok{};
+  return {};
 }
 
 }  // namespace
@@ -39,35 +38,30 @@ Result<ClientOptions> parse_client_options(int argc, char** argv) {
   command_line.add("i,interval", "Seconds between reports; 0: none", interval);
   command_line.add("timeout", "Fail after this many seconds with no echo; 0: never", timeout);
   command_line.add("json", "Print one JSON object per line", options.json);
-  auto server = command_line.parse(argc, argv);
-  if (!server) return server.error();
-  options.server = *server;
+  options.server = IBWSD_TRY(command_line.parse(argc, argv));
 
   options.ping_pong = mode == "ping-pong";
   if (!options.ping_pong && mode != "stream") {
-    return Error{"--mode takes stream or ping-pong, not '" + mode + "'"};
+    return make_error(EINVAL, "--mode takes stream or ping-pong, not '" + mode + "'");
   }
 
   if (size.empty()) size = options.ping_pong ? "64" : "64K";
-  auto message_size = parse_bytes("--size", size);
-  if (!message_size) return message_size.error();
+  auto message_size = IBWSD_TRY(parse_bytes("--size", size));
   constexpr uint64_t kLargestMessage = 1 << 30;
-  if (*message_size == 0 || *message_size > kLargestMessage) {
-    return Error{"--size takes 1 to 1G, not '" + size + "'"};
+  if (message_size == 0 || message_size > kLargestMessage) {
+    return make_error(EINVAL, "--size takes 1 to 1G, not '" + size + "'");
   }
-  options.message_size = *message_size;
+  options.message_size = message_size;
 
   if (!bytes.empty()) {
-    auto total = parse_bytes("--bytes", bytes);
-    if (!total) return total.error();
-    options.total_bytes = *total;
+    options.total_bytes = IBWSD_TRY(parse_bytes("--bytes", bytes));
   }
 
   if (duration.empty()) duration = options.total_bytes ? "0" : "3";
   for (const Status& status : {parse_period("--duration", duration, options.duration),
                                parse_period("--interval", interval, options.report_interval),
                                parse_period("--timeout", timeout, options.stall_limit)}) {
-    if (!status) return status.error();
+    IBWSD_TRY(status);
   }
   return options;
 }

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "examples/support/result.hpp"
+#include "examples/support/errors.hpp"
 #include "examples/support/socket.hpp"
 
 namespace example {

@@ -42,14 +42,15 @@ Status check_pattern(std::span<const std::byte> bytes, uint64_t offset) {
     fill_pattern(expected, offset);
     if (std::memcmp(expected.data(), bytes.data(), expected.size()) != 0) {
       const auto [sent, echoed] = std::mismatch(expected.begin(), expected.end(), bytes.begin());
-      return Error{"wrong byte at offset " + std::to_string(offset + (sent - expected.begin())) +
-                   ": sent " + std::to_string(std::to_integer<int>(*sent)) + ", got " +
-                   std::to_string(std::to_integer<int>(*echoed))};
+      return make_error(EBADMSG, "wrong byte at offset " +
+                                     std::to_string(offset + (sent - expected.begin())) +
+                                     ": sent " + std::to_string(std::to_integer<int>(*sent)) +
+                                     ", got " + std::to_string(std::to_integer<int>(*echoed)));
     }
     bytes = bytes.subspan(expected.size());
     offset += expected.size();
   }
-  return Ok{};
+  return {};
 }
 
 }  // namespace example

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "examples/support/result.hpp"
+#include "examples/support/errors.hpp"
 
 namespace example {
 

@@ -41,10 +41,11 @@ Result<Address> CommandLine::parse(int argc, char** argv) {
       std::exit(EXIT_SUCCESS);
     }
     if (!parsed.unmatched().empty()) {
-      return Error{"unexpected argument '" + parsed.unmatched().front() + "'; try --help"};
+      return make_error(EINVAL,
+                        "unexpected argument '" + parsed.unmatched().front() + "'; try --help");
     }
   } catch (const cxxopts::exceptions::exception& error) {
-    return Error{std::string(error.what()) + "; try --help"};
+    return make_error(EINVAL, std::string(error.what()) + "; try --help");
   }
   return resolve(host_, port_);
 }
@@ -60,7 +61,8 @@ Result<uint64_t> parse_bytes(const std::string& option, const std::string& text)
     }
     shift += 10;
   }
-  return Error{option + " takes a count of bytes such as 512, 64K or 2G, not '" + text + "'"};
+  return make_error(EINVAL,
+                    option + " takes a count of bytes such as 512, 64K or 2G, not '" + text + "'");
 }
 
 Result<double> parse_seconds(const std::string& option, const std::string& text) {
@@ -70,7 +72,7 @@ Result<double> parse_seconds(const std::string& option, const std::string& text)
   if (code == std::errc{} && rest == last && seconds >= 0 && seconds <= kMostSeconds) {
     return seconds;
   }
-  return Error{option + " takes seconds such as 3 or 0.5, not '" + text + "'"};
+  return make_error(EINVAL, option + " takes seconds such as 3 or 0.5, not '" + text + "'");
 }
 
 }  // namespace example

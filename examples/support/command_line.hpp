@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "examples/support/result.hpp"
+#include "examples/support/errors.hpp"
 #include "examples/support/socket.hpp"
 
 namespace example {

@@ -3,7 +3,6 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <unistd.h>
 
 #include <array>
 #include <cstdint>
@@ -25,21 +24,17 @@ std::string Address::text() const {
 
 Result<Address> resolve(const std::string& host, int port) {
   if (port < 0 || port > UINT16_MAX) {
-    return Error{"port " + std::to_string(port) + " is not in 0..65535"};
+    return make_error(EINVAL, "port " + std::to_string(port) + " is not in 0..65535");
   }
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (const int code = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found)) {
-    return Error{"cannot resolve '" + host + "': " + gai_strerror(code)};
+    return make_error(EINVAL, "cannot resolve '" + host + "': " + gai_strerror(code));
   }
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> list(found, freeaddrinfo);
   Address address{.length = list->ai_addrlen};
   std::memcpy(&address.storage, list->ai_addr, list->ai_addrlen);
   return address;
-}
-
-Socket::~Socket() {
-  if (fd_ >= 0) close(fd_);
 }
 
 Result<Socket> Socket::open_for(const Address& address) {
@@ -50,18 +45,16 @@ Result<Socket> Socket::open_for(const Address& address) {
 
 Result<Socket> Socket::connect(const Address& peer) {
   const std::string action = "cannot connect to " + peer.text();
-  auto socket = open_for(peer);
-  if (socket && ::connect(socket->fd(), peer.get(), peer.length) != 0) return os_error(action);
+  Socket socket = IBWSD_TRY(open_for(peer));
+  if (::connect(socket.fd(), peer.get(), peer.length) != 0) return os_error(action);
   return socket;
 }
 
 Result<Socket> Socket::listen(const Address& local) {
   const std::string action = "cannot listen on " + local.text();
-  auto socket = open_for(local);
-  if (!socket) return socket;
-  if (auto reuse = socket->enable(SOL_SOCKET, SO_REUSEADDR); !reuse) return reuse.error();
-  if (bind(socket->fd(), local.get(), local.length) != 0 ||
-      ::listen(socket->fd(), SOMAXCONN) != 0) {
+  Socket socket = IBWSD_TRY(open_for(local));
+  IBWSD_TRY(socket.enable(SOL_SOCKET, SO_REUSEADDR));
+  if (bind(socket.fd(), local.get(), local.length) != 0 || ::listen(socket.fd(), SOMAXCONN) != 0) {
     return os_error(action);
   }
   return socket;
@@ -69,7 +62,7 @@ Result<Socket> Socket::listen(const Address& local) {
 
 Result<Address> Socket::local_address() const {
   Address address;
-  if (getsockname(fd_, address.get(), &address.length) != 0) return os_error("getsockname");
+  if (getsockname(fd(), address.get(), &address.length) != 0) return os_error("getsockname");
   return address;
 }
 
@@ -79,20 +72,20 @@ Status Socket::disable_nagle() const {
 
 Status Socket::enable(int level, int option) const {
   const int on = 1;
-  if (setsockopt(fd_, level, option, &on, sizeof on) != 0) return os_error("setsockopt");
-  return Ok{};
+  if (setsockopt(fd(), level, option, &on, sizeof on) != 0) return os_error("setsockopt");
+  return {};
 }
 
 Status Socket::send_all(std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
-    const ssize_t count = send(fd_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    const ssize_t count = send(fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     if (count >= 0) {
       bytes = bytes.subspan(count);
     } else if (errno != EINTR) {
       return os_error("send");
     }
   }
-  return Ok{};
+  return {};
 }
 
 }  // namespace example

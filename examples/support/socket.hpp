@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <span>
 #include <string>
-#include <utility>
 
-#include "examples/support/result.hpp"
+#include "examples/support/errors.hpp"
+#include "provider/support/unique_fd.hpp"
 
 namespace example {
 
@@ -27,18 +27,12 @@ Result<Address> resolve(const std::string& host, int port);
 class Socket {
  public:
   explicit Socket(int fd) : fd_(fd) {}
-  Socket(Socket&& other) noexcept : fd_(other.release()) {}
-  Socket& operator=(Socket&& other) noexcept {
-    std::swap(fd_, other.fd_);
-    return *this;
-  }
-  ~Socket();
 
   static Result<Socket> connect(const Address& peer);
   static Result<Socket> listen(const Address& local);
 
-  int fd() const { return fd_; }
-  int release() { return std::exchange(fd_, -1); }
+  int fd() const { return fd_.get(); }
+  int release() { return fd_.release(); }
 
   Result<Address> local_address() const;
   Status disable_nagle() const;
@@ -48,7 +42,7 @@ class Socket {
   static Result<Socket> open_for(const Address& address);
   Status enable(int level, int option) const;
 
-  int fd_;
+  ibwsd::UniqueFd fd_;
 };
 
 }  // namespace example

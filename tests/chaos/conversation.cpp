@@ -61,9 +61,9 @@ void Conversation::plan_traffic(Clock::time_point now) {
 
 example::Status Conversation::serve(short events) {
   if ((events & ~POLLOUT) != 0 && !saw_eof_) {
-    if (auto status = receive_some(); !status) return status;
+    IBWSD_TRY(receive_some());
   }
-  return (events & ~POLLIN) != 0 && has_to_send() ? send_some() : example::Ok{};
+  return (events & ~POLLIN) != 0 && has_to_send() ? send_some() : example::Status();
 }
 
 example::Status Conversation::send_some() {
@@ -71,34 +71,34 @@ example::Status Conversation::send_some() {
       out_.is_concluded() ? kLargestCall : std::min<uint64_t>(owed_, kLargestCall);
   const std::span<const std::byte> bytes = out_.peek(std::span(scratch).first(wanted));
   const ssize_t sent = send(socket_.fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-  if (sent < 0 && errno == EAGAIN) return example::Ok{};
-  if (sent < 0) return fault(example::os_error("send").message);
+  if (sent < 0 && errno == EAGAIN) return {};
+  if (sent < 0) return fault(ibwsd::error_text("send", errno));
   out_.advance(sent);
   board_->bytes_sent += sent;
   if (!out_.is_concluded()) owed_ -= sent;
   if (owed_ == 0 && std::exchange(answering_, false)) ++board_->rounds_answered;
   if (out_.is_complete() && half_closes_) {
     ++board_->half_closes;
-    if (shutdown(socket_.fd(), SHUT_WR) != 0) return fault(example::os_error("shutdown").message);
+    if (shutdown(socket_.fd(), SHUT_WR) != 0) return fault(ibwsd::error_text("shutdown", errno));
   }
-  return example::Ok{};
+  return {};
 }
 
 example::Status Conversation::receive_some() {
   const size_t room = dice_.one_in(4) ? dice_.between(1, kLargestCall) : kLargestCall;
   const ssize_t received = recv(socket_.fd(), scratch.data(), room, 0);
-  if (received < 0 && errno == EAGAIN) return example::Ok{};
-  if (received < 0) return fault(example::os_error("recv").message);
+  if (received < 0 && errno == EAGAIN) return {};
+  if (received < 0) return fault(ibwsd::error_text("recv", errno));
   if (received == 0) {
     saw_eof_ = true;
     if (!in_.is_complete()) return fault("end of file before the last byte");
-    return example::Ok{};
+    return {};
   }
   if (!in_.check(std::span(scratch).first(received))) return fault("a wrong byte");
   board_->bytes_received += received;
   // Goes on sending for a while to a peer that has finished.
   if (in_.is_complete()) end_ = std::min(end_, dice_.after_ms(1, 200));
-  return example::Ok{};
+  return {};
 }
 
 // An end that does not half-close leaves without waiting for the peer to read, or to close.
@@ -113,9 +113,9 @@ bool Conversation::wants_to_fork(Clock::time_point now) {
 }
 
 // With the time, since one process's exit makes its peers fail in turn.
-example::Error Conversation::fault(const std::string& what) const {
+example::Failure Conversation::fault(const std::string& what) const {
   const std::chrono::nanoseconds now = Clock::now().time_since_epoch();
-  return {describe() + ": " + what + ", at " + std::to_string(now.count())};
+  return example::make_error(EIO, describe() + ": " + what + ", at " + std::to_string(now.count()));
 }
 
 std::string Conversation::describe() const {

@@ -37,7 +37,7 @@ class Conversation {
   bool has_to_send() const { return !out_.is_complete() && (owed_ != 0 || out_.is_concluded()); }
   example::Status send_some();
   example::Status receive_some();
-  example::Error fault(const std::string& what) const;
+  example::Failure fault(const std::string& what) const;
 
   example::Socket socket_;
   Ports ports_;

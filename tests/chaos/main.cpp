@@ -7,6 +7,7 @@
 
 #include "examples/support/command_line.hpp"
 #include "examples/support/listener.hpp"
+#include "provider/support/unique_fd.hpp"
 #include "tests/chaos/worker.hpp"
 
 namespace chaos {
@@ -16,12 +17,10 @@ const pid_t first_process = getpid();
 
 // It stays mapped until the process ends.
 example::Result<Board*> map_board(const std::string& path) {
-  const int fd = open(path.c_str(), O_RDWR);
-  if (fd < 0) return example::os_error("--board " + path);
-  void* memory = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-  const int error = errno;
-  close(fd);
-  if (memory == MAP_FAILED) return example::os_error("mmap", error);
+  const ibwsd::UniqueFd file(open(path.c_str(), O_RDWR));
+  if (!file) return example::os_error("--board " + path);
+  void* memory = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (memory == MAP_FAILED) return example::os_error("mmap");
   return static_cast<Board*>(memory);
 }
 
@@ -35,24 +34,20 @@ example::Status run_load(int argc, char** argv) {
   line.add("connections", "how many to keep open; 0 listens", connections);
   line.add("seed", "for every choice", seed);
   line.add("longest-life", "of a connection, in milliseconds", longest_life_ms);
-  auto address = line.parse(argc, argv);
-  if (!address) return address.error();
-  auto board = map_board(board_path);
-  if (!board) return board.error();
+  auto address = IBWSD_TRY(line.parse(argc, argv));
+  Board* const board = IBWSD_TRY(map_board(board_path));
   if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) return example::os_error("prctl");
 
   std::optional<example::Socket> listener;
   if (connections == 0) {
-    auto listening = example::listen_and_announce(*address);
-    if (!listening) return listening.error();
-    listener = std::move(*listening);
+    listener = IBWSD_TRY(example::listen_and_announce(address));
   }
-  const Plan plan{*address, static_cast<uint64_t>(connections), static_cast<uint64_t>(seed),
+  const Plan plan{address, static_cast<uint64_t>(connections), static_cast<uint64_t>(seed),
                   static_cast<uint64_t>(longest_life_ms)};
-  Worker worker(plan, **board, std::move(listener));
+  Worker worker(plan, *board, std::move(listener));
   // Said while the sockets are open: closing them makes the peers fail too, and sooner.
   if (const example::Status ran = worker.run(); !ran) _exit(example::fail(ran.error()));
-  return example::Ok{};
+  return {};
 }
 
 }  // namespace

@@ -12,7 +12,6 @@
 namespace chaos {
 namespace {
 
-using example::Ok;
 using example::os_error;
 using example::Status;
 
@@ -34,23 +33,22 @@ Status Worker::run() {
     if (board_.phase == Phase::kConfess) return confess();
     for (const auto step : {&Worker::open_connections, &Worker::wait_and_serve,
                             &Worker::fork_if_due, &Worker::reap_children}) {
-      if (auto status = (this->*step)(); !status) return status;
+      IBWSD_TRY((this->*step)());
     }
     if (is_first_ && board_.open == 0) {
       const struct mallinfo2 heap = mallinfo2();
       board_.heap_bytes = heap.uordblks + heap.hblkhd;
     }
   }
-  return Ok{};
+  return {};
 }
 
 Status Worker::open_connections() {
   while (is_first_ && board_.open < plan_.connections && board_.phase < Phase::kDrain) {
-    auto socket = example::Socket::connect(plan_.server);
-    if (!socket) return socket.error();
-    if (auto status = adopt(std::move(*socket)); !status) return status;
+    auto socket = IBWSD_TRY(example::Socket::connect(plan_.server));
+    IBWSD_TRY(adopt(std::move(socket)));
   }
-  return Ok{};
+  return {};
 }
 
 Status Worker::adopt(example::Socket socket) {
@@ -63,7 +61,7 @@ Status Worker::adopt(example::Socket socket) {
                               dice_.next(), plan_.longest_life_ms);
   ++board_.open;
   ++board_.opened;
-  return Ok{};
+  return {};
 }
 
 Status Worker::wait_and_serve() {
@@ -77,10 +75,10 @@ Status Worker::wait_and_serve() {
 
   auto wait = waits.begin();
   for (Conversation& conversation : conversations_) {
-    if (auto status = conversation.serve(wait++->revents); !status) return status;
+    IBWSD_TRY(conversation.serve(wait++->revents));
   }
   board_.open -= conversations_.remove_if([](const Conversation& one) { return one.is_over(); });
-  if (wait->revents == 0) return Ok{};
+  if (wait->revents == 0) return {};
   const int fd = accept(listener_->fd(), nullptr, nullptr);
   return fd >= 0 ? adopt(example::Socket(fd)) : os_error("accept");
 }
@@ -89,7 +87,7 @@ Status Worker::fork_if_due() {
   const Clock::time_point now = Clock::now();
   auto chosen = conversations_.begin();
   while (chosen != conversations_.end() && !chosen->wants_to_fork(now)) ++chosen;
-  if (chosen == conversations_.end()) return Ok{};
+  if (chosen == conversations_.end()) return {};
 
   ++board_.forks;
   ++board_.children;
@@ -104,7 +102,7 @@ Status Worker::fork_if_due() {
     conversations_.remove_if([&](const Conversation& other) { return &other != &*chosen; });
     // Otherwise the two race.
     if (dice_.one_in(2)) usleep(static_cast<useconds_t>(dice_.between(100, 50'000)));
-    return Ok{};
+    return {};
   }
   if (!is_first_ && dice_.one_in(2)) {
     // With the socket still open.
@@ -114,7 +112,7 @@ Status Worker::fork_if_due() {
   }
   if (dice_.one_in(3)) abandoned_.push_back({std::move(*chosen), dice_.after_ms(1, 200)});
   conversations_.erase(chosen);
-  return Ok{};
+  return {};
 }
 
 // The first process inherits every orphan, so it alone waits.
@@ -123,11 +121,11 @@ Status Worker::reap_children() {
   for (pid_t child = 0; is_first_ && (child = waitpid(-1, &status, WNOHANG)) > 0;) {
     --board_.children;
     if (status != 0) {
-      return example::Error{"process " + std::to_string(child) + " ended with wait status " +
-                            std::to_string(status)};
+      return example::make_error(ECHILD, "process " + std::to_string(child) +
+                                             " ended with wait status " + std::to_string(status));
     }
   }
-  return Ok{};
+  return {};
 }
 
 // It stays until all have spoken: its exit would make its peers fail before their turn.
@@ -136,7 +134,7 @@ Status Worker::confess() const {
   for (const Conversation& conversation : conversations_) text += conversation.describe() + "\n";
   std::fputs(text.c_str(), stderr);
   while (board_.phase == Phase::kConfess) poll(nullptr, 0, kTickMs);
-  return Ok{};
+  return {};
 }
 
 }  // namespace chaos

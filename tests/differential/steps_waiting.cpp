@@ -5,6 +5,7 @@
 #include <fstream>
 #include <future>
 
+#include "provider/support/unique_fd.hpp"
 #include "tests/differential/report.hpp"
 #include "tests/differential/sequence.hpp"
 
@@ -18,9 +19,9 @@ bool is_asleep(pid_t thread) {
 }
 
 // Gives a set of its own that has `fd` in it.
-int watch(int fd, uint32_t events) {
-  const int epoll = must(epoll_create1(EPOLL_CLOEXEC), "epoll_create1");
-  must(control_epoll(epoll, EPOLL_CTL_ADD, fd, events).result, "epoll_ctl");
+ibwsd::UniqueFd watch(int fd, uint32_t events) {
+  ibwsd::UniqueFd epoll(must(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"));
+  must(control_epoll(epoll.get(), EPOLL_CTL_ADD, fd, events).result, "epoll_ctl");
   return epoll;
 }
 
@@ -58,10 +59,10 @@ void Sequence::flood(Side side) {
   twins_.on_both([&](Pair& pair) {
     End& from = pair[side];
     End& to = pair[other(side)];
-    const int epoll = watch(from.fd(), EPOLLOUT | EPOLLET);
+    const ibwsd::UniqueFd epoll = watch(from.fd(), EPOLLOUT | EPOLLET);
     Outcome refusal;
     while (refusal.result >= 0) {
-      by_epoll(epoll, 0);
+      by_epoll(epoll.get(), 0);
       refusal = send_once(from, {.size = 300'000, .flags = MSG_DONTWAIT});
     }
     move(pair);
@@ -73,10 +74,9 @@ void Sequence::flood(Side side) {
         fail(pair.name, ": ", got, " with ", from.sent - to.received, " bytes to come");
       }
     }
-    if (!closes && by_epoll(epoll, patience_ms) != EPOLLOUT) {
+    if (!closes && by_epoll(epoll.get(), patience_ms) != EPOLLOUT) {
       fail(pair.name, ": no edge followed EAGAIN");
     }
-    close(epoll);
     return refusal;
   });
 }
@@ -95,7 +95,7 @@ void Sequence::wake(Side side) {
   models_[other(side)].write_shut = by_end;
   twins_.on_both([&](Pair& pair) {
     const int fd = pair[side].fd();
-    const int epoll = watch(fd, way == 3 ? EPOLLIN | EPOLLET : EPOLLIN);
+    const ibwsd::UniqueFd epoll = watch(fd, way == 3 ? EPOLLIN | EPOLLET : EPOLLIN);
     std::promise<pid_t> thread;
     auto woken = std::async(std::launch::async, [&]() -> Outcome {
       thread.set_value(gettid());
@@ -103,7 +103,7 @@ void Sequence::wake(Side side) {
         return receive_all(pair[side], {.size = 1});
       }
       return {way < 2 ? (way == 0 ? by_poll : by_select)(fd, POLLIN, patience_ms)
-                      : by_epoll(epoll, patience_ms)};
+                      : by_epoll(epoll.get(), patience_ms)};
     });
     const pid_t waiter = thread.get_future().get();
     if (once_asleep && !eventually([&] { return is_asleep(waiter); })) {
@@ -112,9 +112,7 @@ void Sequence::wake(Side side) {
     move(pair);
     End& peer = pair[other(side)];
     must(by_end ? shutdown(peer.fd(), SHUT_WR) : send_all(peer, {.size = 1}).result, "waking");
-    const Outcome outcome = woken.get();
-    close(epoll);
-    return outcome;
+    return woken.get();
   });
 }
 

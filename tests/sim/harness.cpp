@@ -53,7 +53,7 @@ Child::Child(const std::function<void(Child&)>& body) {
   std::fflush(nullptr);
   pid_ = fork();
   require(pid_ >= 0, "fork");
-  socket_ = ends[pid_ == 0 ? 0 : 1];
+  socket_.reset(ends[pid_ == 0 ? 0 : 1]);
   close(ends[pid_ == 0 ? 1 : 0]);
   if (pid_ != 0) return;
   EXPECT_NO_THROW(body(*this));
@@ -63,17 +63,16 @@ Child::Child(const std::function<void(Child&)>& body) {
 
 Child::~Child() {
   if (pid_ > 0) kill();
-  close(socket_);
 }
 
 void Child::tell(uint64_t value) const {
-  require(send(socket_, &value, sizeof value, MSG_NOSIGNAL) == sizeof value, "tell");
+  require(send(socket_.get(), &value, sizeof value, MSG_NOSIGNAL) == sizeof value, "tell");
 }
 
 uint64_t Child::hear() const {
   uint64_t value = 0;
-  await_readable(socket_);
-  require(recv(socket_, &value, sizeof value, 0) == sizeof value, "hear");
+  await_readable(socket_.get());
+  require(recv(socket_.get(), &value, sizeof value, 0) == sizeof value, "hear");
   return value;
 }
 

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "provider/support/unique_fd.hpp"
+
 // For tests that run inside `ibwsd-sim run`, and see the simulator only as a program would.
 namespace ibwsd::sim {
 
@@ -46,7 +48,7 @@ class Child {
 
  private:
   pid_t pid_ = -1;
-  int socket_ = -1;
+  UniqueFd socket_;
 };
 
 // One port of one host, opened.

@@ -2,6 +2,8 @@
 
 #include "tests/sim/cm_harness.hpp"
 
+#include "provider/support/unique_fd.hpp"
+
 namespace ibwsd::sim {
 namespace {
 
@@ -13,21 +15,17 @@ class Iwarp : public FabricTest {
   Iwarp() {
     Where own(kIwarpAddress, 0);
     socklen_t size = sizeof(sockaddr_in);
-    require(bind(tcp_, own.get(), size) == 0 && listen(tcp_, 8) == 0, "listen");
-    require(getsockname(tcp_, own.get(), &size) == 0, "getsockname");
+    require(bind(tcp_.get(), own.get(), size) == 0 && listen(tcp_.get(), 8) == 0, "listen");
+    require(getsockname(tcp_.get(), own.get(), &size) == 0, "getsockname");
     port_ = ntohs(reinterpret_cast<sockaddr_in*>(own.get())->sin_port);
   }
-  ~Iwarp() override { close(tcp_); }
 
   bool tcp_is_reached() const {
-    const int client = socket(AF_INET, SOCK_STREAM, 0);
-    const bool reached =
-        ::connect(client, Where(kIwarpAddress, port_).get(), sizeof(sockaddr_in)) == 0;
-    close(client);
-    return reached;
+    const UniqueFd client(socket(AF_INET, SOCK_STREAM, 0));
+    return ::connect(client.get(), Where(kIwarpAddress, port_).get(), sizeof(sockaddr_in)) == 0;
   }
 
-  int tcp_ = socket(AF_INET, SOCK_STREAM, 0);
+  UniqueFd tcp_{socket(AF_INET, SOCK_STREAM, 0)};
   uint16_t port_ = 0;
   Channel channel_;
 };

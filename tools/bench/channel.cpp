@@ -38,45 +38,39 @@ Result<Channel::Id> Channel::create_id() {
 }
 
 Result<Channel> Channel::connect(Address server, const Plan& plan) {
-  auto id = create_id();
-  if (!id) return id.error();
+  auto id = IBWSD_TRY(create_id());
   const std::string action = "no RDMA route to " + server.text();
-  if (rdma_resolve_addr(id->get(), nullptr, server.get(), kResolveTimeoutMs) != 0 ||
-      rdma_resolve_route(id->get(), kResolveTimeoutMs) != 0) {
+  if (rdma_resolve_addr(id.get(), nullptr, server.get(), kResolveTimeoutMs) != 0 ||
+      rdma_resolve_route(id.get(), kResolveTimeoutMs) != 0) {
     return os_error(action);
   }
 
   Channel channel;
-  channel.id_ = std::move(*id);
+  channel.id_ = std::move(id);
   channel.plan_ = plan;
-  if (auto status = channel.greet(rdma_connect); !status) return status.error();
-  auto greeting = read_greeting(*channel.id_);
-  if (!greeting) return greeting.error();
-  channel.peer_ = *greeting;
+  IBWSD_TRY(channel.greet(rdma_connect));
+  channel.peer_ = IBWSD_TRY(read_greeting(*channel.id_));
   return channel;
 }
 
 Result<Channel> Channel::accept_one(Address local) {
-  auto listener = create_id();
-  if (!listener) return listener.error();
+  auto listener = IBWSD_TRY(create_id());
   const std::string action = "cannot listen on " + local.text();
-  if (rdma_bind_addr(listener->get(), local.get()) != 0 || rdma_listen(listener->get(), 1) != 0) {
+  if (rdma_bind_addr(listener.get(), local.get()) != 0 || rdma_listen(listener.get(), 1) != 0) {
     return os_error(action);
   }
-  std::memcpy(local.get(), rdma_get_local_addr(listener->get()), local.length);
+  std::memcpy(local.get(), rdma_get_local_addr(listener.get()), local.length);
   std::printf("listening on %s\n", local.text().c_str());
   std::fflush(stdout);
 
   rdma_cm_id* request = nullptr;
-  if (rdma_get_request(listener->get(), &request) != 0) return os_error("rdma_get_request");
+  if (rdma_get_request(listener.get(), &request) != 0) return os_error("rdma_get_request");
   Channel channel;
-  channel.listener_ = std::move(*listener);
+  channel.listener_ = std::move(listener);
   channel.id_.reset(request);
-  auto greeting = read_greeting(*request);
-  if (!greeting) return greeting.error();
-  channel.peer_ = *greeting;
-  channel.plan_ = greeting->plan;
-  if (auto status = channel.greet(rdma_accept); !status) return status.error();
+  channel.peer_ = IBWSD_TRY(read_greeting(*request));
+  channel.plan_ = channel.peer_.plan;
+  IBWSD_TRY(channel.greet(rdma_accept));
   return channel;
 }
 
@@ -87,20 +81,20 @@ Result<Channel::Greeting> Channel::read_greeting(const rdma_cm_id& id) {
     std::memcpy(&greeting, offer.private_data, sizeof greeting);
   }
   if (greeting.plan.message_size == 0 || greeting.plan.message_size > Plan::kLargestMessage) {
-    return Error{"the peer is not verbs-bench"};
+    return make_error(EPROTO, "the peer is not verbs-bench");
   }
   return greeting;
 }
 
 Status Channel::greet(int (*connect_or_accept)(rdma_cm_id*, rdma_conn_param*)) {
-  if (auto status = create_resources(); !status) return status;
+  IBWSD_TRY(create_resources());
   const Greeting greeting{reinterpret_cast<uintptr_t>(memory_.data()), region_->rkey, plan_};
   rdma_conn_param offer{.private_data = &greeting,
                         .private_data_len = sizeof greeting,
                         .retry_count = kMostRetries,
                         .rnr_retry_count = kMostRetries};
   if (connect_or_accept(id_.get(), &offer) != 0) return os_error("cannot connect the queue pair");
-  return Ok{};
+  return {};
 }
 
 Status Channel::create_resources() {
@@ -132,9 +126,9 @@ Status Channel::create_resources() {
   inline_limit_ = wanted.cap.max_inline_data;
 
   for (uint32_t posted = 0; posted < kReceiveDepth; posted += kBatch) {
-    if (!post_receive_batch()) return error_;
+    if (!post_receive_batch()) return failure();
   }
-  return Ok{};
+  return {};
 }
 
 bool Channel::send(uint32_t immediate, uint32_t length) {
@@ -199,39 +193,40 @@ std::span<const ibv_wc> Channel::await(ibv_cq* queue) {
     const auto now = std::chrono::steady_clock::now();
     if (polls == kPollsBetweenClockReads) deadline = now + kSilenceLimit;
     if (now > deadline) {
-      failed({"the peer has gone silent"});
+      failed(make_error(EIO, "the peer has gone silent"));
       return {};
     }
   }
   if (count < 0) {
-    failed({"ibv_poll_cq failed"});
+    failed(make_error(EIO, "ibv_poll_cq failed"));
     return {};
   }
   const auto done = std::span(completions_).first(count);
   for (const ibv_wc& completion : done) {
     if (completion.status == IBV_WC_SUCCESS) continue;
-    failed({std::string("a work request failed: ") + ibv_wc_status_str(completion.status)});
+    failed(make_error(
+        EIO, std::string("a work request failed: ") + ibv_wc_status_str(completion.status)));
     return {};
   }
   return done;
 }
 
-bool Channel::failed(Error error) {
-  error_ = std::move(error);
+bool Channel::failed(Failure failure) {
+  error_ = std::move(failure.value());
   return false;
 }
 
 Status Channel::disconnect() {
   if (rdma_disconnect(id_.get()) != 0) return os_error("rdma_disconnect");
-  return Ok{};
+  return {};
 }
 
 Status Channel::await_disconnect() {
   rdma_cm_event* event = nullptr;
   if (rdma_get_cm_event(id_->channel, &event) != 0) return os_error("rdma_get_cm_event");
   const Handle<rdma_cm_event, rdma_ack_cm_event> owned(event);
-  if (event->event == RDMA_CM_EVENT_DISCONNECTED) return Ok{};
-  return Error{std::string("unexpected ") + rdma_event_str(event->event)};
+  if (event->event == RDMA_CM_EVENT_DISCONNECTED) return {};
+  return make_error(EPROTO, std::string("unexpected ") + rdma_event_str(event->event));
 }
 
 }  // namespace ibwsd::bench

@@ -9,16 +9,12 @@
 #include <span>
 #include <vector>
 
-#include "examples/support/result.hpp"
+#include "examples/support/errors.hpp"
 #include "examples/support/socket.hpp"
 
 namespace ibwsd::bench {
 
 using example::Address;
-using example::Error;
-using example::Ok;
-using example::Result;
-using example::Status;
 
 // The client chooses it, and the server learns it from the connection request.
 struct Plan {
@@ -42,14 +38,14 @@ class Channel {
 
   const Plan& plan() const { return plan_; }
 
-  // These three give false, or nothing, after a failure, and error() says why. They are the hot
+  // These three give false, or nothing, after a failure, and failure() says why. They are the hot
   // path, so they build no Status.
   bool send(uint32_t immediate, uint32_t length);
   // Waits for one or more messages and gives their immediates, valid until the next call.
   std::span<const uint32_t> receive();
   // Call it after replying, so that its cost is not part of the latency.
   bool replenish_receives();
-  const Error& error() const { return error_; }
+  Failure failure() const { return Failure(error_); }
 
   Status disconnect();
   Status await_disconnect();
@@ -80,7 +76,7 @@ class Channel {
   bool post_receive_batch();
   // Spins until there are completions, all of them successful.
   std::span<const ibv_wc> await(ibv_cq* queue);
-  bool failed(Error error);
+  bool failed(Failure failure);
 
   Plan plan_{};
   Greeting peer_{};

@@ -33,26 +33,26 @@ Status serve(Channel& channel) {
   uint32_t owed = 0;
   while (true) {
     const std::span<const uint32_t> messages = channel.receive();
-    if (messages.empty()) return channel.error();
+    if (messages.empty()) return channel.failure();
     if (messages.back() == kEnd) break;
     owed += static_cast<uint32_t>(messages.size());
     if (owed >= credit_batch &&
         !channel.send(std::exchange(owed, 0), plan.ping_pong ? plan.message_size : 0)) {
-      return channel.error();
+      return channel.failure();
     }
-    if (!channel.replenish_receives()) return channel.error();
+    if (!channel.replenish_receives()) return channel.failure();
   }
-  if (!channel.send(kEnd, 0)) return channel.error();
+  if (!channel.send(kEnd, 0)) return channel.failure();
   return channel.await_disconnect();
 }
 
 // Returns once the server has received everything.
 Status finish(Channel& channel) {
-  if (!channel.send(kEnd, 0)) return channel.error();
+  if (!channel.send(kEnd, 0)) return channel.failure();
   while (true) {
     const std::span<const uint32_t> replies = channel.receive();
-    if (replies.empty()) return channel.error();
-    if (replies.back() == kEnd) return Ok{};
+    if (replies.empty()) return channel.failure();
+    if (replies.back() == kEnd) return {};
   }
 }
 
@@ -62,20 +62,20 @@ Status measure_ping_pong(Channel& channel, Clock::duration duration) {
   for (Clock::time_point sent = Clock::now(); sent < start + duration;) {
     if (!channel.send(kData, channel.plan().message_size) || !channel.replenish_receives() ||
         channel.receive().empty()) {
-      return channel.error();
+      return channel.failure();
     }
     const Clock::time_point answered = Clock::now();
     if (sent >= start) round_trips.record(answered - sent);
     sent = answered;
   }
-  if (auto status = finish(channel); !status) return status;
+  IBWSD_TRY(finish(channel));
   const auto half_in_us = [&](double percent) {
     return Seconds(round_trips.percentile(percent)).count() * 1e6 / 2;
   };
   std::printf(R"({"messages": %)" PRIu64 R"(, "median_half_round_trip_us": %.4f, "p99_us": %.4f})"
               "\n",
               round_trips.count(), half_in_us(50), half_in_us(99));
-  return Ok{};
+  return {};
 }
 
 Status measure_stream(Channel& channel, Clock::duration duration) {
@@ -85,29 +85,28 @@ Status measure_stream(Channel& channel, Clock::duration duration) {
   const Clock::time_point start = Clock::now();
   while (Clock::now() < start + duration) {
     for (messages += credits; credits > 0; --credits) {
-      if (!channel.send(kData, size)) return channel.error();
+      if (!channel.send(kData, size)) return channel.failure();
     }
     const std::span<const uint32_t> returned = channel.receive();
-    if (returned.empty() || !channel.replenish_receives()) return channel.error();
+    if (returned.empty() || !channel.replenish_receives()) return channel.failure();
     for (const uint32_t slots : returned) credits += slots;
   }
-  if (auto status = finish(channel); !status) return status;
+  IBWSD_TRY(finish(channel));
   const double rate = static_cast<double>(messages) / Seconds(Clock::now() - start).count();
   std::printf(R"({"messages": %)" PRIu64
               R"(, "million_messages_per_second": %.4f, "gigabits_per_second": %.3f})"
               "\n",
               messages, rate / 1e6, rate * size * 8 / 1e9);
-  return Ok{};
+  return {};
 }
 
 Status run(const Options& options) {
-  auto channel = options.listen ? Channel::accept_one(options.address)
-                                : Channel::connect(options.address, options.plan);
-  if (!channel) return channel.error();
-  if (options.listen) return serve(*channel);
+  auto channel = IBWSD_TRY(options.listen ? Channel::accept_one(options.address)
+                                          : Channel::connect(options.address, options.plan));
+  if (options.listen) return serve(channel);
   const auto measure = options.plan.ping_pong ? measure_ping_pong : measure_stream;
-  if (auto status = measure(*channel, options.duration); !status) return status;
-  return channel->disconnect();
+  IBWSD_TRY(measure(channel, options.duration));
+  return channel.disconnect();
 }
 
 Result<Options> parse_options(int argc, char** argv) {
@@ -123,23 +122,20 @@ Result<Options> parse_options(int argc, char** argv) {
   command_line.add("s,size", "Bytes per message", size);
   command_line.add("t,duration", "Seconds", duration);
   command_line.add("signal-every-send", "Ask for a completion for each send", signal_every_send);
-  auto address = command_line.parse(argc, argv);
-  if (!address) return address.error();
+  auto address = IBWSD_TRY(command_line.parse(argc, argv));
 
   if (mode != "ping-pong" && mode != "stream") {
-    return Error{"--mode takes ping-pong or stream, not '" + mode + "'"};
+    return make_error(EINVAL, "--mode takes ping-pong or stream, not '" + mode + "'");
   }
-  auto bytes = example::parse_bytes("--size", size);
-  if (!bytes) return bytes.error();
-  if (*bytes == 0 || *bytes > Plan::kLargestMessage) {
-    return Error{"--size takes 1 to 1M, not '" + size + "'"};
+  auto bytes = IBWSD_TRY(example::parse_bytes("--size", size));
+  if (bytes == 0 || bytes > Plan::kLargestMessage) {
+    return make_error(EINVAL, "--size takes 1 to 1M, not '" + size + "'");
   }
-  auto seconds = example::parse_seconds("--duration", duration);
-  if (!seconds) return seconds.error();
-  if (*seconds == 0) return Error{"--duration cannot be 0"};
-  return Options{*address, listen,
-                 Plan{static_cast<uint32_t>(*bytes), mode == "ping-pong", signal_every_send},
-                 std::chrono::ceil<Clock::duration>(Seconds(*seconds))};
+  auto seconds = IBWSD_TRY(example::parse_seconds("--duration", duration));
+  if (seconds == 0) return make_error(EINVAL, "--duration cannot be 0");
+  return Options{address, listen,
+                 Plan{static_cast<uint32_t>(bytes), mode == "ping-pong", signal_every_send},
+                 std::chrono::ceil<Clock::duration>(Seconds(seconds))};
 }
 
 }  // namespace

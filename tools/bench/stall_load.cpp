@@ -12,6 +12,7 @@
 
 #include "examples/support/command_line.hpp"
 #include "examples/support/listener.hpp"
+#include "provider/support/unique_fd.hpp"
 
 namespace {
 
@@ -37,27 +38,27 @@ class Load {
  public:
   Status add(Socket socket) {
     epoll_event event{.events = EPOLLIN, .data = {.u64 = connections_.size()}};
-    if (epoll_ctl(epoll_.fd(), EPOLL_CTL_ADD, socket.fd(), &event) != 0) return os_error("epoll");
+    if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket.fd(), &event) != 0) return os_error("epoll");
     connections_.push_back({std::move(socket)});
     return connections_.back().socket.disable_nagle();
   }
 
   Status serve_first() {
     for (const Connection& connection : connections_) {
-      if (auto sent = connection.socket.send_all(connection.message); !sent) return sent;
+      IBWSD_TRY(connection.socket.send_all(connection.message));
     }
-    return Ok{};
+    return {};
   }
 
   // Both ends send back what they get, until they are killed.
-  Error run() {
+  Status run() {
     std::array<epoll_event, 64> events{};
     while (true) {
-      const int count = epoll_wait(epoll_.fd(), events.data(), events.size(), -1);
+      const int count = epoll_wait(epoll_.get(), events.data(), events.size(), -1);
       if (count < 0 && errno != EINTR) return os_error("epoll_wait");
       follow_signal();
       for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
-        if (auto echoed = echo(connections_[event.data.u64]); !echoed) return echoed.error();
+        IBWSD_TRY(echo(connections_[event.data.u64]));
       }
     }
   }
@@ -66,10 +67,10 @@ class Load {
   Status echo(Connection& connection) {
     const auto rest = std::span(connection.message).subspan(connection.received);
     const ssize_t got = recv(connection.socket.fd(), rest.data(), rest.size(), MSG_DONTWAIT);
-    if (got < 0 && errno == EAGAIN) return Ok{};
-    if (got <= 0) return got == 0 ? Error{"the peer closed"} : os_error("recv");
+    if (got < 0 && errno == EAGAIN) return {};
+    if (got <= 0) return got == 0 ? make_error(ECONNRESET, "the peer closed") : os_error("recv");
     connection.received = (connection.received + got) % kMessageSize;
-    if (connection.received != 0) return Ok{};
+    if (connection.received != 0) return {};
 
     const Clock::time_point now = Clock::now();
     const Clock::duration gap = now - std::exchange(connection.last_echo, now);
@@ -103,7 +104,7 @@ class Load {
     std::fflush(stdout);
   }
 
-  Socket epoll_{epoll_create1(EPOLL_CLOEXEC)};
+  ibwsd::UniqueFd epoll_{epoll_create1(EPOLL_CLOEXEC)};
   std::vector<Connection> connections_;
   size_t owing_ = 0;
 };
@@ -116,12 +117,11 @@ sigset_t start_signal() {
 }
 
 Status accept_all(Load& load, const Address& address, int count) {
-  auto listener = listen_and_announce(address);
-  if (!listener) return listener.error();
+  auto listener = IBWSD_TRY(listen_and_announce(address));
   for (; count > 0; --count) {
-    Socket socket(accept(listener->fd(), nullptr, nullptr));
+    Socket socket(accept(listener.fd(), nullptr, nullptr));
     if (socket.fd() < 0) return os_error("accept");
-    if (auto added = load.add(std::move(socket)); !added) return added;
+    IBWSD_TRY(load.add(std::move(socket)));
   }
   // A client finds its server's RDMA port through the listener, so that has to stay.
   return load.run();
@@ -129,13 +129,12 @@ Status accept_all(Load& load, const Address& address, int count) {
 
 Status connect_all(Load& load, const Address& address, int count) {
   for (; count > 0; --count) {
-    auto socket = Socket::connect(address);
-    if (!socket) return socket.error();
-    if (auto added = load.add(std::move(*socket)); !added) return added;
+    auto socket = IBWSD_TRY(Socket::connect(address));
+    IBWSD_TRY(load.add(std::move(socket)));
   }
   const sigset_t start = start_signal();
   sigwaitinfo(&start, nullptr);
-  if (auto served = load.serve_first(); !served) return served;
+  IBWSD_TRY(load.serve_first());
   return load.run();
 }
 

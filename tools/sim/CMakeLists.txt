@@ -37,12 +37,13 @@ add_executable(ibwsd-sim
   cm/address.cpp cm/device.cpp cm/events.cpp cm/handshake.cpp cm/port_space.cpp cm/queries.cpp
   cm/resolver.cpp cm/wire.cpp
   manager/hardware.cpp manager/ibacm.cpp manager/ledger.cpp manager/manager.cpp manager/quotas.cpp
-  manager/server.cpp manager/status.cpp sa/subnet_administrator.cpp opensm/client.cpp)
+  manager/server.cpp manager/status.cpp sa/subnet_administrator.cpp opensm/client.cpp
+  ${PROJECT_SOURCE_DIR}/provider/support/result.cpp)
 # cxxopts would otherwise compile regular expressions at every start.
 target_compile_definitions(ibwsd-sim PRIVATE CXXOPTS_NO_REGEX
   IBWSD_SIM_VERSION="${PROJECT_VERSION}"
   IBWSD_SIM_LIBRARY="$<TARGET_FILE_NAME:ibwsd-sim-adapter>"
   IBWSD_SANITIZER_RUNTIME="${IBWSD_SANITIZER_RUNTIME}")
-target_link_libraries(ibwsd-sim PRIVATE ibwsd-sim-common PkgConfig::uv cxxopts::cxxopts)
+target_link_libraries(ibwsd-sim PRIVATE ibwsd-sim-common PkgConfig::uv cxxopts::cxxopts tl::expected)
 add_dependencies(ibwsd-sim ibwsd-sim-adapter ibwsd-sim-opensm)
 ibwsd_sanitize_unoptimised(ibwsd-sim)

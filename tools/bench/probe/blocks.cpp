@@ -26,9 +26,8 @@ std::vector<std::byte> make_block(const Options& options) {
 
 Status receive_blocks(const Options& options) {
   std::vector<std::byte> block = make_block(options);
-  auto listener = example::listen_and_announce(options.address);
-  if (!listener) return listener.error();
-  const Socket socket(accept(listener->fd(), nullptr, nullptr));
+  auto listener = IBWSD_TRY(example::listen_and_announce(options.address));
+  const Socket socket(accept(listener.fd(), nullptr, nullptr));
   if (socket.fd() < 0) return os_error("accept");
   for (Order order = Order::kEcho; order == Order::kEcho;) {
     if (recv(socket.fd(), &order, 1, 0) != 1 || !send_byte(socket.fd())) return os_error("echo");
@@ -37,26 +36,24 @@ Status receive_blocks(const Options& options) {
     const ssize_t count = recv(socket.fd(), block.data(), block.size(), MSG_WAITALL);
     if (count < 0) return os_error("recv");
     if (count == 0) break;
-    if (static_cast<size_t>(count) != block.size()) return Error{"the stream ended within a block"};
+    if (static_cast<size_t>(count) != block.size())
+      return make_error(ECONNRESET, "the stream ended within a block");
   }
   if (!send_byte(socket.fd())) return os_error("send");
-  return Ok{};
+  return {};
 }
 
 Status send_blocks(const Options& options) {
   const std::vector<std::byte> block = make_block(options);
-  auto socket = Socket::connect(options.address);
-  if (!socket) return socket.error();
-  auto warm_up = time_each(kWarmUp, "echo", [&] { return exchange(*socket, Order::kEcho); });
-  if (!warm_up) return warm_up.error();
-  if (!exchange(*socket, Order::kReceiveBlocks)) return os_error("echo");
+  auto socket = IBWSD_TRY(Socket::connect(options.address));
+  IBWSD_TRY(time_each(kWarmUp, "echo", [&] { return exchange(socket, Order::kEcho); }));
+  if (!exchange(socket, Order::kReceiveBlocks)) return os_error("echo");
 
   const Clock::time_point start = Clock::now();
-  auto sends = time_each(options.duration, "send",
-                         [&] { return static_cast<bool>(socket->send_all(block)); });
-  if (!sends) return sends.error();
+  auto sends = IBWSD_TRY(time_each(options.duration, "send",
+                                   [&] { return static_cast<bool>(socket.send_all(block)); }));
   // What is still in a buffer has not been delivered.
-  if (shutdown(socket->fd(), SHUT_WR) != 0 || !receive_byte(socket->fd())) return os_error("end");
+  if (shutdown(socket.fd(), SHUT_WR) != 0 || !receive_byte(socket.fd())) return os_error("end");
   std::printf(R"({"name": "stream", "seconds": %.6f})"
               "\n",
               std::chrono::duration<double>(Clock::now() - start).count());

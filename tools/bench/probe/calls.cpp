@@ -25,13 +25,11 @@ double median_call_ns(std::vector<Clock::duration>& batches) {
 }
 
 // `rewind` runs once for each batch.
-Status time_writes_and_reads(const Options& options, const Descriptor& writer,
-                             const Descriptor& reader, auto rewind) {
+Status time_writes_and_reads(const Options& options, const UniqueFd& writer, const UniqueFd& reader,
+                             auto rewind) {
   // A socket library may stay dormant in a process that has no connection.
-  auto listener = Socket::listen(options.address);
-  if (!listener) return listener.error();
-  auto connection = Socket::connect(options.address);
-  if (!connection) return connection.error();
+  auto listener = IBWSD_TRY(Socket::listen(options.address));
+  auto connection = IBWSD_TRY(Socket::connect(options.address));
 
   // Two processes differ by more than a hook costs, so libc's own calls take turns in this one.
   // They come from a second copy of libc, since the symbols of the first lead to the hooks.
@@ -45,7 +43,7 @@ Status time_writes_and_reads(const Options& options, const Descriptor& writer,
     const Clock::time_point before = Clock::now();
     char byte = 0;
     for (int pair = 0; pair < kPairsPerBatch; ++pair) {
-      if (writes[way](writer.fd(), &byte, 1) != 1 || reads[way](reader.fd(), &byte, 1) != 1) {
+      if (writes[way](writer.get(), &byte, 1) != 1 || reads[way](reader.get(), &byte, 1) != 1) {
         return os_error("write and read");
       }
     }
@@ -55,28 +53,27 @@ Status time_writes_and_reads(const Options& options, const Descriptor& writer,
   std::printf(R"({"name": "call", "median_ns": %.2f, "libc_ns": %.2f})"
               "\n",
               median_call_ns(times[0]), median_call_ns(times[1]));
-  return Ok{};
+  return {};
 }
 
 }  // namespace
 
 Status time_file(const Options& options) {
   // In memory, so that no disk adds noise.
-  const Descriptor writer(memfd_create("file", MFD_CLOEXEC));
-  if (writer.fd() < 0) return os_error("memfd_create");
-  const std::string path = "/proc/self/fd/" + std::to_string(writer.fd());
-  const Descriptor reader(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (reader.fd() < 0) return os_error("cannot open " + path);
+  const UniqueFd writer(memfd_create("file", MFD_CLOEXEC));
+  if (!writer) return os_error("memfd_create");
+  const std::string path = "/proc/self/fd/" + std::to_string(writer.get());
+  const UniqueFd reader(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!reader) return os_error("cannot open " + path);
   return time_writes_and_reads(options, writer, reader, [&] {
-    return lseek(writer.fd(), 0, SEEK_SET) == 0 && lseek(reader.fd(), 0, SEEK_SET) == 0;
+    return lseek(writer.get(), 0, SEEK_SET) == 0 && lseek(reader.get(), 0, SEEK_SET) == 0;
   });
 }
 
 Status time_pipe(const Options& options) {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return os_error("pipe2");
-  return time_writes_and_reads(options, Descriptor(ends[1]), Descriptor(ends[0]),
-                               [] { return true; });
+  return time_writes_and_reads(options, UniqueFd(ends[1]), UniqueFd(ends[0]), [] { return true; });
 }
 
 Status time_start(const Options& options) {

@@ -20,21 +20,22 @@ class Crowd {
  public:
   Status add(Socket socket) {
     epoll_event event{.events = EPOLLIN, .data = {.fd = socket.fd()}};
-    if (epoll_ctl(epoll_.fd(), EPOLL_CTL_ADD, socket.fd(), &event) != 0) return os_error("epoll");
+    if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket.fd(), &event) != 0) return os_error("epoll");
     sockets_.push_back(std::move(socket));
     return sockets_.back().disable_nagle();
   }
 
   // Empty after a failure.
   std::span<const epoll_event> await_ready() {
-    const int count = epoll_wait(epoll_.fd(), events_.data(), static_cast<int>(events_.size()), -1);
+    const int count =
+        epoll_wait(epoll_.get(), events_.data(), static_cast<int>(events_.size()), -1);
     return std::span(events_).first(std::max(count, 0));
   }
 
   std::span<const Socket> sockets() const { return sockets_; }
 
  private:
-  Descriptor epoll_{epoll_create1(EPOLL_CLOEXEC)};
+  UniqueFd epoll_{epoll_create1(EPOLL_CLOEXEC)};
   std::vector<Socket> sockets_;
   std::array<epoll_event, 64> events_{};
 };
@@ -46,7 +47,7 @@ Status exchange_bytes(std::span<const Socket> sockets) {
   for (const Socket& socket : sockets) {
     if (!receive_byte(socket.fd())) return os_error("recv");
   }
-  return Ok{};
+  return {};
 }
 
 Status time_epoll(Crowd& crowd, Clock::duration duration) {
@@ -75,7 +76,7 @@ Status time_epoll(Crowd& crowd, Clock::duration duration) {
     }
     return true;
   };
-  if (auto status = report(time_each(duration, "echo", round), "round"); !status) return status;
+  IBWSD_TRY(report(time_each(duration, "echo", round), "round"));
   return report(std::move(waits), "epoll_wait");
 }
 
@@ -83,11 +84,10 @@ Status time_epoll(Crowd& crowd, Clock::duration duration) {
 
 Status serve_crowd(const Options& options) {
   std::printf("process %d\n", getpid());
-  auto listener = example::listen_and_announce(options.address);
-  if (!listener) return listener.error();
-  const int listening = listener->fd();
+  auto listener = IBWSD_TRY(example::listen_and_announce(options.address));
+  const int listening = listener.fd();
   Crowd crowd;
-  if (auto added = crowd.add(std::move(*listener)); !added) return added;
+  IBWSD_TRY(crowd.add(std::move(listener)));
   while (true) {
     const std::span<const epoll_event> ready = crowd.await_ready();
     if (ready.empty()) return os_error("epoll_wait");
@@ -95,7 +95,7 @@ Status serve_crowd(const Options& options) {
       if (event.data.fd == listening) {
         Socket socket(accept(listening, nullptr, nullptr));
         if (socket.fd() < 0) return os_error("accept");
-        if (auto added = crowd.add(std::move(socket)); !added) return added;
+        IBWSD_TRY(crowd.add(std::move(socket)));
       } else if (receive_byte(event.data.fd, MSG_DONTWAIT) ? !send_byte(event.data.fd)
                                                            : errno != EAGAIN) {
         return os_error("echo");
@@ -106,7 +106,8 @@ Status serve_crowd(const Options& options) {
 
 Status drive_crowd(const Options& options) {
   if (options.connections < static_cast<int>(kBusyConnections)) {
-    return Error{"--connections has to be at least " + std::to_string(kBusyConnections)};
+    return make_error(EINVAL,
+                      "--connections has to be at least " + std::to_string(kBusyConnections));
   }
   sigset_t orders;
   sigemptyset(&orders);
@@ -118,11 +119,10 @@ Status drive_crowd(const Options& options) {
   Crowd crowd;
   const Clock::time_point start = Clock::now();
   for (int made = 0; made < options.connections; ++made) {
-    auto socket = Socket::connect(options.address);
-    if (!socket) return socket.error();
-    if (auto added = crowd.add(std::move(*socket)); !added) return added;
+    auto socket = IBWSD_TRY(Socket::connect(options.address));
+    IBWSD_TRY(crowd.add(std::move(socket)));
     // Or the client would overflow the server's backlog, and lose a second.
-    if (auto echoed = exchange_bytes(crowd.sockets().last(1)); !echoed) return echoed;
+    IBWSD_TRY(exchange_bytes(crowd.sockets().last(1)));
   }
   for (int sweep = 0;; ++sweep) {
     std::printf("sweep %d ended at %.3f ms\n", sweep,
@@ -130,9 +130,8 @@ Status drive_crowd(const Options& options) {
     std::fflush(stdout);
     int order = 0;
     sigwait(&orders, &order);
-    auto done =
-        order == SIGUSR1 ? exchange_bytes(crowd.sockets()) : time_epoll(crowd, options.duration);
-    if (!done) return done;
+    IBWSD_TRY(order == SIGUSR1 ? exchange_bytes(crowd.sockets())
+                               : time_epoll(crowd, options.duration));
   }
 }
 

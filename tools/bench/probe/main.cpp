@@ -35,10 +35,10 @@ int main(int argc, char** argv) {
   auto bytes = example::parse_bytes("--size", size);
   if (!bytes) return example::fail(bytes.error(), example::kExitUsage);
   if (*bytes == 0 || *bytes > kLargestBlock) {
-    return example::fail({"--size takes 1 to 1G"}, example::kExitUsage);
+    return example::fail({EINVAL, "--size takes 1 to 1G"}, example::kExitUsage);
   }
   if (!modes.contains(mode)) {
-    return example::fail({"--mode takes one of:" + names}, example::kExitUsage);
+    return example::fail({EINVAL, "--mode takes one of:" + names}, example::kExitUsage);
   }
   options.address = *address;
   options.size = *bytes;

@@ -5,21 +5,21 @@
 #include <cstdio>
 #include <string>
 
+#include "examples/support/errors.hpp"
 #include "examples/support/histogram.hpp"
-#include "examples/support/result.hpp"
 #include "examples/support/socket.hpp"
+#include "provider/support/unique_fd.hpp"
 
 namespace probe {
 
-using example::Error;
 using example::Histogram;
-using example::Ok;
+using example::make_error;
 using example::os_error;
 using example::Result;
 using example::Socket;
 using example::Status;
+using ibwsd::UniqueFd;
 using Clock = std::chrono::steady_clock;
-using Descriptor = example::Socket;
 
 struct Options {
   example::Address address;
@@ -64,16 +64,16 @@ Result<Histogram> time_each(Clock::duration duration, const char* what, auto ste
 }
 
 // Prints a line of JSON, in nanoseconds for each of the `parts` that one timed step has.
-inline Status report(Result<Histogram> times, const char* name, int parts = 1) {
-  if (!times) return times.error();
+inline Status report(Result<Histogram> timed, const char* name, int parts = 1) {
+  const Histogram times = IBWSD_TRY(std::move(timed));
   const auto each = [&](double percent) {
-    return static_cast<double>(times->percentile(percent).count()) / parts;
+    return static_cast<double>(times.percentile(percent).count()) / parts;
   };
   std::printf(R"({"name": "%s", "count": %s, "median_ns": %.2f, "p99_ns": %.2f})"
               "\n",
-              name, std::to_string(times->count()).c_str(), each(50), each(99));
+              name, std::to_string(times.count()).c_str(), each(50), each(99));
   std::fflush(stdout);
-  return Ok{};
+  return {};
 }
 
 }  // namespace probe

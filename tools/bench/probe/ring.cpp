@@ -49,8 +49,8 @@ struct Unmap {
 };
 using MappedRings = std::unique_ptr<Rings, Unmap>;
 
-Result<MappedRings> map_rings(const Descriptor& file) {
-  void* memory = mmap(nullptr, sizeof(Rings), PROT_READ | PROT_WRITE, MAP_SHARED, file.fd(), 0);
+Result<MappedRings> map_rings(const UniqueFd& file) {
+  void* memory = mmap(nullptr, sizeof(Rings), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (memory == MAP_FAILED) return os_error("mmap");
   return MappedRings(static_cast<Rings*>(memory));
 }
@@ -58,22 +58,20 @@ Result<MappedRings> map_rings(const Descriptor& file) {
 }  // namespace
 
 Status serve_ring(const Options& /*options*/) {
-  const Descriptor file(memfd_create("ring", MFD_CLOEXEC));
-  if (file.fd() < 0 || ftruncate(file.fd(), sizeof(Rings)) != 0) return os_error("memfd");
-  auto mapped = map_rings(file);
-  if (!mapped) return mapped.error();
-  std::printf("listening on /proc/%d/fd/%d\n", getpid(), file.fd());
+  const UniqueFd file(memfd_create("ring", MFD_CLOEXEC));
+  if (!file || ftruncate(file.get(), sizeof(Rings)) != 0) return os_error("memfd");
+  auto mapped = IBWSD_TRY(map_rings(file));
+  std::printf("listening on /proc/%d/fd/%d\n", getpid(), file.get());
   std::fflush(stdout);
-  Rings& rings = **mapped;
+  Rings& rings = *mapped;
   for (uint64_t number = 1;; ++number) rings.replies.put(number, rings.requests.take(number));
 }
 
 Status time_ring(const Options& options) {
-  const Descriptor file(open(options.path.c_str(), O_RDWR | O_CLOEXEC));
-  if (file.fd() < 0) return os_error("cannot open '" + options.path + "'");
-  auto mapped = map_rings(file);
-  if (!mapped) return mapped.error();
-  Rings& rings = **mapped;
+  const UniqueFd file(open(options.path.c_str(), O_RDWR | O_CLOEXEC));
+  if (!file) return os_error("cannot open '" + options.path + "'");
+  auto mapped = IBWSD_TRY(map_rings(file));
+  Rings& rings = *mapped;
   Message message{};
   uint64_t number = 0;
   const auto round_trip = [&] {

@@ -11,7 +11,7 @@
 #include <cstring>
 
 #include "provider/support/log.hpp"
-#include "provider/support/private_fd.hpp"
+#include "provider/support/unique_fd.hpp"
 
 namespace ibwsd::stats {
 namespace {
@@ -24,22 +24,22 @@ ino_t inode_at(const std::string& path) {
   return stat(path.c_str(), &status) == 0 ? status.st_ino : 0;
 }
 
-PrivateFd diag_socket() {
-  return PrivateFd(socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
+UniqueFd diag_socket() {
+  return UniqueFd(socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
 }
 
 // A socket stays in the namespace that it was made in. To enter another takes CAP_SYS_ADMIN.
-PrivateFd diag_socket_in(const std::string& space) {
+UniqueFd diag_socket_in(const std::string& space) {
   constexpr const char* kOwn = "/proc/self/ns/net";
   if (inode_at(space) == inode_at(kOwn)) {
     return diag_socket();
   }
-  const PrivateFd own(open(kOwn, O_RDONLY | O_CLOEXEC));
-  const PrivateFd other(open(space.c_str(), O_RDONLY | O_CLOEXEC));
+  const UniqueFd own(open(kOwn, O_RDONLY | O_CLOEXEC));
+  const UniqueFd other(open(space.c_str(), O_RDONLY | O_CLOEXEC));
   if (setns(other.get(), CLONE_NEWNET) != 0) {
     return {};
   }
-  PrivateFd inside = diag_socket();
+  UniqueFd inside = diag_socket();
   setns(own.get(), CLONE_NEWNET);
   return inside;
 }
@@ -102,7 +102,7 @@ void KernelSockets::complete(Snapshot& process) {
   const std::string space = concat("/proc/", process.pid, "/ns/net");
   const auto [entry, is_new] = by_namespace_.try_emplace(inode_at(space));
   ByInode& sockets = entry->second;
-  if (const PrivateFd diag = is_new ? diag_socket_in(space) : PrivateFd()) {
+  if (const UniqueFd diag = is_new ? diag_socket_in(space) : UniqueFd()) {
     list_family(diag.get(), AF_INET, sockets);
     list_family(diag.get(), AF_INET6, sockets);
     sockets.erase(0);  // Those that no process holds.

@@ -73,6 +73,7 @@ Status continue_under_summary() {
   Summary summary;
   IBWSD_TRY(summary.open());
   const sigset_t taken = signals_to_take();
+  // It must not take the number of a closed standard stream, which supervise() closes.
   const PrivateFd signals(signalfd(-1, &taken, SFD_CLOEXEC | SFD_NONBLOCK));
   if (!signals) {
     return system_error("signalfd", errno);

@@ -8,8 +8,8 @@
 #include <memory>
 
 #include "provider/support/log.hpp"
-#include "provider/support/private_fd.hpp"
 #include "provider/support/text.hpp"
+#include "provider/support/unique_fd.hpp"
 #include "tools/ibwsd/stat/kernel_sockets.hpp"
 #include "tools/ibwsd/stat/wording.hpp"
 
@@ -34,7 +34,7 @@ Result<std::vector<int>> numbers_in(const std::string& path) {
 }
 
 // Empty if the process has none.
-Result<PrivateFd> open_table_of(pid_t pid) {
+Result<UniqueFd> open_table_of(pid_t pid) {
   const std::string directory = concat("/proc/", pid, "/fd");
   const auto descriptors = IBWSD_TRY(numbers_in(directory));
   const std::string wanted = concat("/memfd:", kTableName, " (deleted)");
@@ -46,14 +46,14 @@ Result<PrivateFd> open_table_of(pid_t pid) {
       return system_error(directory.c_str(), errno);
     }
     if (target.data() == wanted) {
-      return PrivateFd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+      return UniqueFd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
     }
   }
-  return PrivateFd();
+  return UniqueFd();
 }
 
 std::string name_of_process(pid_t pid) {
-  const PrivateFd file(open(concat("/proc/", pid, "/comm").c_str(), O_RDONLY | O_CLOEXEC));
+  const UniqueFd file(open(concat("/proc/", pid, "/comm").c_str(), O_RDONLY | O_CLOEXEC));
   std::array<char, 64> line{};
   const ssize_t size = read(file.get(), line.data(), line.size());
   return size > 1 ? harmless({line.data(), static_cast<size_t>(size - 1)}) : "?";

@@ -121,8 +121,8 @@ int run_fabric(const RunOptions& options, const std::string& library) {
   const std::unique_ptr<Manager> manager = Manager::create(loop, options.fabric);
   if (!manager) return fail("cannot make the fabric's memory", errno);
   if (options.fabric.opensm_helper) {
-    const auto problem = manager->sa().use_opensm(*options.fabric.opensm_helper);
-    if (problem) return complain(kFailure, *problem);
+    const Status used = manager->sa().use_opensm(*options.fabric.opensm_helper);
+    if (!used) return complain(kFailure, used.error().message);
   }
   Server server(loop, *manager);
   if (const int error = server.listen(); error != 0) {

@@ -4,12 +4,15 @@
 #include <charconv>
 #include <cxxopts.hpp>
 
+#include "provider/support/result.hpp"
 #include "tools/sim/common/topology.hpp"
 
 namespace ibwsd::sim {
 namespace {
 
-using Problem = std::optional<std::string>;
+Failure bad_option(std::string message) {
+  return make_error(EINVAL, std::move(message));
+}
 
 cxxopts::Options describe_options() {
   const auto text = [] { return cxxopts::value<std::string>(); };
@@ -45,18 +48,19 @@ uint64_t parse_number(std::string_view text) {
   return error == std::errc() && end == text.end() ? number : 0;
 }
 
-Problem read_bounded(const cxxopts::ParseResult& given, const std::string& name, uint32_t largest,
-                     uint32_t& value) {
+Status read_bounded(const cxxopts::ParseResult& given, const std::string& name, uint32_t largest,
+                    uint32_t& value) {
   const auto& text = given[name].as<std::string>();
   const uint64_t number = parse_number(text);
   if (number == 0 || number > largest) {
-    return "--" + name + " takes 1 to " + std::to_string(largest) + ", not '" + text + "'";
+    return bad_option("--" + name + " takes 1 to " + std::to_string(largest) + ", not '" + text +
+                      "'");
   }
   value = static_cast<uint32_t>(number);
-  return std::nullopt;
+  return {};
 }
 
-Problem read_guids(const cxxopts::ParseResult& given, FabricSettings& settings) {
+Status read_guids(const cxxopts::ParseResult& given, FabricSettings& settings) {
   auto& guids = settings.port_guids;
   for (PortId port = 0; port < kPorts; ++port) {
     guids[port] = default_port_guid(settings.profile, port);
@@ -66,11 +70,13 @@ Problem read_guids(const cxxopts::ParseResult& given, FabricSettings& settings) 
     const size_t comma = both.find(',');
     guids[port] = parse_number(rail_of(port) == 0 ? both.substr(0, comma) : both.substr(comma + 1));
     if (comma == std::string_view::npos || guids[port] == 0) {
-      return "--" + name + " takes two GUIDs, such as 0x10,0x20, not '" + std::string(both) + "'";
+      return bad_option("--" + name + " takes two GUIDs, such as 0x10,0x20, not '" +
+                        std::string(both) + "'");
     }
   }
-  if (std::set(guids.begin(), guids.end()).size() != kPorts) return "two ports have the same GUID";
-  return std::nullopt;
+  if (std::set(guids.begin(), guids.end()).size() != kPorts)
+    return bad_option("two ports have the same GUID");
+  return {};
 }
 
 std::optional<ibv_mtu> parse_mtu(std::string_view text) {
@@ -80,45 +86,43 @@ std::optional<ibv_mtu> parse_mtu(std::string_view text) {
   return std::nullopt;
 }
 
-Problem read_mtus(const cxxopts::ParseResult& given, FabricSettings& settings) {
+Status read_mtus(const cxxopts::ParseResult& given, FabricSettings& settings) {
   settings.port_mtus.fill(settings.profile == Profile::kRoce ? IBV_MTU_1024 : IBV_MTU_4096);
   for (PortId port = 0; port < kPorts; ++port) {
     const std::string name = host_of(port) == 0 ? "mtu-a" : "mtu-b";
     if (given.count(name) == 0) continue;
-    if (settings.opensm_helper) return "--" + name + " cannot change the paths of --opensm";
+    if (settings.opensm_helper)
+      return bad_option("--" + name + " cannot change the paths of --opensm");
     const std::string_view both = given[name].as<std::string>();
     const size_t comma = both.find(',');
     const bool second = rail_of(port) == 1 && comma != std::string_view::npos;
     const auto mtu = parse_mtu(second ? both.substr(comma + 1) : both.substr(0, comma));
     if (!mtu) {
-      return "--" + name + " takes 256, 512, 1024, 2048 or 4096, not '" + std::string(both) + "'";
+      return bad_option("--" + name + " takes 256, 512, 1024, 2048 or 4096, not '" +
+                        std::string(both) + "'");
     }
     settings.port_mtus[port] = *mtu;
   }
-  return std::nullopt;
+  return {};
 }
 
-Problem read_settings(const cxxopts::ParseResult& given, FabricSettings& settings) {
+Status read_settings(const cxxopts::ParseResult& given, FabricSettings& settings) {
   const auto& profile = given["profile"].as<std::string>();
   const auto* const known = std::ranges::find(kProfileNames, profile);
   if (known == kProfileNames.end()) {
-    return "--profile takes dual-port, split-port or roce, not '" + profile + "'";
+    return bad_option("--profile takes dual-port, split-port or roce, not '" + profile + "'");
   }
   settings.profile = static_cast<Profile>(known - kProfileNames.begin());
 
   constexpr uint32_t kLongestCmTimeout = 600'000;
   uint32_t cm_timeout = 0;
-  if (auto problem = read_bounded(given, "cm-timeout", kLongestCmTimeout, cm_timeout)) {
-    return problem;
-  }
+  IBWSD_TRY(read_bounded(given, "cm-timeout", kLongestCmTimeout, cm_timeout));
   settings.cm_resend_interval = std::chrono::milliseconds(cm_timeout);
-  if (auto problem = read_bounded(given, "part-id", UINT16_MAX, settings.vendor_part_id)) {
-    return problem;
-  }
+  IBWSD_TRY(read_bounded(given, "part-id", UINT16_MAX, settings.vendor_part_id));
   if (given.count("deny") != 0) {
     const auto& file = given["deny"].as<std::string>();
     if (file != "uverbs" && file != "rdma_cm") {
-      return "--deny takes uverbs or rdma_cm, not '" + file + "'";
+      return bad_option("--deny takes uverbs or rdma_cm, not '" + file + "'");
     }
     settings.denied = file == "uverbs" ? DeviceFile::kVerbs : DeviceFile::kCm;
   }
@@ -126,10 +130,11 @@ Problem read_settings(const cxxopts::ParseResult& given, FabricSettings& setting
   settings.iwarp = given["iwarp"].as<bool>();
   settings.copy_on_fork = !given["no-copy-on-fork"].as<bool>();
   if (given["opensm"].as<bool>()) {
-    if (settings.profile != Profile::kDualPort) return "--opensm needs the dual-port profile";
+    if (settings.profile != Profile::kDualPort)
+      return bad_option("--opensm needs the dual-port profile");
     settings.opensm_helper = library_directory() / "ibwsd-sim-opensm";
   }
-  if (auto problem = read_mtus(given, settings)) return problem;
+  IBWSD_TRY(read_mtus(given, settings));
   return read_guids(given, settings);
 }
 
@@ -157,8 +162,8 @@ std::variant<RunOptions, int> parse_run_options(Arguments arguments) {
     if (!given.unmatched().empty() || arguments.end() - separator < 2) {
       return complain(kUsageError, "usage: ibwsd-sim run [OPTIONS] -- CMD [ARGS]");
     }
-    if (const Problem problem = read_settings(given, run.fabric)) {
-      return complain(kUsageError, *problem);
+    if (const Status read = read_settings(given, run.fabric); !read) {
+      return complain(kUsageError, read.error().message);
     }
   } catch (const cxxopts::exceptions::exception& error) {
     return complain(kUsageError, error.what());

@@ -20,9 +20,10 @@ OpenSmClient::~OpenSmClient() {
   if (!directory_.empty()) std::filesystem::remove_all(directory_, ignored);
 }
 
-std::optional<std::string> OpenSmClient::start(const std::filesystem::path& helper) {
+Status OpenSmClient::start(const std::filesystem::path& helper) {
   const char* umad_library = std::getenv("SA_FABRIC_PRELOAD");
-  if (umad_library == nullptr) return "--opensm works only under tests/rigs/sa-fabric";
+  if (umad_library == nullptr)
+    return make_error(ENOENT, "--opensm works only under tests/rigs/sa-fabric");
 
   // ibsim's library keeps a sysfs tree in the working directory.
   std::error_code no_directory;
@@ -31,14 +32,14 @@ std::optional<std::string> OpenSmClient::start(const std::filesystem::path& help
   if (mkdtemp(pattern.data()) != nullptr) directory_ = pattern;
   if (directory_.empty() ||
       socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    return std::string("cannot prepare the OpenSM helper: ") + std::strerror(errno);
+    return system_error("cannot prepare the OpenSM helper", errno);
   }
   socket_.reset(ends[0]);
   const Descriptor helpers_end(ends[1]);
 
   helper_ = fork();
-  if (helper_ < 0) return std::string("cannot start the OpenSM helper: ") + std::strerror(errno);
-  if (helper_ > 0) return std::nullopt;
+  if (helper_ < 0) return system_error("cannot start the OpenSM helper", errno);
+  if (helper_ > 0) return {};
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   dup2(helpers_end.get(), STDIN_FILENO);
   dup2(STDERR_FILENO, STDOUT_FILENO);

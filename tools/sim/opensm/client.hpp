@@ -2,8 +2,8 @@
 
 #include <filesystem>
 #include <optional>
-#include <string>
 
+#include "provider/support/result.hpp"
 #include "tools/sim/common/descriptor.hpp"
 #include "tools/sim/opensm/exchange.hpp"
 
@@ -16,8 +16,7 @@ class OpenSmClient {
   OpenSmClient(const OpenSmClient&) = delete;
   ~OpenSmClient();
 
-  // Gives what went wrong, if anything.
-  std::optional<std::string> start(const std::filesystem::path& helper);
+  Status start(const std::filesystem::path& helper);
 
   int fd() const { return socket_.get(); }
   void send(const PathExchange& query);

@@ -34,19 +34,21 @@ ibv_path_record default_path(const Fabric& fabric, PortId from, PortId to) {
           .packetlifetime = kSelectorExactly | kLifetime};
 }
 
-std::optional<std::string> SubnetAdministrator::use_opensm(const std::filesystem::path& helper) {
-  if (auto problem = opensm_.emplace().start(helper)) return problem;
+Status SubnetAdministrator::use_opensm(const std::filesystem::path& helper) {
+  IBWSD_TRY(opensm_.emplace().start(helper));
   for (PortId port = 0; port < kPorts; ++port) {
     // Serial numbers that no later query has.
     opensm_->send(exchange_for(UINT64_MAX - port, gid_of(fabric_, 0), gid_of(fabric_, port),
                                std::chrono::seconds(5)));
     const std::optional<PathExchange> answer = opensm_->receive();
-    if (!answer || answer->error == ETIMEDOUT) return "OpenSM does not answer";
-    if (answer->error != 0) return "OpenSM's fabric does not have the simulator's port GUIDs";
+    if (!answer || answer->error == ETIMEDOUT)
+      return make_error(ETIMEDOUT, "OpenSM does not answer");
+    if (answer->error != 0)
+      return make_error(answer->error, "OpenSM's fabric does not have the simulator's port GUIDs");
     fabric_.ports[port].lid = be16toh(answer->record.dlid);
   }
   opensm_watch_.emplace(loop_, opensm_->fd(), [this] { take_opensm_answer(); });
-  return std::nullopt;
+  return {};
 }
 
 void SubnetAdministrator::query(const ibv_gid& sgid, const ibv_gid& dgid,

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 
+#include "provider/support/result.hpp"
 #include "tools/sim/common/event_loop.hpp"
 #include "tools/sim/common/fabric.hpp"
 #include "tools/sim/opensm/client.hpp"
@@ -31,8 +32,8 @@ class SubnetAdministrator {
 
   SubnetAdministrator(EventLoop& loop, Fabric& fabric) : loop_(loop), fabric_(fabric) {}
 
-  // Also gives the ports the LIDs that OpenSM assigned. Gives what went wrong, if anything.
-  std::optional<std::string> use_opensm(const std::filesystem::path& helper);
+  // Also gives the ports the LIDs that OpenSM assigned.
+  Status use_opensm(const std::filesystem::path& helper);
 
   // May answer before it returns.
   void query(const ibv_gid& sgid, const ibv_gid& dgid, std::chrono::milliseconds timeout,
