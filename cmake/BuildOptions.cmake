@@ -24,13 +24,23 @@ if(IBWSD_WERROR)
   add_compile_options(-Werror)
 endif()
 
+# Most of a file's compile time goes on the standard headers, so each target is one translation
+# unit. Any other build type keeps the files apart, for quick rebuilds.
+string(COMPARE EQUAL "${CMAKE_BUILD_TYPE}" Release is_release)
+option(CMAKE_UNITY_BUILD "Compile each target as one translation unit" ${is_release})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
+# For code whose speed is measured, which must not depend on how it is grouped for compiling.
+function(ibwsd_compile_apart)
+  if(is_release AND NOT IBWSD_SANITIZE)
+    set_target_properties(${ARGN} PROPERTIES UNITY_BUILD OFF)
+  endif()
+endfunction()
+
 # A message crosses five layers, and calls between them would cost as much as their work.
 function(ibwsd_optimise_across_files)
-  if(CMAKE_BUILD_TYPE STREQUAL "Release")
-    ibwsd_compile_apart(${ARGN})
-  endif()
-  if(CMAKE_BUILD_TYPE STREQUAL "Release" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU"
-     AND NOT IBWSD_SANITIZE)
+  ibwsd_compile_apart(${ARGN})
+  if(is_release AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT IBWSD_SANITIZE)
     set_target_properties(${ARGN} PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
     set_property(TARGET ${ARGN} APPEND PROPERTY COMPILE_OPTIONS -O3 -fno-plt)
   endif()
@@ -41,6 +51,9 @@ if(IBWSD_SANITIZE)
   add_compile_options(-fsanitize=${IBWSD_SANITIZE} -fno-sanitize=vptr -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -O1)
   add_link_options(-fsanitize=${IBWSD_SANITIZE})
+  # In the library's unity build, one file's variable would shadow another's private name. The
+  # optimised build checks this.
+  add_compile_options(-Wno-shadow)
 endif()
 
 # Optimising instrumented code takes twice as long as the rest of compiling it, and a program that

@@ -12,6 +12,8 @@ target_sources(ibwsd-cli PRIVATE
   stat/command.cpp stat/format_json.cpp stat/format_prometheus.cpp stat/format_table.cpp
   stat/kernel_sockets.cpp stat/snapshot.cpp stat/summary.cpp stat/supervisor.cpp stat/survey.cpp
   stat/wording.cpp)
+# Its <linux/tcp.h> defines the same structures as libc's <netinet/tcp.h>.
+set_source_files_properties(stat/kernel_sockets.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(ibwsd-cli PRIVATE ibwsd-provider PkgConfig::jansson)
 add_dependencies(ibwsd-cli ibwsd-preload)
 ibwsd_sanitize_unoptimised(ibwsd-cli)
