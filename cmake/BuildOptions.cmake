@@ -55,6 +55,10 @@ if(IBWSD_SANITIZE)
   # optimised build checks this.
   add_compile_options(-Wno-shadow)
 endif()
+if(IBWSD_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC warns of each fence: ThreadSanitizer executes it, but infers no order from it.
+  add_compile_options(-Wno-tsan)
+endif()
 
 # Optimising instrumented code takes twice as long as the rest of compiling it, and a program that
 # moves little data never earns that back.
@@ -64,10 +68,13 @@ function(ibwsd_sanitize_unoptimised)
   endif()
 endfunction()
 
-# AddressSanitizer's runtime has to be the first library in any program that gets one of our
-# libraries preloaded. The launchers put this path, if there is one, at the front of LD_PRELOAD.
+# Any program that gets one of our libraries preloaded needs the sanitizer's runtime before libc. The
+# launchers add this path, if there is one, to LD_PRELOAD.
 set(IBWSD_SANITIZER_RUNTIME "")
 if(IBWSD_SANITIZE MATCHES address)
   execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libasan.so
+                  OUTPUT_VARIABLE IBWSD_SANITIZER_RUNTIME OUTPUT_STRIP_TRAILING_WHITESPACE)
+elseif(IBWSD_SANITIZE MATCHES thread)
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libtsan.so
                   OUTPUT_VARIABLE IBWSD_SANITIZER_RUNTIME OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()

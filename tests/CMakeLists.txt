@@ -1,3 +1,13 @@
+set(thread_sanitizer_options
+    # A report would otherwise show only in the exit status, which a killed process does not give.
+    halt_on_error=1
+    # The library and the simulator start their threads again in the child of fork.
+    die_after_fork=0
+    # The runtime would call the hook of setrlimit before it can run instrumented code.
+    disable_coredump=0
+    suppressions='${PROJECT_SOURCE_DIR}/tests/thread-sanitizer.supp')
+list(JOIN thread_sanitizer_options : thread_sanitizer_options)
+
 add_subdirectory(differential)
 add_subdirectory(fuzz)
 add_subdirectory(provider)

@@ -46,7 +46,8 @@ def run_kill_trial(directory: pathlib.Path, settings: Mapping[str, str], seed: i
                 until(lambda: account.dead, f"the death of writer {number}", patience)
             writers.finish()
         for number, account in enumerate(ledger):
-            until(lambda: account.ending, f"the end of the stream of writer {number}", patience)
+            until(lambda: reader.require_running() or account.ending,
+                  f"the end of the stream of writer {number}", patience)
             fault = find_fault(account, inject_fault is not None)
             require(not fault, f"writer {number}, from port "
                                f"{killed_writers.FIRST_CLIENT_PORT + number}: {fault}: " +

@@ -44,8 +44,9 @@ if(IBWSD_SANITIZE)
 endif()
 foreach(case_file IN LISTS case_files)
   add_conformance_test(${case_file} offload ${offload} -- ${ibwsd_run} --)
-  # The other ways add little to that, so the slowest runs are left out.
-  if(case_file MATCHES "/cases\\.py$" OR NOT IBWSD_SANITIZE)
+  # The other ways add little to that, so the slowest runs are left out. Shared memory has races of
+  # its own to look for.
+  if(case_file MATCHES "/cases\\.py$" OR NOT IBWSD_SANITIZE MATCHES address)
     add_conformance_test(${case_file} shm --offload -- ${ibwsd_run} --)
   endif()
   if(case_file MATCHES "/cases\\.py$" AND NOT IBWSD_SANITIZE)

@@ -4,7 +4,8 @@ function(add_script_test name label)
   # Debian's programs leak, and get AddressSanitizer along with a sanitized preload.
   set(environment BUILD_DIR=${PROJECT_BINARY_DIR} PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts
                   PYTHONDONTWRITEBYTECODE=1 ASAN_OPTIONS=detect_leaks=0)
-  set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT 600 ENVIRONMENT "${environment}")
+  set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT 600 ENVIRONMENT "${environment}"
+    ENVIRONMENT_MODIFICATION "TSAN_OPTIONS=string_prepend:${thread_sanitizer_options}:")
 endfunction()
 
 # One test for each test method of test_SUITE.py, so that each has a network namespace to itself.

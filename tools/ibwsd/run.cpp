@@ -9,6 +9,7 @@
 #include "tools/ibwsd/commands.hpp"
 #include "tools/ibwsd/preload_file.hpp"
 #include "tools/ibwsd/stat/supervisor.hpp"
+#include "tools/sanitizer_runtime.hpp"
 
 namespace ibwsd {
 namespace {
@@ -18,19 +19,18 @@ constexpr int kOwnFailure = 125;
 constexpr int kCannotRun = 126;
 constexpr int kNotFound = 127;
 
-// Ours goes before the others, the simulator's above all, but after a sanitizer's runtime.
+// Ours goes before the others, the simulator's above all.
 std::string preload_list(const std::string& library) {
-  const std::string runtime = IBWSD_SANITIZER_RUNTIME;
-  std::string list = runtime.empty() ? library : runtime + ':' + library;
+  std::string list = library;
   const char* inherited = std::getenv("LD_PRELOAD");
   for (std::string_view rest = inherited != nullptr ? inherited : ""; !rest.empty();) {
     const std::string_view entry = rest.substr(0, rest.find_first_of(": "));
     rest.remove_prefix(std::min(entry.size() + 1, rest.size()));
-    if (!entry.empty() && entry != runtime && !entry.ends_with(IBWSD_PRELOAD_NAME)) {
+    if (!entry.empty() && entry != kSanitizerRuntime && !entry.ends_with(IBWSD_PRELOAD_NAME)) {
       list += concat(":", entry);
     }
   }
-  return list;
+  return with_sanitizer_runtime(list);
 }
 
 // The library has the same default, but a program's own __asan_default_options would replace it.

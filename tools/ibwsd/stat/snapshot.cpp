@@ -35,9 +35,7 @@ Row read_record(const Record& record, size_t index) {
     const uint64_t before = record.sequence.load(std::memory_order_acquire);
     row.shown = record.description;
     std::ranges::transform(record.counts, row.counts.begin(), &Counter::get);
-#ifndef __SANITIZE_THREAD__  // It refuses fences, and cannot see the other process anyway.
     std::atomic_thread_fence(std::memory_order_acquire);
-#endif
     if (before % 2 == 0 && record.sequence.load(std::memory_order_relaxed) == before) {
       break;
     }

@@ -7,6 +7,7 @@
 
 #include <csignal>
 
+#include "tools/sanitizer_runtime.hpp"
 #include "tools/sim/cli/run_options.hpp"
 #include "tools/sim/common/topology.hpp"
 #include "tools/sim/manager/server.hpp"
@@ -25,16 +26,16 @@ int fail(const std::string& what, int error) {
 // The simulator goes last, beneath any library that hooks the same calls. It replaces that of an
 // enclosing fabric.
 std::string preload_list(const std::string& library) {
-  const std::string runtime = IBWSD_SANITIZER_RUNTIME;
-  std::string list = runtime.empty() ? "" : runtime + ':';
+  std::string list;
   const char* inherited = std::getenv("LD_PRELOAD");
   for (std::string_view rest = inherited != nullptr ? inherited : ""; !rest.empty();) {
     const std::string_view entry = rest.substr(0, rest.find_first_of(": "));
     rest.remove_prefix(std::min(entry.size() + 1, rest.size()));
-    if (entry.empty() || entry == runtime || entry.ends_with("/" IBWSD_SIM_LIBRARY)) continue;
+    if (entry.empty() || entry == kSanitizerRuntime || entry.ends_with("/" IBWSD_SIM_LIBRARY))
+      continue;
     list.append(entry) += ':';
   }
-  return list + library;
+  return with_sanitizer_runtime(list + library);
 }
 
 // Runs the command, passes signals on to it, and stops the loop when it ends.
