@@ -29,13 +29,23 @@ if(IBWSD_WERROR)
   add_compile_options(-Werror)
 endif()
 
+# Most of a file's compile time goes on the standard headers, so each target is one translation
+# unit. Any other build type keeps the files apart, for quick rebuilds.
+string(COMPARE EQUAL "${CMAKE_BUILD_TYPE}" Release is_release)
+option(CMAKE_UNITY_BUILD "Compile each target as one translation unit" ${is_release})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
+# For code whose speed is measured, which must not depend on how it is grouped for compiling.
+function(ibwsd_compile_apart)
+  if(is_release AND NOT IBWSD_SANITIZE)
+    set_target_properties(${ARGN} PROPERTIES UNITY_BUILD OFF)
+  endif()
+endfunction()
+
 # A message crosses five layers, and calls between them would cost as much as their work.
 function(ibwsd_optimise_across_files)
-  if(CMAKE_BUILD_TYPE STREQUAL "Release")
-    ibwsd_compile_apart(${ARGN})
-  endif()
-  if(CMAKE_BUILD_TYPE STREQUAL "Release" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU"
-     AND NOT IBWSD_SANITIZE)
+  ibwsd_compile_apart(${ARGN})
+  if(is_release AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT IBWSD_SANITIZE)
     set_target_properties(${ARGN} PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
     set_property(TARGET ${ARGN} APPEND PROPERTY COMPILE_OPTIONS -O3 -fno-plt)
   endif()
@@ -46,6 +56,13 @@ if(IBWSD_SANITIZE)
   add_compile_options(-fsanitize=${IBWSD_SANITIZE} -fno-sanitize=vptr -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -O1)
   add_link_options(-fsanitize=${IBWSD_SANITIZE})
+  # In the library's unity build, one file's variable would shadow another's private name. The
+  # optimised build checks this.
+  add_compile_options(-Wno-shadow)
+endif()
+if(IBWSD_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC warns of each fence: ThreadSanitizer executes it, but infers no order from it.
+  add_compile_options(-Wno-tsan)
 endif()
 
 # Optimising instrumented code takes twice as long as the rest of compiling it, and a program that
@@ -56,10 +73,13 @@ function(ibwsd_sanitize_unoptimised)
   endif()
 endfunction()
 
-# AddressSanitizer's runtime has to be the first library in any program that gets one of our
-# libraries preloaded. The launchers put this path, if there is one, at the front of LD_PRELOAD.
+# Any program that gets one of our libraries preloaded needs the sanitizer's runtime before libc. The
+# launchers add this path, if there is one, to LD_PRELOAD.
 set(IBWSD_SANITIZER_RUNTIME "")
 if(IBWSD_SANITIZE MATCHES address)
   execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libasan.so
+                  OUTPUT_VARIABLE IBWSD_SANITIZER_RUNTIME OUTPUT_STRIP_TRAILING_WHITESPACE)
+elseif(IBWSD_SANITIZE MATCHES thread)
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libtsan.so
                   OUTPUT_VARIABLE IBWSD_SANITIZER_RUNTIME OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()
