@@ -7,9 +7,6 @@ include(cmake/BuildOptions.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(provider)
-# Its <linux/tcp.h> defines the same structures as libc's <netinet/tcp.h>.
-set_source_files_properties(provider/transport/kernel/kernel_anchor.cpp DIRECTORY provider
-                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_subdirectory(preload)
 add_subdirectory(tools)
 add_subdirectory(examples)

@@ -40,6 +40,7 @@ foreach(command ibwsd ibwsd-sim)
 endforeach()
 
 install(FILES ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/env.md
+              ${PROJECT_SOURCE_DIR}/CONTRIBUTING.md
               ${PROJECT_SOURCE_DIR}/CHANGELOG.md TYPE DOC)
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE TYPE DOC RENAME copyright)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs TYPE DOC)

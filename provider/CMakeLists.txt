@@ -12,6 +12,9 @@ target_link_libraries(ibwsd-support PUBLIC Threads::Threads tl::expected)
 file(GLOB_RECURSE layer_sources CONFIGURE_DEPENDS
      stats/*.cpp runtime/*.cpp transport/*.cpp socket/*.cpp)
 add_library(ibwsd-provider STATIC ${layer_sources} engine.cpp listener.cpp)
+# Its <linux/tcp.h> defines the same structures as libc's <netinet/tcp.h>.
+set_source_files_properties(transport/kernel/kernel_anchor.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(ibwsd-provider PUBLIC ibwsd-stream ibwsd-support ${CMAKE_DL_LIBS})
 # liburing's header only, for the layout of its rings.
 target_include_directories(ibwsd-provider SYSTEM PUBLIC ${uring_INCLUDE_DIRS})
