@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "provider/runtime/progress.hpp"
 #include "provider/support/log.hpp"
 
 namespace ibwsd {

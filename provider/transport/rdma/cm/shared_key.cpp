@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "provider/support/log.hpp"
+#include "provider/support/private_fd.hpp"
 #include "provider/support/text.hpp"
 
 namespace ibwsd {
