@@ -108,4 +108,35 @@ class SCOPED_CAPABILITY SocketUpdate {
   Guard guard_;
 };
 
+// Every message passes these, and they need the whole Socket to be inlined.
+
+inline void StreamDriver::follow(bool all) {
+  if (const uint32_t changes = stream_->take_changes()) {
+    // Whoever is woken may read this without the lock.
+    reader_waits_.store(false, std::memory_order_relaxed);
+    socket_.watchers.notify(changes);
+  }
+  unread_in_ring_.store(stream_->receiver().unread_in_ring(), std::memory_order_relaxed);
+  socket_.stats.count(*stream_);
+  if (all || !steady_ || !stream_->offloaded() || (!resting_ && stream_->needs_rest()) ||
+      (!ticking_ && (stream_->needs_tick() || stream_->waits_for_link()))) [[unlikely]] {
+    follow_closely();
+  }
+  reader_waits_.store(steady_ && stream_->receiver().unread_in_ring() == 0 &&
+                          socket_.options.reads_are_simple() && stream_->receiver().on_ring() &&
+                          expects_more(),
+                      std::memory_order_relaxed);
+}
+
+inline void SocketIo::prepare_for_use() {
+  if (socket_.ownership.foreign() || socket_.offload.fsm().follows_use()) [[unlikely]] {
+    socket_.offload.on_use();
+  }
+}
+
+inline OwnerRecord::Call SocketIo::prepare_for_transfer() {
+  prepare_for_use();
+  return socket_.ownership.shared() ? socket_.ownership.begin_kernel_call() : nullptr;
+}
+
 }  // namespace ibwsd

@@ -21,17 +21,6 @@ bool SocketIo::is_large(size_t size, int flags) const {
   return size >= settings().smallest_read() && !never_waits(flags) && (flags & MSG_PEEK) == 0;
 }
 
-void SocketIo::prepare_for_use() {
-  if (socket_.ownership.foreign() || socket_.offload.fsm().follows_use()) [[unlikely]] {
-    socket_.offload.on_use();
-  }
-}
-
-OwnerRecord::Call SocketIo::prepare_for_transfer() {
-  prepare_for_use();
-  return socket_.ownership.shared() ? socket_.ownership.begin_kernel_call() : nullptr;
-}
-
 // The one that is dropped may be the last reference, but its destructor takes no socket's lock.
 void SocketIo::make_recent() {
   if (Waiter& waiter = Waiter::current(); waiter.recent.get() != &socket_) {

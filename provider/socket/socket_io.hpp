@@ -52,7 +52,7 @@ class SocketIo {
   // `sent_before` bytes of the call have gone already.
   IoResult send_by_copy(IoCursor& from, int flags, size_t sent_before);
   // For a call that moves bytes. It may drop the lock, and its result must go before the lock does.
-  [[nodiscard]] OwnerRecord::Call prepare_for_transfer() SOCKET_LOCKED;
+  [[nodiscard, gnu::always_inline]] inline OwnerRecord::Call prepare_for_transfer() SOCKET_LOCKED;
   [[gnu::noinline]] IoResult try_send(IoCursor& from, int flags) SOCKET_LOCKED;
   [[gnu::noinline]] IoResult try_receive(IoCursor& into, bool peek) SOCKET_LOCKED;
   bool polls_after_send() const SOCKET_LOCKED;
@@ -66,7 +66,7 @@ class SocketIo {
  private:
   bool never_waits(int flags) const { return nonblocking() || (flags & MSG_DONTWAIT) != 0; }
   bool is_large(size_t size, int flags) const;
-  void prepare_for_use() SOCKET_LOCKED;
+  [[gnu::always_inline]] inline void prepare_for_use() SOCKET_LOCKED;
   void make_recent();
   IoResult post_at_once(std::span<const std::byte> bytes) RELEASE(socket_lock);
   IoResult poll_and_receive(std::span<std::byte> bytes);

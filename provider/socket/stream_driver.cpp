@@ -44,24 +44,6 @@ void StreamDriver::set_passthrough(bool passthrough) {
   mode_ = passthrough ? Mode::kPassthrough : Mode::kKernel;
 }
 
-void StreamDriver::follow(bool all) {
-  if (const uint32_t changes = stream_->take_changes()) {
-    // Whoever is woken may read this without the lock.
-    reader_waits_.store(false, std::memory_order_relaxed);
-    socket_.watchers.notify(changes);
-  }
-  unread_in_ring_.store(stream_->receiver().unread_in_ring(), std::memory_order_relaxed);
-  socket_.stats.count(*stream_);
-  if (all || !steady_ || !stream_->offloaded() || (!resting_ && stream_->needs_rest()) ||
-      (!ticking_ && (stream_->needs_tick() || stream_->waits_for_link()))) [[unlikely]] {
-    follow_closely();
-  }
-  reader_waits_.store(steady_ && stream_->receiver().unread_in_ring() == 0 &&
-                          socket_.options.reads_are_simple() && stream_->receiver().on_ring() &&
-                          expects_more(),
-                      std::memory_order_relaxed);
-}
-
 void StreamDriver::follow_closely() {
   if (const char* violation = stream_->take_violation()) {
     log(Level::kError, Part::kLink, socket_.label(), ": the RDMA peer sent ", violation);

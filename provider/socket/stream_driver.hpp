@@ -43,7 +43,7 @@ class StreamDriver {
   void stop() SOCKET_LOCKED;
   void set_passthrough(bool passthrough) SOCKET_LOCKED;
   // Passes the stream's changes on. Unless `all`, a steady stream is spared most of the checks.
-  void follow(bool all = false) SOCKET_LOCKED;
+  [[gnu::always_inline]] inline void follow(bool all = false) SOCKET_LOCKED;
 
   // The stream is offloaded, and nothing but the program's I/O is going on.
   bool steady() const SOCKET_LOCKED { return steady_; }

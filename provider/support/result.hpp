@@ -23,7 +23,7 @@ using Result = tl::expected<T, Error>;
 using Status = Result<void>;
 using Failure = tl::unexpected<Error>;
 
-inline Failure make_error(int code, std::string message) {
+[[gnu::cold, gnu::noinline]] inline Failure make_error(int code, std::string message) {
   return Failure(Error{code, std::move(message)});
 }
 
