@@ -68,10 +68,9 @@ int copy_onto(int fd, int target, Kernel kernel) {
   if (is_ours(target) && target < getdtablesize() && Descriptors::belong_to_this_process()) {
     return with_errno(real::fcntl(fd, F_GETFD) >= 0 ? -EBUSY : -EBADF);
   }
-  // A target that an inline call has closed is left to track_copy().
-  if (fd != target && Descriptors::concerns_us(target) && real::fcntl(fd, F_GETFD) >= 0 &&
-      real::fcntl(target, F_GETFD) >= 0) {
-    before_closing(target);
+  if (fd != target && Descriptors::concerns_us(target) && real::fcntl(fd, F_GETFD) >= 0) {
+    // If an inline call has closed the target, the library must not take the copy for its socket.
+    real::fcntl(target, F_GETFD) >= 0 ? before_closing(target) : void(forget_stale(target));
   }
   return track_copy(fd, while_no_descriptor_opens(kernel));
 }

@@ -1,6 +1,9 @@
 # add_conformance_test(CASE_FILE MODE [OPTION...] [-- WRAPPER...])
 function(add_conformance_test case_file mode)
   cmake_path(GET case_file STEM stem)
+  if(IBWSD_SANITIZE MATCHES thread)
+    list(PREPEND ARGN --except ${CMAKE_CURRENT_SOURCE_DIR}/not-under-thread-sanitizer)
+  endif()
   add_script_test(conformance.${stem}.${mode} conformance ${CMAKE_CURRENT_SOURCE_DIR}/run
                   --cases ${case_file} ${ARGN})
   # The longest start first, so that no core is idle at the end.

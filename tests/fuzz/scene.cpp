@@ -241,7 +241,7 @@ void Scene::check() const {
   for (const test::FakeLink& link : peer.links) {
     require(!link.trespassed, "the victim writes only into a ring that was offered to it");
   }
-  require(victim.received <= peer.written + peer.lent + peer.anchor.sent + forged_bytes_,
+  require(victim.received <= peer.written + peer.offered + peer.anchor.sent + forged_bytes_,
           "the program reads no more than was sent");
   if (liar_ == Liar::kStranger) {
     check_stranger_got_nothing();

@@ -4,7 +4,13 @@
 #include <gtest/gtest.h>
 
 #include "provider/support/rules.hpp"
+#include "provider/transport/kernel/relay.hpp"
 #include "tests/provider/running_loop.hpp"
+
+// A relay calls this before it does anything else, and no other code in this program does.
+extern "C" pid_t setsid() noexcept {
+  _exit(1);
+}
 
 namespace ibwsd {
 namespace {
@@ -118,6 +124,16 @@ TEST_F(SocketWithoutLink, StrictHoldsSendsAndThenFails) {
   EXPECT_EQ(KernelAnchor(server_.get()).unread(), 0);
   user().handle(SetupFailed{IBWSD_REASON_SA_FAILED});
   EXPECT_EQ(send_byte(), -EHOSTUNREACH);
+}
+
+TEST_F(SocketWithoutLink, ARelayThatDiesAtOnceResetsTheProgram) {
+  KernelAnchor anchor(client_.get());
+  Stream stream(anchor, 0, 0, false);
+  const Result<PrivateFd> substitute = start_relay(stream, anchor, true);
+  ASSERT_TRUE(substitute);
+  char byte = 0;
+  EXPECT_EQ(read(substitute->get(), &byte, 1), -1);
+  EXPECT_EQ(errno, ECONNRESET);
 }
 
 }  // namespace

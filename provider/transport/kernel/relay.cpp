@@ -67,7 +67,6 @@ class Relay {
   Relay(Stream& stream, KernelAnchor& anchor, int local)
       : stream_(stream), anchor_(anchor), local_(local) {
     anchor_.set_lingering(local >= 0 ? linger{1, 0} : linger{});
-    local_.reset_on_close(true);
   }
 
   void serve_program() {
@@ -79,7 +78,7 @@ class Relay {
         wait();
       }
     }
-    local_.reset_on_close(false);
+    local_.set_lingering({});
     finish(broken_ || !inbound_.empty());
   }
 
@@ -273,6 +272,8 @@ Result<PrivateFd> start_relay(Stream& stream, KernelAnchor& anchor, bool for_pro
       !stream.reset_after_end()) {
     shutdown(pair.program.get(), SHUT_WR);
   }
+  // The relay may be killed before its first step, and that must not look like the stream's end.
+  KernelAnchor(pair.relay.get()).set_lingering({1, 0});
   // Unlike fork this takes none of malloc's locks and runs none of the program's fork handlers,
   // and the child's end raises no SIGCHLD.
   const auto child = static_cast<pid_t>(syscall(SYS_clone, 0L, 0L, 0L, 0L, 0L));

@@ -83,21 +83,22 @@ IoResult End::note(IoResult result) {
 
 // These two give 0 if the call is to go on in the usual way.
 IoResult End::rndv_send(size_t size) {
-  if (!lending_.transfer) {
+  if (!rndv_sending_.transfer) {
     const auto bytes = pattern(role_ == Role::kClient, written, std::min(size, kLargestCall));
-    lending_.buffer.assign(bytes.begin(), bytes.end());
-    if (stream == nullptr || !stream->rndv_send(lending_.buffer, lending_.transfer.emplace())) {
-      lending_.transfer.reset();
+    rndv_sending_.buffer.assign(bytes.begin(), bytes.end());
+    if (stream == nullptr ||
+        !stream->rndv_send(rndv_sending_.buffer, rndv_sending_.transfer.emplace())) {
+      rndv_sending_.transfer.reset();
       return 0;
     }
-    lent += bytes.size();
+    offered += bytes.size();
   }
-  if (!lending_.transfer->over) {
+  if (!rndv_sending_.transfer->over) {
     return -EAGAIN;
   }
-  std::ranges::fill(lending_.buffer, std::byte{});
-  written += lending_.transfer->count;
-  return static_cast<IoResult>(std::exchange(lending_.transfer, std::nullopt)->count);
+  std::ranges::fill(rndv_sending_.buffer, std::byte{});
+  written += rndv_sending_.transfer->count;
+  return static_cast<IoResult>(std::exchange(rndv_sending_.transfer, std::nullopt)->count);
 }
 
 IoResult End::rndv_receive(size_t size) {
@@ -157,8 +158,8 @@ void End::append(size_t size) {
 }
 
 IoResult End::read(size_t size, bool peek) {
-  if (const IoResult rndv_received = options_.uses_rndv ? rndv_receive(size) : 0) {
-    return note(rndv_received);
+  if (const IoResult got_by_rdma = options_.uses_rndv ? rndv_receive(size) : 0) {
+    return note(got_by_rdma);
   }
   thread_local std::vector<std::byte> buffer(kLargestCall);
   IoCursor into{std::span(buffer).first(std::min(size, kLargestCall))};
@@ -397,7 +398,7 @@ void End::follow() {
 void End::describe(Digest& digest) {
   digest.add(written, received, closed, killed_early, saw_end, end_offset, error,
              stream != nullptr);
-  for (const Call* call : {&lending_, &rndv_receiving_}) {
+  for (const Call* call : {&rndv_sending_, &rndv_receiving_}) {
     const Transfer transfer = call->transfer.value_or(Transfer{});
     digest.add(call->transfer.has_value(), transfer.count, transfer.over);
   }

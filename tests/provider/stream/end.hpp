@@ -37,7 +37,7 @@ inline constexpr std::array kEvents{Event::kLand,     Event::kPoll,        Event
                                     Event::kTransmit, Event::kAnchorReady, Event::kEnd,
                                     Event::kFail,     Event::kSwitch,      Event::kFallbackProbe};
 
-// A stream, driven as Connection and PathManager drive it, and a program that writes a pattern and
+// A stream, driven as Socket and PathManager drive it, and a program that writes a pattern and
 // checks all that it reads against the peer's.
 class End {
  public:
@@ -56,7 +56,7 @@ class End {
   IoResult read(size_t size = kLargestCall, bool peek = false);
   void cancel_rndv();
   bool rndv_receives() const { return rndv_receiving_.transfer.has_value(); }
-  bool uses_rndv() const { return lending_.transfer.has_value(); }
+  bool uses_rndv() const { return rndv_sending_.transfer.has_value(); }
   void shut_down();
   void close(bool abortive = false);
   void leave(bool refill = false);
@@ -83,7 +83,7 @@ class End {
   Stream* stream = nullptr;
   uint64_t written = 0;
   uint64_t received = 0;
-  uint64_t lent = 0;  // The peer may have read these, whether or not `written` counts them.
+  uint64_t offered = 0;  // The peer may have read these, whether or not `written` counts them.
   bool closed = false;
   // It was killed, and before a close had returned.
   bool killed_early = false;
@@ -117,7 +117,7 @@ class End {
   Role role_;
   Options options_;
   bool fallback_probe_sent_ = false;
-  Call lending_;
+  Call rndv_sending_;
   Call rndv_receiving_;
   alignas(Stream) std::array<std::byte, sizeof(Stream)> storage_;
 };

@@ -116,7 +116,7 @@ TEST_F(Endings, WriterKilledDuringAFaultGivesAReset) {
   EXPECT_EQ(read_all(server), -ECONNRESET);
 }
 
-TEST_F(Endings, FarewellGivesTheEndWithoutTheAnchor) {
+TEST_F(Endings, ExitRecordGivesTheEndWithoutTheAnchor) {
   client.write(5);
   client.announce_exit();
   EXPECT_FALSE(client.stream->delivered());
@@ -128,7 +128,7 @@ TEST_F(Endings, FarewellGivesTheEndWithoutTheAnchor) {
   EXPECT_EQ(server.read(), 0);
 }
 
-TEST_F(Endings, FarewellThatIsTakenBackCountsForNothing) {
+TEST_F(Endings, ExitRecordThatIsTakenBackCountsForNothing) {
   client.announce_exit(ExitKind::kExec);
   settle();
   client.cancel_exit();
@@ -150,7 +150,7 @@ TEST_F(Endings, FailedExecGoesOnThoughTheLinkEndsBeforeItSaysSo) {
   expect_on_kernel();
 }
 
-TEST_F(Endings, WriteAfterTheFarewellOfAnExitTakesTheAnchor) {
+TEST_F(Endings, WriteAfterAnAnnouncedExitTakesTheAnchor) {
   client.announce_exit();
   settle();
   client.cancel_exit();
@@ -158,7 +158,7 @@ TEST_F(Endings, WriteAfterTheFarewellOfAnExitTakesTheAnchor) {
   expect_on_kernel();
 }
 
-TEST_F(Endings, WriteAfterTheFarewellOfAnExitFailsIfThePeerMayHaveSeenTheEnd) {
+TEST_F(Endings, WriteAfterAnAnnouncedExitFailsIfThePeerMayHaveSeenTheEnd) {
   client.announce_exit();
   settle();
   client.cancel_exit();
@@ -166,7 +166,7 @@ TEST_F(Endings, WriteAfterTheFarewellOfAnExitFailsIfThePeerMayHaveSeenTheEnd) {
   EXPECT_EQ(client.write(5), -ECONNRESET);
 }
 
-TEST_F(Endings, FarewellStandsWhenTheExitLooksLikeAFault) {
+TEST_F(Endings, ExitRecordStandsWhenTheExitLooksLikeAFault) {
   client.write(5);
   client.announce_exit();
   settle();
@@ -175,7 +175,7 @@ TEST_F(Endings, FarewellStandsWhenTheExitLooksLikeAFault) {
   EXPECT_EQ(read_all(server), 0);
 }
 
-TEST_F(Endings, ReplayTakesAFarewellBack) {
+TEST_F(Endings, ReplayTakesAnExitBack) {
   client.announce_exit(ExitKind::kExec);
   settle();
   client.link.cut();

@@ -180,8 +180,8 @@ void FakeAnchor::describe(Digest& digest) const {
 }
 
 struct FakeLink::Memory final : Block {
-  Memory(FakeLink& owner, std::span<std::byte> rndv_received) : link(owner) {
-    bytes = rndv_received;
+  Memory(FakeLink& owner, std::span<std::byte> got_by_rdma) : link(owner) {
+    bytes = got_by_rdma;
     key = static_cast<uint32_t>(link.exposed_.size());
   }
   Memory(FakeLink& owner, size_t size) : Memory(owner, std::span<std::byte>()) {

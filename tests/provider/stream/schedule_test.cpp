@@ -200,7 +200,7 @@ std::vector<Scenario> small_scenarios() {
     return Scenario{
         .name = name, .threads = std::move(threads), .options = options, .takes_long = takes_long};
   };
-  const auto on_rts = [](const char* name, std::vector<Thread> troubles, size_t rails = 0) {
+  const auto by_rndv = [](const char* name, std::vector<Thread> troubles, size_t rails = 0) {
     // The first write goes through the ring, and the reader takes the second in two parts.
     troubles.push_back(client({{kWrite, 1}, kWriteSome, {kClose}}));
     troubles.push_back(server({{kRead, 3}, kReadAll, {kClose}}));
@@ -211,11 +211,11 @@ std::vector<Scenario> small_scenarios() {
         .takes_long = true};
   };
   return {
-      on_rts("LoanRecalled", {client({{kRndvCancel}})}),
-      on_rts("LoanGivenUpByItsReader", {server({{kRndvCancel}})}),
-      on_rts("LoanAndAFault", {kCutter}),
-      on_rts("LoanAndAMoveToTheAnchor", {refiller}),
-      on_rts("LoanAndARailMove", {server({{kMove}})}, 1),
+      by_rndv("RndvCancelled", {client({{kRndvCancel}})}),
+      by_rndv("RndvGivenUpByItsReader", {server({{kRndvCancel}})}),
+      by_rndv("RndvAndAFault", {kCutter}),
+      by_rndv("RndvAndAMoveToTheAnchor", {refiller}),
+      by_rndv("RndvAndARailMove", {server({{kMove}})}, 1),
       {"Fault", {asker, answerer, kCutter}},
       {"CrossingMoves", {writer, reader, leaver, refiller}},
       {"FaultDuringCrossingMoves", {writer, reader, leaver, refiller, kCutter}},
