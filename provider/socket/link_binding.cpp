@@ -23,6 +23,8 @@ bool LinkBinding::handle(const SetupResumes& /*event*/) {
 
 ibwsd_reason LinkBinding::handle(const LinkUp& event) {
   SpinLimiter::refresh();
+  // Each of these handlers makes its copies first, since a failed allocation must change nothing.
+  std::string route = event.route;
   const SocketUpdate update(socket_);
   if (const ibwsd_reason found = find_obstacle(socket_); found != IBWSD_REASON_NONE) {
     return found;
@@ -37,7 +39,7 @@ ibwsd_reason LinkBinding::handle(const LinkUp& event) {
     return socket_.ownership.foreign() ? IBWSD_REASON_SHARED : IBWSD_REASON_NO_RESOURCES;
   }
   link_ = &event.link;
-  route_ = event.route;
+  route_ = std::move(route);
   socket_.watchers.announce();
   link_->deliver_to(socket_.stream());
   socket_.stream()->attach(*link_, socket_.offload.fsm().role(), event.secrets);
@@ -88,13 +90,14 @@ void LinkBinding::handle(const FailoverStalled& /*event*/) {
 }
 
 bool LinkBinding::handle(const LinkReplaced& event) {
+  std::string route = event.route;
   const SocketUpdate update(socket_);
   if (!socket_.stream()->can_move()) {
     return false;
   }
   let_go(event.earlier_migrations, false);
   link_ = &event.link;
-  route_ = event.route;
+  route_ = std::move(route);
   socket_.stream()->move_to(*link_);
   link_->deliver_to(socket_.stream());
   return true;
@@ -106,6 +109,7 @@ void LinkBinding::let_go(uint32_t migrations, bool last) {
 }
 
 bool LinkBinding::handle(const LinkClosed& event) {
+  LinkClosed closed = event;
   const SocketUpdate update(socket_);
   Stream& stream = *socket_.stream();
   const bool was_local = link_->kind() == IBWSD_LINK_SHM && carried_;
@@ -126,7 +130,6 @@ bool LinkBinding::handle(const LinkClosed& event) {
                          stream.sender().on_link() || stream.receiver().on_link();
   stream.on_link_closed(fault);
   socket_.anchor.resume_options();
-  LinkClosed closed = event;
   closed.fault = fault && relied_on;
   closed.reason = stream.reason() == IBWSD_REASON_CLOSING ? IBWSD_REASON_CLOSING
                   : own != IBWSD_REASON_NONE              ? own

@@ -6,6 +6,7 @@
 #include "provider/socket/offload_fsm.hpp"
 #include "provider/socket/socket_host.hpp"
 #include "provider/socket/socket_lock.hpp"
+#include "provider/stats/layout.hpp"
 
 namespace ibwsd {
 
@@ -67,7 +68,7 @@ class OffloadDriver {
   OffloadFsm fsm_ SOCKET_GUARDED;
   SocketHost& host_;
   // By kind. Each is null until this socket has opened it.
-  std::array<Transport*, IBWSD_LINK_SHM + 1> transports_ SOCKET_GUARDED{};
+  std::array<Transport*, 1 + stats::kLinkKinds> transports_ SOCKET_GUARDED{};
   std::shared_ptr<RequestSource> listener_ SOCKET_GUARDED;
   uint64_t network_ SOCKET_GUARDED = 0;  // As of the last look for the peer.
 };

@@ -155,7 +155,8 @@ void OffloadFsm::on_request_timeout(const Conditions& is, uint32_t links_when_se
 void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
                                 bool receives_requests) {
   // The socket may have been connected anew while its lock was dropped.
-  if (state_ != kDeferred || due_ == kNever || (opened && holds_sends_first(is, kOpenRdma))) {
+  if (state_ != kDeferred || due_ == kNever || is.closed ||
+      (opened && holds_sends_first(is, kOpenRdma))) {
     return;
   }
   if (!opened && opened.error().code == EAGAIN && policy_.allows_kernel()) {
@@ -183,6 +184,7 @@ void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
 
 void OffloadFsm::connect_rdma() {
   transition(kConnecting);
+  asked_rdma_ = true;
   // A connection that has fallen back may have to wait, and its reason stands until then.
   reason_ = links_ == 0 ? IBWSD_REASON_SETTING_UP : reason_;
   emit(kRequestRdma);
@@ -367,12 +369,13 @@ void OffloadFsm::give_up(const Conditions& is, ibwsd_reason reason, const std::s
 
 void OffloadFsm::on_aborted(const Conditions& /*is*/) {
   transition(kKernel);
+  emit(asked_rdma_ ? kCancelRdma : 0U);
 }
 
 void OffloadFsm::pass_through(ibwsd_reason reason) {
   reason_ = reason;
   transition(kKernel);
-  emit(kPassThrough | (links_ > 0 ? kCancelRdma : 0U));
+  emit(kPassThrough | (asked_rdma_ || links_ > 0 ? kCancelRdma : 0U));
 }
 
 void OffloadFsm::on_handed_over(const Conditions& /*is*/, ibwsd_reason reason) {
@@ -413,7 +416,7 @@ void OffloadFsm::on_disconnected(const Conditions& is) {
 }
 
 void OffloadFsm::on_closed(const Conditions& /*is*/) {
-  emit(has_asked() && state_ != kActive ? kCancelRdma : 0U);
+  emit((asked_rdma_ || links_ > 0) && state_ != kActive ? kCancelRdma : 0U);
   withdraw_advertisement();
 }
 

@@ -196,6 +196,7 @@ class OffloadFsm {
   State state_ = State::kIdle;
   Role role_ = Role::kClient;
   bool awaits_path_ = false;
+  bool asked_rdma_ = false;  // The transport keeps what it has learnt until it is told to cancel.
   bool advertised_ = false;  // This host's servers can find the client.
   bool peer_found_ = false;  // By the last look.
   bool rules_allow_shm_ = true;

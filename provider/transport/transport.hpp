@@ -21,7 +21,8 @@ inline constexpr Duration kFirstRedirectPeriod = std::chrono::milliseconds(200);
 
 // The peer is known to be reachable, though there is no link yet.
 struct PathFound {};
-// Set-up has failed. The transport tries again by itself if `retries`.
+// Set-up has failed. The transport tries again by itself if `retries`. Shared memory never raises
+// this, since the socket looks for its peer again until it gives up.
 struct SetupFailed {
   ibwsd_reason reason;
   std::string detail;
@@ -139,7 +140,7 @@ class Transport {
  public:
   // Events follow for `request.user`. A server may repeat its request.
   virtual void request_link(const LinkRequest& request) = 0;
-  // Ends the set-up, if that has not brought a link yet.
+  // Unless the socket has a link now: ends the set-up, and drops all that is kept for the socket.
   virtual void cancel(const LinkRequest& request, ibwsd_reason reason) = 0;
   // The socket is closed. Until then a peer that asks is told why it gets no link.
   virtual void forget(const Flow& /*flow*/, const TransportUser& /*user*/) {}

@@ -182,4 +182,20 @@ def socket_is_disconnected_and_used_again():
     return a, c
 
 
+@case()
+def socket_is_disconnected_during_set_up_and_used_again():
+    with listener() as never_accepts, listener() as server:
+        a = socket.create_connection(never_accepts.getsockname())
+        for _ in range(5):
+            time.sleep(0.01)
+            a.send(b"x")
+        checked(libc.connect(a.fileno(), struct.pack("H14x", socket.AF_UNSPEC), 16))
+        a.connect(server.getsockname())
+        c, _ = server.accept()
+        for sock in (a, c):
+            sock.setsockopt(TCP, socket.TCP_NODELAY, 1)
+        warm(a, c)
+    return a, c
+
+
 say_last_words(*sys.argv[2:]) if sys.argv[1:2] == ["--writer"] else main()

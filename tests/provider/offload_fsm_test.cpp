@@ -97,6 +97,7 @@ struct SocketModel {
     require(state != FsmState::kDiscovering || fsm.follows_use(), "discovering, but never looks");
     require(state != FsmState::kConnecting || connecting || is.closed, "connecting, but unasked");
     require(state != FsmState::kKernel || !fsm.awaits_path() || excused, "connect would hang");
+    require(!connecting || !(is.closed || is.passthrough), "a request was never cancelled");
     require(fsm.reason() != IBWSD_REASON_NONE, "no reason to give");
   }
 
@@ -274,6 +275,7 @@ void add_transport_steps(std::vector<FsmStep>& steps) {
                          !m.is.closed && !m.is.shut && m.is.stream != StreamUse::kHadLink) {
                        m.is.stream = StreamUse::kHadLink;
                        m.linked = true;
+                       m.connecting = false;
                        m.raise(&Fsm::on_link_up);
                      }
                    }});

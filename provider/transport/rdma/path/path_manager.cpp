@@ -72,8 +72,9 @@ void PathManager::connect_next() {
   active_ = connector;
   by_rail_ = !untried_.empty();
   if (by_rail_) {
-    connector->connect_by_rail(rail_request(untried_.front()));
+    const RailRequest request = rail_request(untried_.front());
     untried_.pop_front();
+    connector->connect_by_rail(request);
   } else {
     connector->connect_by_address(rails_.known() ? 1 : settings().cm_retry);
   }
@@ -85,16 +86,19 @@ void PathManager::check_obstacle() {
   if (!active_) {
     retire_if_done(obstacle);
   } else if (obstacle != IBWSD_REASON_NONE) {
-    cancel(obstacle);
+    active_->end({obstacle, Kind::kFinal});
   }
 }
 
 void PathManager::cancel(ibwsd_reason reason) {
-  if (!active_) {
-    retire();
-  } else if (!active_->attached()) {
-    active_->end({reason, Kind::kFinal});
+  if (active_ && active_->attached()) {
+    return;
   }
+  // The socket's next request may be for other addresses, so nothing of this one may be left.
+  if (active_) {
+    std::exchange(active_, nullptr)->hang_up(reason);
+  }
+  retire();
 }
 
 void PathManager::on_address_request(std::unique_ptr<CmId> id, const Request& request) {
