@@ -57,7 +57,7 @@ Buffers buffers_of(const iovec* parts, size_t count, int too_many) {
 
 // These two try the connection's calls that need no pin, and give 0 if the full call is needed.
 ssize_t send_at_once(int fd, const void* data, size_t size, int flags) {
-  if ((flags & kSendsOnlyByKernel) != 0 || is_null(data)) {
+  if ((flags & (kSendsOnlyByKernel | MSG_MORE)) != 0 || is_null(data)) {
     return 0;
   }
   pthread_testcancel();

@@ -59,13 +59,46 @@ void note_timeout(const Pin& file, int name, const void* value) {
   }
 }
 
+// Web servers set these two for each response, so a socket with no stream gets the shortest way.
+int set_cork(int fd, int name, const void* value, socklen_t size) {
+  if (real::setsockopt(fd, IPPROTO_TCP, name, value, size) != 0) {
+    return -1;
+  }
+  return enter_on_this_stack(0, [&] {
+    if (const Pin file = Descriptors::pin(fd);
+        file && file->socket && file->socket->intercepted()) {
+      const bool on = guarded_load(static_cast<const int*>(value)).value_or(0) != 0;
+      on_own_stack([&] { file->socket->options.on_cork_set(name, on); });
+    }
+    return 0;
+  });
+}
+
+// A socket that has returned to the kernel for good still has its links' bytes to report. Empty
+// where the kernel has the answer.
+std::optional<int> get_tcp_info(int fd, void* value, socklen_t* size) {
+  return enter(std::optional<int>(), [&]() -> std::optional<int> {
+    std::array<std::byte, 512> info{};
+    const Pin file = Descriptors::pin(fd);
+    const auto room = std::span(info).first(std::min<size_t>(*size, info.size()));
+    const auto filled =
+        file && file->socket ? file->socket->options.get_tcp_info(room) : std::nullopt;
+    if (!filled) {
+      return std::nullopt;
+    }
+    *size = static_cast<socklen_t>(*filled);
+    return guarded_copy(value, info.data(), *filled) ? 0 : -EFAULT;
+  });
+}
+
 }  // namespace
 
 IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, socklen_t size) noexcept {
-  // Web servers set these two for each response.
-  const bool is_harmless = level == IPPROTO_TCP && (name == TCP_CORK || name == TCP_NODELAY);
-  if (is_harmless || !Descriptors::concerns_us(fd)) {
+  if (!Descriptors::concerns_us(fd)) {
     return real::setsockopt(fd, level, name, value, size);
+  }
+  if (level == IPPROTO_TCP && (name == TCP_CORK || name == TCP_NODELAY)) {
+    return set_cork(fd, name, value, size);
   }
   if (needs_the_kernel(level, name, value, size)) {
     lose_sight_of(fd);
@@ -104,6 +137,10 @@ IBWSD_HOOK int getsockopt(int fd, int level, int name, void* value, socklen_t* s
   }
   if (level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE) {
     lose_sight_of(fd);
+  }
+  if (level == IPPROTO_TCP && name == TCP_INFO) {
+    const std::optional<int> result = get_tcp_info(fd, value, size);
+    return result ? with_errno(*result) : kernel();
   }
   const auto answer = [&](auto ask) {
     using Answer = std::optional<std::remove_cvref_t<decltype(*ask(std::declval<Socket&>()))>>;

@@ -312,6 +312,7 @@ void OffloadDriver::on_disconnected() {
     socket_.anchor.set_accepted(false);
     socket_.ends.reset();
     socket_.traffic = {};
+    socket_.tcp_info = {};
     socket_.driver.set_passthrough(false);
   }
   dispatch(&OffloadFsm::on_disconnected);

@@ -164,6 +164,7 @@ void Ownership::resume_stream(Found found, bool has_services) {
     Decoder decoder(record_->spill());
     socket_.anchor.options().fields(socket_.anchor.fd(), decoder);
     stream.fields(decoder);
+    socket_.tcp_info.on_stream_resumed(stream);
     record_->clear_spill();
     stream.leave(IBWSD_REASON_SHARED, true);
     stream.on_anchor_ready();

@@ -11,6 +11,7 @@
 #include "provider/socket/socket_options.hpp"
 #include "provider/socket/socket_stats.hpp"
 #include "provider/socket/stream_driver.hpp"
+#include "provider/socket/tcp_info.hpp"
 #include "provider/socket/teardown.hpp"
 #include "provider/socket/watchers.hpp"
 #include "provider/transport/kernel/kernel_anchor.hpp"
@@ -75,6 +76,7 @@ class Socket final : public std::enable_shared_from_this<Socket> {
   OffloadDriver offload;
   RendezvousIo rendezvous{*this};
   LivenessMonitor liveness{*this};
+  TcpInfo tcp_info SOCKET_GUARDED;
   // Null until the socket has needed the service thread.
   Services* services SOCKET_GUARDED = nullptr;
   std::optional<Ends> ends SOCKET_GUARDED;

@@ -53,7 +53,7 @@ IoResult SocketIo::send_at_once(std::span<const std::byte> bytes) NO_THREAD_SAFE
   socket_.mutex.lock();
   Stream* stream = socket_.stream();
   IoResult sent = 0;
-  if (socket_.driver.steady() && !stream->sender().finished() &&
+  if (socket_.driver.steady() && !stream->sender().finished() && !stream->cork_matters() &&
       bytes.size() <= stream->sender().room() && bytes.size() < settings().smallest_read()) {
     const Sender& sender = stream->sender();
     if (sender.room() < sender.capacity() / 2 + bytes.size() ||
@@ -442,11 +442,17 @@ std::optional<size_t> SocketIo::unread() {
 
 std::optional<size_t> SocketIo::unsent() {
   Services::take_turn();
+  Progress::poll();
   const SocketLock lock(socket_);
   if (socket_.stream() == nullptr) {
     return std::nullopt;
   }
-  return socket_.stream()->sender().unsent() + socket_.anchor.unacknowledged();
+  // Linux counts what has no room in the peer's receive buffer. A full ring stands for both
+  // buffers.
+  const Sender& sender = socket_.stream()->sender();
+  const size_t unread =
+      sender.on_link() && !sender.writable() ? sender.written() - sender.consumed() : 0;
+  return std::max(sender.unsent(), unread / 2) + socket_.anchor.unacknowledged();
 }
 
 }  // namespace ibwsd

@@ -114,6 +114,30 @@ void SocketOptions::on_set(int level, int name) {
   }
 }
 
+void SocketOptions::on_cork_set(int name, bool on) {
+  const DeferredWake wake;
+  const SocketLock lock(socket_);
+  if (Stream* stream = socket_.stream()) {
+    if (name == TCP_CORK) {
+      stream->set_cork(on);
+    }
+    // Clearing TCP_CORK sends what it held, and so does setting TCP_NODELAY.
+    if (on == (name == TCP_NODELAY)) {
+      stream->push();
+      socket_.driver.follow();
+    }
+  }
+}
+
+std::optional<size_t> SocketOptions::get_tcp_info(std::span<std::byte> into) {
+  if (socket_.intercepted()) {
+    Progress::poll();
+  }
+  const SocketLock lock(socket_);
+  const auto correction = socket_.tcp_info.correction(socket_.stream(), Clock::now());
+  return correction ? std::optional(socket_.anchor.read_info(into, *correction)) : std::nullopt;
+}
+
 SocketOptions::NegativeTimeouts SocketOptions::negative_timeouts() {
   const SocketLock lock(socket_);
   return negative_timeouts_;

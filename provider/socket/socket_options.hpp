@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include <optional>
+#include <span>
 
 #include "provider/socket/socket_lock.hpp"
 #include "provider/support/clock.hpp"
@@ -31,6 +32,10 @@ class SocketOptions {
   // Call the second when the kernel has accepted the option.
   void before_set(int level, int name);
   void on_set(int level, int name);
+  // The same for TCP_CORK or TCP_NODELAY, on a socket that is intercepted.
+  void on_cork_set(int name, bool on);
+  // Fills in TCP_INFO, and gives its size. Empty where the kernel has the answer.
+  std::optional<size_t> get_tcp_info(std::span<std::byte> into);
   // SO_LINGER never passes through the kernel, which may have the library's. The second gives false
   // if this process has no hold on the socket.
   linger lingering();

@@ -1,3 +1,5 @@
+#include <netinet/tcp.h>
+
 #include "provider/socket/socket.hpp"
 #include "provider/support/log.hpp"
 
@@ -18,6 +20,8 @@ bool StreamDriver::start() {
     stream_->on_shared();
   }
   set_mode(Mode::kKernel, Mode::kIntercepted);
+  // From here on the hook passes changes on, so none is missed.
+  stream_->set_cork(socket_.anchor.option(IPPROTO_TCP, TCP_CORK) != 0);
   socket_.services->enlist(socket_.shared_from_this());
   socket_.watchers.on_interception(true);
   return true;
@@ -26,6 +30,7 @@ bool StreamDriver::start() {
 void StreamDriver::stop() {
   socket_.traffic.sent = stream_->sender().anchor_length();
   socket_.traffic.read = stream_->receiver().anchor_position();
+  socket_.tcp_info.on_stream_stopped(*stream_, Clock::now());
   stream_.reset();
   socket_.anchor.reset_on_close(false);
   socket_.anchor.forget_options();
@@ -113,6 +118,7 @@ void StreamDriver::rest() {
   const SocketUpdate update(socket_);
   resting_ = false;
   if (stream_) {
+    socket_.tcp_info.look_at(*stream_, Clock::now());
     socket_.liveness.on_rest(stream_->rest());
     if (stream_->input_ignored() && !socket_.watchers.any_listens()) {
       socket_.services->look_for_unhooked_waits(socket_.weak_from_this());

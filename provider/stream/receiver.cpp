@@ -310,6 +310,7 @@ void Receiver::skip_replay() {
       return;
     }
     replay_offset_ += got;
+    skipped_ += got;
   }
   if (replay_offset_ == consumed_ && (prefer_anchor_ || consumed_ == received_)) {
     replay_end_ = std::max(replay_end_, received_);

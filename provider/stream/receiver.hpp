@@ -143,6 +143,10 @@ class Receiver {
   size_t capacity() const { return ring_.capacity(); }
   uint64_t consumed() const { return consumed_; }
   uint64_t received() const { return received_; }
+  // As Sender::surplus(), for the bytes that have been taken from the anchor.
+  int64_t surplus() const {
+    return static_cast<int64_t>(received_ - token_matched_ - header_size_ - skipped_);
+  }
   uint64_t anchor_position() const { return anchor_position_; }
 
   enum class LinkEnd : uint8_t {
@@ -248,6 +252,7 @@ class Receiver {
   Outlook header_outlook_ = Outlook::kUnknown;
   uint64_t replay_offset_ = 0;
   uint64_t replay_end_ = 0;
+  uint64_t skipped_ = 0;  // Of the replay, since the ring had them.
 };
 
 }  // namespace ibwsd

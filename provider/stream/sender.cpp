@@ -27,8 +27,13 @@ void Sender::inject(std::span<const std::byte> bytes) {
   token_waits_ = false;
 }
 
+void Sender::inject_own(std::span<const std::byte> bytes) {
+  inject(bytes);
+  not_programs_ += bytes.size();
+}
+
 void Sender::inject_token(const Token& token) {
-  inject(token);
+  inject_own(token);
   token_waits_ = true;
 }
 
@@ -202,7 +207,7 @@ ReplayHeader Sender::header_from(uint64_t start) const {
 void Sender::send_fallback_probe() {
   if (!std::exchange(fallback_probe_sent_, true)) {
     const auto header = header_from(0).encode();
-    inject(std::span(header).first(ReplayHeader::kFallbackProbeSize));
+    inject_own(std::span(header).first(ReplayHeader::kFallbackProbeSize));
   }
 }
 
@@ -227,10 +232,12 @@ void Sender::return_to_anchor() {
   const uint64_t start = replay_start();
   if (start > 0 || confirmed_) {
     const auto header = header_from(start).encode();
-    inject(std::span(header).subspan(fallback_probe_sent_ ? ReplayHeader::kFallbackProbeSize : 0));
+    inject_own(
+        std::span(header).subspan(fallback_probe_sent_ ? ReplayHeader::kFallbackProbeSize : 0));
   }
   kept_.copy_to(backlog_, start, written_);
   anchor_length_ += written_ - start;
+  not_programs_ += written_ - start;
   inject(rndv_.cancelled_bytes());
   release_link();
 }

@@ -25,6 +25,11 @@ class Sender {
   void push() { anchor_.push(); }
   bool drained() const { return backlog_.empty(); }
   uint64_t anchor_length() const { return anchor_length_; }
+  // How many more bytes the program has sent than the anchor has been given. The anchor lacks the
+  // link's, and has the protocol's and a replay's.
+  int64_t surplus() const {
+    return static_cast<int64_t>(written_ + backlog_.size() - not_programs_);
+  }
   // An end of the anchor now would cut a token, a header or a replay short.
   bool owes_anchor() const { return !backlog_.empty() && !token_waits_; }
   // A call that the library did not see has written to the anchor.
@@ -188,6 +193,7 @@ class Sender {
   ReplayHeader header_from(uint64_t start) const;
   void move_to(Ring ring, const record::RingOffer& remote);
   void ask_for_next(bool urgent);
+  void inject_own(std::span<const std::byte> bytes);
   void release_link();
 
   Link* link_ = nullptr;
@@ -208,7 +214,8 @@ class Sender {
   bool fallback_probe_sent_ = false;
 
   Anchor& anchor_;
-  uint64_t anchor_length_;  // The backlog included.
+  uint64_t anchor_length_;     // The backlog included.
+  uint64_t not_programs_ = 0;  // Of those.
   ByteQueue backlog_;
   bool token_waits_ = false;  // The backlog is a whole token and nothing else.
   bool finished_ = false;

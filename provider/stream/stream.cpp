@@ -27,7 +27,7 @@ bool is_ring_size(uint64_t size) {
 
 IoResult Stream::write(IoCursor& from, int flags, bool gather) {
   if (sender_.on_link() && !sender_.finished()) [[likely]] {
-    return write_to_link(from, gather);
+    return write_to_link(from, flags, gather);
   }
   return write_elsewhere(from, flags);
 }
@@ -45,7 +45,10 @@ IoResult Stream::write_or_queue(IoCursor& from, int flags) {
   return static_cast<IoResult>(size);
 }
 
-IoResult Stream::write_to_link(IoCursor& from, bool gather) {
+IoResult Stream::write_to_link(IoCursor& from, int flags, bool gather) {
+  const bool was_held = cork_.holds();
+  cork_.on_write(flags, from.remaining(), sender_.unposted());
+  gather = cork_.holds() || (gather && !was_held);
   IoResult total = 0;
   if (!gather && write_inline(from.contiguous())) {
     total = static_cast<IoResult>(from.remaining());
@@ -54,6 +57,7 @@ IoResult Stream::write_to_link(IoCursor& from, bool gather) {
   while (from.remaining() > 0 && sender_.room() > 0) {
     const size_t accepted = sender_.accept(from);
     if (accepted == 0) [[unlikely]] {
+      pump();
       return -EFAULT;
     }
     total += static_cast<IoResult>(accepted);
@@ -62,8 +66,11 @@ IoResult Stream::write_to_link(IoCursor& from, bool gather) {
     }
     on_written();
   }
-  if (!sender_.writable()) [[unlikely]] {
+  if (was_held && total == 0 && !cork_.holds()) [[unlikely]] {
     pump();
+  }
+  if (!sender_.writable()) [[unlikely]] {
+    push();
     if (link_ != nullptr && !moving()) {
       sizer_.on_full(*link_, from.remaining());
     }
@@ -203,10 +210,13 @@ void Stream::pump() {
     sender_.accept_cancelled_bytes();
     changes_ |= sender_.rndv_pending() ? 0 : kWritable;
   }
-  if (sender_.unposted() > 0 && sender_.post(ImmData::of(receiver_.consumed()))) {
+  if (cork_.holds() && (sender_.finished() || exit_ != Queued::kNo || leaving())) [[unlikely]] {
+    cork_.release();
+  }
+  if (sender_.unposted() > 0 && !cork_.holds() && sender_.post(ImmData::of(receiver_.consumed()))) {
     credit_sent_ = receiver_.consumed();
   }
-  congested_ = sender_.unposted() > 0 || sender_.rndv_pending();
+  congested_ = (sender_.unposted() > 0 && !cork_.holds()) || sender_.rndv_pending();
   const uint64_t credit = receiver_.consumed() - credit_sent_;
   if (credit > 0 && credit >= receiver_.capacity() / 4) [[unlikely]] {
     congested_ = !send_credit(false) || congested_;
@@ -256,7 +266,7 @@ void Stream::probe_peer() {
 
 void Stream::tick_sender() {
   const bool idle = std::exchange(written_at_tick_, sender_.written()) == sender_.written();
-  if (quiet_due_ && idle && !congested_ && send_credit(true)) {
+  if (quiet_due_ && idle && !congested_ && !cork_.holds() && send_credit(true)) {
     quiet_due_ = false;
   }
 
@@ -281,20 +291,20 @@ bool Stream::needs_tick() const {
   }
   // No event tells when the anchor's last bytes are acknowledged.
   const bool awaits_anchor = closed() && (sender_.drained() || sender_.on_link());
-  return link_ticks_left_ > 0 || sizer_.regrowing() || in_doubt() || awaits_anchor || holds_rts() ||
-         replay_hold_ticks_ > 0 || (proof_ && proof_->needs_tick());
+  return link_ticks_left_ > 0 || cork_.holds() || sizer_.regrowing() || in_doubt() ||
+         awaits_anchor || holds_rts() || replay_hold_ticks_ > 0 || (proof_ && proof_->needs_tick());
 }
 
 // ---- Rendezvous.
 
 bool Stream::rndv_send(std::span<const std::byte> bytes, Transfer& transfer) {
-  pump();
-  const bool lent = carries_records() && sender_.rndv_send(bytes, transfer);
-  if (lent) {
+  push();
+  const bool offered = carries_records() && sender_.rndv_send(bytes, transfer);
+  if (offered) {
     congested_ = true;
     on_written();
   }
-  return lent;
+  return offered;
 }
 
 // The peer may have read some of a rendezvous, so without a copy the stream cannot go on.
@@ -589,6 +599,7 @@ void Stream::on_link_lost() {
   transition(Move::kLinkLost);
   changes_ |= sender_.rndv_pending() || rndv_.fetching() > 0 ? kReadable | kWritable : 0;
   cancel_rndv_or_abort();
+  cork_.release();
   sender_.pause();
   rndv_.reset();
 }
@@ -843,6 +854,7 @@ void Stream::on_anchor_ready() {
 }
 
 void Stream::tick() {
+  cork_.tick();
   pump();
   if (holds_rts()) {
     rndv_.tick(*link_);

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "ibwsd/ibwsd.h"
+#include "provider/stream/cork.hpp"
 #include "provider/stream/proof.hpp"
 #include "provider/stream/reset_guard.hpp"
 #include "provider/stream/ring_sizer.hpp"
@@ -73,12 +74,21 @@ class Stream {
   bool has_error() const { return error_ != 0; }
   // It was reset, or the peer has closed.
   bool over() const { return reset_ || peer_closed_; }
+  bool was_reset() const { return reset_; }
   // The peer ended its stream, and then reset the connection.
   bool reset_after_end() const { return error_ == EPIPE; }
   int take_error() { return std::exchange(error_, 0); }
   // The program has had this error from the anchor.
   void on_anchor_error(int error) { receiver_.on_error(error); }
   void flush() { pump(); }
+  // TCP_CORK. write_inline() and gather() are not for a stream whose cork matters.
+  void set_cork(bool on) { cork_.set(on); }
+  bool cork_matters() const { return cork_.matters(); }
+  // Posts what the cork holds back.
+  void push() {
+    cork_.release();
+    pump();
+  }
   // A blocking send or read that gets true from these two waits until `transfer` is over.
   // The second is for a read that has found nothing, and declines a rendezvous that it cannot take.
   bool rndv_send(std::span<const std::byte> bytes, Transfer& transfer);
@@ -237,7 +247,7 @@ class Stream {
   bool close_delivered() const { return closing_ == Closing::kDelivered; }
   bool link_ending() const { return attachment_ == Attachment::kEnding; }
 
-  IoResult write_to_link(IoCursor& from, bool gather);
+  IoResult write_to_link(IoCursor& from, int flags, bool gather);
   IoResult write_elsewhere(IoCursor& from, int flags);
   IoResult end_of_input(IoResult result);
   void pump();
@@ -319,6 +329,7 @@ class Stream {
   std::optional<size_t> last_unread_;
 
   Move move_ = Move::kNone;
+  Cork cork_;
   bool congested_ = false;
   bool quiet_due_ = false;
   Closing closing_ = Closing::kOpen;

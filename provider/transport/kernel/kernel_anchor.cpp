@@ -22,7 +22,7 @@ using Name = AnchorOptions::Name;
 constexpr uint8_t kEstablished = 1;
 constexpr uint8_t kCloseWait = 8;
 
-tcp_info read_info(int fd) {
+tcp_info kernel_info(int fd) {
   tcp_info info{};
   socklen_t size = sizeof info;
   getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size);
@@ -160,7 +160,7 @@ size_t KernelAnchor::unsent() {
 }
 
 bool KernelAnchor::longer_than(uint64_t length) {
-  const tcp_info info = read_info(fd_);
+  const tcp_info info = kernel_info(fd_);
   // In the other states a FIN counts as a byte, or the counts are gone.
   if (info.tcpi_state != kEstablished && info.tcpi_state != kCloseWait) {
     return false;
@@ -172,10 +172,10 @@ bool KernelAnchor::longer_than(uint64_t length) {
 KernelAnchor::Counts KernelAnchor::counts() {
   // The queues are read apart from the totals, so the reading counts only if no segment came
   // between.
-  for (tcp_info before = read_info(fd_);;) {
+  for (tcp_info before = kernel_info(fd_);;) {
     const uint64_t in_queue = unread();
     const uint64_t out_queue = unacknowledged();
-    const tcp_info after = read_info(fd_);
+    const tcp_info after = kernel_info(fd_);
     if (after.tcpi_bytes_acked == before.tcpi_bytes_acked &&
         after.tcpi_bytes_received == before.tcpi_bytes_received) {
       return {acknowledged_in(after, accepted_) + out_queue, after.tcpi_bytes_received - in_queue,
@@ -185,8 +185,33 @@ KernelAnchor::Counts KernelAnchor::counts() {
   }
 }
 
+// A newer kernel's structure is longer than ours, and an older one's shorter.
+size_t KernelAnchor::read_info(std::span<std::byte> into, const InfoCorrection& correction) const {
+  auto size = static_cast<socklen_t>(into.size());
+  if (getsockopt(fd_, IPPROTO_TCP, TCP_INFO, into.data(), &size) != 0) {
+    return 0;
+  }
+  tcp_info info{};
+  const size_t known = std::min<size_t>(size, sizeof info);
+  std::memcpy(&info, into.data(), known);
+  const auto add = [](__u64& count, int64_t more) { count = std::max<int64_t>(count + more, 0); };
+  const auto shorten = [](__u32& idle, Duration most) {
+    idle = static_cast<__u32>(std::min<int64_t>(idle, most / std::chrono::milliseconds(1)));
+  };
+  info.tcpi_state = correction.state.value_or(info.tcpi_state);
+  add(info.tcpi_bytes_sent, correction.sent - static_cast<int64_t>(correction.unsent));
+  add(info.tcpi_bytes_acked, correction.sent - static_cast<int64_t>(correction.unsent));
+  add(info.tcpi_bytes_received, correction.received);
+  info.tcpi_notsent_bytes += static_cast<__u32>(correction.unsent);
+  shorten(info.tcpi_last_data_sent, correction.since_sent);
+  shorten(info.tcpi_last_data_recv, correction.since_received);
+  shorten(info.tcpi_last_ack_recv, std::min(correction.since_sent, correction.since_received));
+  std::memcpy(into.data(), &info, known);
+  return size;
+}
+
 Duration KernelAnchor::silence() {
-  const tcp_info info = read_info(fd_);
+  const tcp_info info = kernel_info(fd_);
   return std::chrono::milliseconds(std::min(info.tcpi_last_data_recv, info.tcpi_last_ack_recv));
 }
 

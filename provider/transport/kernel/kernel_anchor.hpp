@@ -42,6 +42,17 @@ class KernelAnchor final : public Anchor {
   Counts counts();
   // The kernel counts the SYN of a socket that connected, and not of one that was accepted.
   void set_accepted(bool accepted) { accepted_ = accepted; }
+  // What links have changed of the kernel's TCP_INFO.
+  struct InfoCorrection {
+    int64_t sent = 0;  // These two are added to the kernel's counts.
+    int64_t received = 0;
+    size_t unsent = 0;  // A part of `sent`.
+    std::optional<uint8_t> state;
+    Duration since_sent{};
+    Duration since_received{};
+  };
+  // As getsockopt fills it in, and corrected. Gives the size.
+  size_t read_info(std::span<std::byte> into, const InfoCorrection& correction) const;
   // How long ago the last segment came.
   Duration silence();
 

@@ -65,6 +65,7 @@ void End::make_stream() {
   // describe() reads the padding too. The compiler would drop a plain memset before a constructor.
   explicit_bzero(storage_.data(), storage_.size());
   stream = new (storage_.data()) Stream(anchor, 0, 0, options_.strict);
+  stream->set_cork(options_.corked);
 }
 
 void End::drop_stream() {

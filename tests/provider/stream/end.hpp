@@ -19,6 +19,7 @@ struct Options {
   bool impatient = true;
   // Writes and reads are large blocking ones: after EAGAIN, the next call is the same one.
   bool uses_rndv = false;
+  bool corked = false;  // TCP_CORK is on, and stays on.
 };
 
 // What happens to an end without its program's doing.

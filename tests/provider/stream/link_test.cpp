@@ -22,6 +22,34 @@ TEST_F(Data, GatheredWritesWaitForTheFlush) {
   EXPECT_EQ(server.read(), 10);
 }
 
+TEST_F(Data, CorkedBytesGoWhenPushedOrAfter200Milliseconds) {
+  client.stream->set_cork(true);
+  client.write(5);
+  pass_ticks(49);
+  client.write(5);
+  settle();
+  EXPECT_EQ(server.read(), -EAGAIN);
+  pass_ticks(1);
+  EXPECT_EQ(server.read(), 10);
+  client.write(5);
+  client.stream->push();
+  settle();
+  EXPECT_EQ(server.read(), 5);
+}
+
+TEST_F(Data, ACorkHoldsNeitherAFullSegmentNorAFullRingNorAnEnd) {
+  client.stream->set_cork(true);
+  while (client.write(1000) > 0 && client.link.bytes_written == 0) {
+  }
+  EXPECT_LE(client.written, 17000);
+  settle();
+  EXPECT_GT(server.read(), 0);
+  client.write(5);
+  client.stream->shut_down(SHUT_WR);
+  EXPECT_EQ(read_all(server), 0);
+  EXPECT_EQ(server.received, client.written);
+}
+
 using SharedRing = StreamTest;
 
 // The sender stores ahead of what it has written, and so comes round to the oldest unread bytes.

@@ -320,7 +320,8 @@ void add_troubles(Scenario& scenario, std::mt19937& random) {
                       .link_depth = 1 + random() % 4,
                       .hands_over = random() % 4 != 0,
                       .rails = random() % 3,
-                      .uses_rndv = random() % 3 == 0};
+                      .uses_rndv = random() % 3 == 0,
+                      .corked = random() % 4 == 0};
 }
 
 class EverySchedule : public testing::TestWithParam<Scenario> {};
