@@ -1138,7 +1138,8 @@ const char* Stream::handle(const record::RingOffer& ring) {
   if (!proof_->token_written()) {
     return "a ring before the proof";
   }
-  first_ring_ = ring;
+  // Field by field, since the tests tell states apart by their bytes, padding included.
+  first_ring_ = record::RingOffer{false, ring.key, ring.address, ring.size, ring.move_secret};
   follow_receiver();
   return nullptr;
 }

@@ -52,13 +52,15 @@ class Waking : public testing::Test, LinkUser {
     action();
   }
 
+  // As a stream sees it. No other thread uses the link, so its lock is not needed.
+  static PeerLink& as_link(const std::unique_ptr<ShmLink>& link) { return *link; }
   void write() {
     const std::array<std::byte, 1> byte{};
-    EXPECT_TRUE(writer_->write(byte, 0, {}, 0, {}));
+    EXPECT_TRUE(as_link(writer_).write(byte, 0, {}, 0, {}));
   }
   WakeSocket route_to_new_socket() {
     WakeSocket socket = WakeSocket::acquire();
-    reader_->route_wakes(socket.mask());
+    as_link(reader_).route_wakes(socket.mask());
     hub_.locked([&] { hub_.on_event(); });
     return socket;
   }
@@ -99,7 +101,7 @@ TEST_F(Waking, FutexSleepEndsWithTheLink) {
 TEST_F(Waking, FutexSleepEndsAtDataAndAtARecord) {
   for (int round = 0; round < 50; ++round) {
     expect_to_wake_all([&] { write(); });
-    expect_to_wake_all([&] { writer_->send({}); });
+    expect_to_wake_all([&] { as_link(writer_).send({}); });
   }
 }
 
@@ -141,7 +143,7 @@ TEST_F(Waking, ASleeperThatIsLeftIsWokenByTheNextMessage) {
 
 TEST_F(Waking, ThePeerWakesTheServiceThreadUntilItHasTheSocket) {
   const WakeSocket socket = WakeSocket::acquire();
-  reader_->route_wakes(socket.mask());
+  as_link(reader_).route_wakes(socket.mask());
   count_sleeper(socket, 1);
   write();
   EXPECT_EQ(take_rings(socket), 0);

@@ -23,6 +23,17 @@ PERIOD = 65_521
 PATTERN = memoryview(random.Random(0).randbytes(PERIOD) * 2)
 
 
+def load_second_libc() -> ctypes.CDLL:
+    """Its functions reach no preloaded library, which would add its links' bytes to TCP_INFO."""
+    dlmopen = ctypes.CDLL(None).dlmopen
+    dlmopen.restype = ctypes.c_void_p
+    new_namespace = ctypes.c_long(-1)
+    return ctypes.CDLL("libc.so.6", handle=dlmopen(new_namespace, b"libc.so.6", os.RTLD_NOW))
+
+
+UNHOOKED_LIBC = load_second_libc()
+
+
 class Socket:
     """Sends the pattern, and checks that the pattern is what it receives."""
 
@@ -76,8 +87,12 @@ class Socket:
 
     def bytes_received_by_tcp(self) -> int:
         """The kernel's own count: tcpi_bytes_received."""
-        info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
-        return int.from_bytes(info[128:], sys.byteorder)
+        info = ctypes.create_string_buffer(136)
+        size = ctypes.c_uint32(len(info))
+        if UNHOOKED_LIBC.getsockopt(self._socket.fileno(), socket.IPPROTO_TCP, socket.TCP_INFO, info,
+                                    ctypes.byref(size)) != 0:
+            raise OSError("the kernel gave no TCP_INFO")
+        return int.from_bytes(info.raw[128:], sys.byteorder)
 
     def linger(self, seconds: int) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, seconds))

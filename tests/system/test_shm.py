@@ -69,7 +69,7 @@ class Tests(FabricTest):
         until(lambda: not mapped_names(server.program), "the memory to go", 30)
 
     @without_device
-    def test_blocked_reader_naps_and_sees_its_peer_killed(self):
+    def test_blocked_reader_sleeps_and_sees_its_peer_killed(self):
         client, server = self.pair(POLL=0)
         self.assert_on_shm(client, server)
         server.begin("receive", MIB)
@@ -88,7 +88,7 @@ class Tests(FabricTest):
         self.assert_on_shm(client, server)
 
     @without_device
-    def test_more_connections_than_notices(self):
+    def test_more_connections_than_advertisements(self):
         listener = self.start("b", OFFLOAD_AFTER=1).listen(backlog=200)
         program = self.start("a", OFFLOAD_AFTER=1)
         pairs = [(program.connect(), listener.accept()) for _ in range(200)]
