@@ -80,7 +80,9 @@ class Tests(FabricTest):
         self.assertEqual(self.connect(program, listener)[0].apm(), Apm.NO_PATH)
         fabric("port b 2 up")
         self.connect(program, listener)
-        self.assertEqual(queries(), [PRIMARY, ALTERNATE, ALTERNATE])
+        # Until the server has had its port's event, the client may look for a standby there.
+        self.assertEqual([query for query in queries() if query[2] == "ok"],
+                         [PRIMARY, ALTERNATE, ALTERNATE])
 
     def test_failed_alternate_query_is_no_error(self):
         fabric("port b 2 down")
