@@ -46,6 +46,24 @@ bool Descriptors::belong_to_this_process() {
   return !Withdrawal::complete() && (owner == 0 || owned_here());
 }
 
+bool Descriptors::are_borrowed() {
+  const bool* mark = not_forked;
+  return memory_is_shared && mark != nullptr && *mark && !Withdrawal::complete() &&
+         owner != getpid();
+}
+
+void Descriptors::note_change_by_child(unsigned first, unsigned last) {
+  if (first <= last && !this_thread.inside && are_borrowed()) {
+    this_thread.changed_by_child |=
+        (~uint64_t{0} << std::min(first, 63U)) & (~uint64_t{0} >> (63 - std::min(last, 63U)));
+  }
+}
+
+bool Descriptors::is_changed_by_child(int fd) {
+  this_thread.changed_by_child = owned_here() ? 0 : this_thread.changed_by_child;
+  return (this_thread.changed_by_child >> std::min<unsigned>(fd, 63) & 1) != 0;
+}
+
 bool Descriptors::take_new() {
   return !Withdrawal::begun() && !memory_is_scarce();
 }
@@ -73,6 +91,23 @@ std::vector<Pin> Descriptors::pin_all() {
 std::vector<int> Descriptors::descriptors_of(const OpenFile& file) {
   const Guard guard(table_mutex);
   return file.descriptors;
+}
+
+std::vector<int> Descriptors::of_tracked_sockets() {
+  std::vector<int> found;
+  const Guard guard(table_mutex);
+  for (int fd = 0; fd < end_; ++fd) {
+    if (const OpenFile* file = peek(fd);
+        file != nullptr && file->socket && !file->socket->passthrough()) {
+      found.push_back(fd);
+    }
+  }
+  return found;
+}
+
+void Descriptors::while_locked(const std::function<void()>& task) {
+  const Guard guard(table_mutex);
+  task();
 }
 
 void Descriptors::enter_slot(int fd, OpenFile& file) {
@@ -254,23 +289,39 @@ void Descriptors::after_fork(bool in_child) NO_THREAD_SAFETY_ANALYSIS {
   table_mutex.unlock();
 }
 
-void return_to_kernel(const Pin& file, Teardown::Use use) {
-  Socket* socket = file.tracked_socket();
-  if (socket == nullptr) {
-    return;
-  }
-  const std::vector<int> descriptors = Descriptors::descriptors_of(*file);
-  bool replaced = false;
-  socket->teardown.return_to_kernel(use, [&](int substitute) {
-    replaced = true;
-    for (const int fd : descriptors) {
-      fcntl(substitute, F_SETFL, fcntl(fd, F_GETFL));
-      dup3(substitute, fd, (fcntl(fd, F_GETFD) & FD_CLOEXEC) != 0 ? O_CLOEXEC : 0);
+// The peers answer side by side, so all the sockets take little longer than one.
+void return_to_kernel(std::span<Returning> sockets) {
+  std::vector<Returning*> started;
+  for (Returning& each : sockets) {
+    if (Socket* socket = each.file.tracked_socket()) {
+      started.push_back(&each);
+      socket->teardown.start_return();
     }
-  });
-  if (replaced) {
-    Descriptors::follow_substitute(*file);
   }
+  std::optional<Deadline> deadline;
+  for (Returning* each : started) {
+    const std::vector<int> descriptors = Descriptors::descriptors_of(*each->file);
+    const auto replace = [&](int substitute) {
+      each->replaced = true;
+      for (const int fd : descriptors) {
+        put_in_place_of(fd, substitute);
+      }
+    };
+    each->file->socket->teardown.finish_return(each->use, replace, deadline);
+    if (each->replaced) {
+      Descriptors::follow_substitute(*each->file);
+    }
+  }
+}
+
+void put_in_place_of(int fd, int substitute) {
+  fcntl(substitute, F_SETFL, fcntl(fd, F_GETFL));
+  dup3(substitute, fd, (fcntl(fd, F_GETFD) & FD_CLOEXEC) != 0 ? O_CLOEXEC : 0);
+}
+
+void return_to_kernel(const Pin& file) {
+  Returning one{file, Teardown::Use::kMeant};
+  return_to_kernel(std::span(&one, 1));
 }
 
 void return_to_kernel(const Socket& socket) {
@@ -298,6 +349,8 @@ FILE* forget_stale(FILE* stream) {
 void before_closing(int fd) {
   if (Descriptors::may_change(fd)) {
     enter([&] { Descriptors::remove(fd); });
+  } else if (Descriptors::concerns_us(fd)) {
+    Descriptors::note_change_by_child(fd, fd);
   }
 }
 

@@ -6,6 +6,8 @@
 #include <memory>
 #include <vector>
 
+#include <functional>
+#include <span>
 #include "preload/epoll_membership.hpp"
 #include "provider/socket/socket.hpp"
 #include "provider/support/own_stack.hpp"
@@ -86,6 +88,10 @@ class Descriptors {
   static bool may_change(int fd) { return concerns_us(fd) && belong_to_this_process(); }
   // Whether the table is this process's own, and fork must therefore copy it.
   static bool owned_here();
+  // Whether this is the child of vfork, or of a clone that shares its parent's memory.
+  static bool are_borrowed();
+  // For such a child: the table is wrong about these numbers from now on.
+  static void note_change_by_child(unsigned first, unsigned last);
   // Whether a new socket, listener or epoll set may be tracked. Only inside the library.
   static bool take_new();
   // Makes the table this process's, if it is nobody's yet.
@@ -94,6 +100,9 @@ class Descriptors {
   static void before_sharing_memory();
 
   [[gnu::always_inline]] static Pin pin(int fd) {
+    if (this_thread.changed_by_child != 0 && is_changed_by_child(fd)) [[unlikely]] {
+      return {};
+    }
     for (OpenFile* file = peek(fd); file != nullptr; file = peek(fd)) {
       uint32_t pins = file->pins.load(std::memory_order_relaxed);
       if (pins != 0 && file->pins.compare_exchange_weak(pins, pins + 1)) {
@@ -110,11 +119,17 @@ class Descriptors {
     const OpenFile* file = peek(fd);
     Socket* held = static_cast<Socket*>(
         this_thread.waiter != nullptr ? this_thread.waiter->recent.get() : nullptr);
-    return file != nullptr && file->identity.load(std::memory_order_relaxed) == held ? held
-                                                                                     : nullptr;
+    return file != nullptr && this_thread.changed_by_child == 0 &&
+                   file->identity.load(std::memory_order_relaxed) == held
+               ? held
+               : nullptr;
   }
   static std::vector<Pin> pin_all();
   static std::vector<int> descriptors_of(const OpenFile& file);
+  // Those of all sockets that the kernel does not have for good.
+  static std::vector<int> of_tracked_sockets();
+  // No fork and no change to the table happens during `task`.
+  static void while_locked(const std::function<void()>& task);
 
   struct Roles {
     std::shared_ptr<Socket> socket;
@@ -158,6 +173,7 @@ class Descriptors {
     return static_cast<unsigned>(fd) < kMaxDescriptors ? slot(fd).load(std::memory_order_acquire)
                                                        : nullptr;
   }
+  [[gnu::cold]] static bool is_changed_by_child(int fd);
   static void each_file(auto visit);
   static void enter_slot(int fd, OpenFile& file);
   static void remove(int fd, Number number);
@@ -178,8 +194,17 @@ inline Pin::~Pin() {
 
 // Leaves to the kernel a socket that the library is about to lose sight of. Only inside the
 // library.
-void return_to_kernel(const Pin& file, Teardown::Use use = Teardown::Use::kMeant);
-// The same by a search of the table.
+void return_to_kernel(const Pin& file);
+// The same for many at once.
+struct Returning {
+  const Pin& file;
+  Teardown::Use use;
+  bool replaced = false;  // Set if its descriptors now name another of the kernel's sockets.
+};
+void return_to_kernel(std::span<Returning> sockets);
+// Keeps the flags of `fd`.
+void put_in_place_of(int fd, int substitute);
+// Returns a socket by a search of the table.
 void return_to_kernel(const Socket& socket);
 // The same for a hook, and for any descriptor.
 void lose_sight_of(int fd);

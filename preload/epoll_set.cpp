@@ -362,8 +362,8 @@ bool EpollSet::begin_unlinked_sleep(KernelSleep& sleep) {
   // Some servers take each socket out of the set while another thread serves it.
   constexpr int kWaitsForLinksToReturn = 64;
   const Guard guard(mutex_);
-  if (intercepted_ > 0 || inherited_ || handed_to_kernel_ || wakes_for_others_ > 0 ||
-      Services::must_flush()) {
+  if (intercepted_ > 0 || has_inner_sets_ || inherited_ || handed_to_kernel_ ||
+      wakes_for_others_ > 0 || Services::must_flush()) {
     return false;
   }
   if (sleepers_.has_wake_socket() && waits_with_nothing_intercepted_ < kWaitsForLinksToReturn) {
@@ -474,16 +474,16 @@ void EpollSet::collect(Batch& batch) {
 // Gives a count, or -EFAULT.
 int EpollSet::look(std::span<epoll_event> events, bool kernel_ready, bool last) {
   Batch batch{events, moves_};
-  // Neither may fill the array every time.
+  // What the kernel has may have been ready for long, so it goes first unless it filled the array
+  // last time.
   const bool kernel_first =
-      kernel_goes_first_.load(std::memory_order_relaxed) && (kernel_ready || KernelPace::due());
+      kernel_goes_first_.load(std::memory_order_relaxed) &&
+      (kernel_ready || (ready_.load(std::memory_order_relaxed) > 0 && KernelPace::due()));
   if (kernel_first) {
     ask_kernel(batch);
   }
+  kernel_goes_first_.store(!batch.room().empty(), std::memory_order_relaxed);
   collect(batch);
-  if (kernel_first || batch.room().empty()) {
-    kernel_goes_first_.store(!kernel_first, std::memory_order_relaxed);
-  }
   // With nothing to report, the wait that follows looks at the kernel's set anyway.
   if (!kernel_first &&
       (kernel_ready || (batch.count > 0 ? KernelPace::due() : last || KernelPace::touched()))) {
@@ -503,6 +503,7 @@ int EpollSet::wait(std::span<epoll_event> events, Deadline deadline, KernelSleep
   }
   Services::take_turn();
   Progress::poll();
+  review_inner_sets();
   Waiter& waiter = Waiter::current();
   bool kernel_ready = false;
   for (bool last = deadline == Deadline();;) {
@@ -582,6 +583,28 @@ void EpollSet::expose() {
     }
   }
   clear_signal_if_due();
+}
+
+void EpollSet::add_inner_set(const std::shared_ptr<EpollSet>& inner) {
+  const Guard guard(mutex_);
+  std::erase_if(inner_sets_, [&](const auto& set) { return set.expired() || set.lock() == inner; });
+  inner_sets_.push_back(inner);
+  has_inner_sets_ = true;
+}
+
+// The program may have read an inner set's sockets since that was last looked at.
+void EpollSet::review_inner_sets() {
+  if (!has_inner_sets_.load(std::memory_order_relaxed)) [[likely]] {
+    return;
+  }
+  Lock lock(mutex_);
+  const std::vector<std::weak_ptr<EpollSet>> sets = inner_sets_;
+  lock.unlock();
+  for (const auto& listed : sets) {
+    if (const auto inner = listed.lock(); inner && inner->ready_ > 0) {
+      inner->expose();
+    }
+  }
 }
 
 std::vector<EpollSet::Ref> EpollSet::all_entries() {

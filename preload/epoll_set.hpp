@@ -42,6 +42,8 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   // The epoll descriptor itself is being polled, so it must be readable whenever wait() would not
   // block. That takes the service thread's help from now on.
   void expose();
+  // The program has put another set into this one.
+  void add_inner_set(const std::shared_ptr<EpollSet>& inner);
 
   // For EpollMembership. The first is told that the key's number goes, and says whether an entry
   // needs another. The second gives it one, unless the kernel's entry is out of reach.
@@ -96,6 +98,7 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   void clear_signal_if_due() REQUIRES(mutex_);
 
   std::vector<Ref> all_entries();
+  void review_inner_sets();
   void adopt_after_fork();
   void adopt(Entry& entry);
   uint32_t look_at(Entry& entry) REQUIRES(mutex_);
@@ -123,7 +126,9 @@ class EpollSet : public std::enable_shared_from_this<EpollSet> {
   std::atomic<size_t> ready_ = 0;
   uint64_t last_ticket_ GUARDED_BY(mutex_) = 0;
   std::atomic<uint64_t> moves_ = 0;  // Of entries into and out of the kernel's set, once complete.
-  std::atomic<bool> kernel_goes_first_ = false;
+  std::atomic<bool> kernel_goes_first_ = true;
+  std::atomic<bool> has_inner_sets_ = false;
+  std::vector<std::weak_ptr<EpollSet>> inner_sets_ GUARDED_BY(mutex_);
 
   EpollSleepers sleepers_ GUARDED_BY(mutex_){fd_};
   std::atomic<WakeMask> wake_mask_ = kWakeService;  // Theirs, to be read without the lock.

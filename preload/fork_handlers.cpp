@@ -7,8 +7,10 @@
 #include "preload/lifecycle.hpp"
 #include "preload/set_wait.hpp"
 #include "preload/staging_pipe.hpp"
+#include "preload/vfork_parent.hpp"
 #include "preload/withdrawal.hpp"
 #include "provider/engine.hpp"
+#include "provider/support/ring_budget.hpp"
 #include "provider/transport/rdma/verbs/fork_safety.hpp"
 
 namespace ibwsd {
@@ -31,13 +33,15 @@ void each(auto visit) {
 
 void lock_sockets() {
   size_t needed = 0;
+  size_t held = 0;
   each<&OpenFile::socket>([&](Socket& socket) NO_THREAD_SAFETY_ANALYSIS {
     socket.mutex.lock();
     needed += socket.ownership.needs_record() ? 1 : 0;
+    held += socket.passthrough() ? 0 : 1;
   });
   std::vector<OwnerRecord> records;
   try {
-    records = needed > 0 ? OwnerRecord::create(needed) : std::vector<OwnerRecord>();
+    records = needed > 0 ? OwnerRecord::create(needed, held) : std::vector<OwnerRecord>();
   } catch (const std::bad_alloc&) {
     records.clear();
   }
@@ -91,6 +95,8 @@ constexpr std::array kHandlers{
     ForkHandler{.before = Engine::before_fork, .after = Engine::after_fork},
     ForkHandler{.in_child = Withdrawal::after_fork_in_child},
     ForkHandler{.in_child = OwnerRecord::after_fork_in_child},
+    ForkHandler{.before = Ticket::on_child_started},
+    ForkHandler{.forget = VforkParent::forget_after_fork},
     ForkHandler{.in_child = SetWait::forget_after_fork},
     ForkHandler{.forget = StagingPipe::forget_after_fork},
     ForkHandler{.forget = Progress::forget_after_fork},
@@ -99,6 +105,7 @@ constexpr std::array kHandlers{
     ForkHandler{.forget = WakeSocket::forget_after_fork},
     ForkHandler{.forget = PeerWaker::forget_after_fork},
     ForkHandler{.forget = SpinLimiter::forget_after_fork},
+    ForkHandler{.forget = RingBudget::forget_after_fork},
     // Held open, they would keep listeners, queue pairs and closed sockets alive.
     ForkHandler{.forget = close_private_after_fork},
     // Only now may the child open a descriptor.

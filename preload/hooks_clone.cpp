@@ -9,8 +9,11 @@
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
+#include "preload/faults.hpp"
 #include "preload/fork_handlers.hpp"
+#include "preload/inherited_sockets.hpp"
 #include "preload/lifecycle.hpp"
+#include "preload/vfork_parent.hpp"
 #include "preload/withdrawal.hpp"
 #include "provider/engine.hpp"
 #include "provider/support/threads.hpp"
@@ -38,13 +41,18 @@ bool prepare_clone(uint64_t flags) {
   }
   if ((flags & CLONE_VM) != 0) {
     // Such a child has descriptors of its own, and may pass any of them on. Only while its parent
-    // waits can it use the library to return one.
-    if ((flags & CLONE_VFORK) != 0 && has_sockets()) {
-      before_spawn();
-      enter([] { Waiter::current().open_event_fd(); });
-    } else if ((flags & CLONE_THREAD) == 0 && has_sockets()) {
-      enter(return_all_sockets);
+    // waits can it use the library to hand one over.
+    if ((flags & CLONE_THREAD) == 0 && has_sockets()) {
+      enter([&] {
+        forget_copies_in_child();
+        if ((flags & (CLONE_VFORK | CLONE_FILES | CLONE_SETTLS | kNewNamespaces)) != CLONE_VFORK ||
+            !VforkParent::prepare()) {
+          return_all_sockets();
+        }
+      });
+      restore_programs_mask();
     }
+
     enter(Descriptors::before_sharing_memory);
     return false;
   }

@@ -4,8 +4,11 @@
 #include <climits>
 #include <cstdarg>
 
+#include <stdio_ext.h>
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
+#include "preload/inherited_sockets.hpp"
+#include "preload/stdio_redirects.hpp"
 #include "provider/engine.hpp"
 
 extern "C" int __vdprintf_chk(int, int, const char*, va_list);
@@ -32,14 +35,14 @@ int track_copy(int fd, int copy) {
   if (copy >= 0 && copy != fd && Descriptors::may_change(fd)) {
     enter([&] {
       const Pin file = Descriptors::pin(fd);
-      // stdio reads and writes descriptors 0 to 2 past the hooks.
-      if (file && (!Descriptors::add_copy(copy, *file) || copy <= STDERR_FILENO)) {
+      if (file && (!Descriptors::add_copy(copy, *file) ||
+                   (file.tracked_socket() != nullptr && !stdio_sees_hooks(copy)))) {
         return_to_kernel(file);
       }
     });
-  } else if (copy >= 0 && copy != fd && Descriptors::concerns_us(fd)) {
-    // The child of a vfork is about to pass the socket on.
-    enter([&] { return_to_kernel(Descriptors::pin(fd), Teardown::Use::kByChild); });
+  } else if (copy >= 0 && Descriptors::any() && !this_thread.inside &&
+             Descriptors::are_borrowed()) {
+    note_copy_in_child(copy);
   } else if (copy != fd) {
     forget_stale(copy);
   }
@@ -109,6 +112,8 @@ template <typename ClosePart>
 int close_around_ours(unsigned first, unsigned last, ClosePart close_part) {
   if (Descriptors::any() && Descriptors::belong_to_this_process()) {
     enter([&] { Descriptors::remove_range(first, last); });
+  } else {
+    Descriptors::note_change_by_child(first, last);
   }
   while (first <= INT_MAX) {
     const int ours = next_private(static_cast<int>(first));
@@ -130,6 +135,7 @@ IBWSD_HOOK int close(int fd) {
     return with_errno(-EBADF);
   }
   if (!Descriptors::may_change(fd)) {
+    before_closing(fd);
     return real::close(fd);
   }
   // A cancelled close leaves the descriptor open, so there is no way back after this.
@@ -221,17 +227,24 @@ IBWSD_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {
 }
 
 IBWSD_HOOK FILE* fdopen(int fd, const char* mode) noexcept {
-  lose_sight_of(fd);
+  if (Descriptors::concerns_us(fd) && !enter(false, redirect_stdio)) {
+    lose_sight_of(fd);
+  }
   return real::fdopen(fd, mode);
 }
 
 IBWSD_HOOK int fclose(FILE* stream) {
+  bool flushed = true;
   if (Descriptors::any()) {
     const int saved_errno = errno;
+    // What libc would flush on closing must go before the stream's end.
+    flushed =
+        !Descriptors::concerns_us(fileno(stream)) || __fpending(stream) == 0 || fflush(stream) == 0;
+    const int error = flushed ? saved_errno : errno;
     before_closing(fileno(stream));
-    errno = saved_errno;
+    errno = error;
   }
-  return real::fclose(stream);
+  return real::fclose(stream) == 0 && flushed ? 0 : EOF;
 }
 
 IBWSD_HOOK int __vdprintf_chk(int fd, int fortified, const char* format, va_list rest) {

@@ -106,6 +106,9 @@ IBWSD_HOOK int epoll_ctl(int set, int operation, int fd, epoll_event* event) noe
     }
     if (file && file->epoll && operation == EPOLL_CTL_ADD) {
       file->epoll->expose();
+      if (epoll && epoll->epoll) {
+        epoll->epoll->add_inner_set(file->epoll);
+      }
     }
     // The set came from elsewhere, and its waits cannot be followed.
     return_to_kernel(file);

@@ -3,6 +3,7 @@
 
 #include <climits>
 
+#include "preload/adoption.hpp"
 #include "preload/descriptors.hpp"
 #include "preload/direct_call.hpp"
 #include "preload/entry.hpp"
@@ -205,9 +206,9 @@ bool report_unread(int fd, msghdr& message) {
          guarded_copy(CMSG_DATA(first), &*unread, header.cmsg_len - sizeof header);
 }
 
-void after_receiving(const msghdr& message) {
-  if (message.msg_control != nullptr && Descriptors::any()) [[unlikely]] {
-    each_passed_descriptor(message, [](int fd) { forget_stale(fd); });
+void take_passed_descriptors(const msghdr& message, int flags) {
+  if (message.msg_control != nullptr) [[unlikely]] {
+    each_passed_descriptor(message, [&](int fd) { after_receiving(fd, (flags & MSG_PEEK) != 0); });
   }
 }
 
@@ -242,7 +243,7 @@ void before_sending(const msghdr* message) {
   if (Descriptors::any() && !this_thread.inside && is_readable(message, sizeof *message) &&
       message->msg_control != nullptr && message->msg_controllen <= INT_MAX &&
       is_readable(message->msg_control, message->msg_controllen)) [[unlikely]] {
-    each_passed_descriptor(*message, lose_sight_of);
+    each_passed_descriptor(*message, before_passing);
   }
 }
 
@@ -297,7 +298,7 @@ IBWSD_HOOK ssize_t recvmsg(int fd, msghdr* message, int flags) {
   const auto kernel = [&] {
     const ssize_t got = real::recvmsg(fd, message, flags);
     if (got >= 0) {
-      after_receiving(*message);
+      take_passed_descriptors(*message, flags);
     }
     return got;
   };
@@ -319,7 +320,7 @@ IBWSD_HOOK int recvmmsg(int fd, mmsghdr* messages, unsigned count, int flags, ti
   const auto kernel = [&] {
     const int received = real::recvmmsg(fd, messages, count, flags, timeout);
     for (int i = 0; i < received; ++i) {
-      after_receiving(messages[i].msg_hdr);
+      take_passed_descriptors(messages[i].msg_hdr, flags);
     }
     return received;
   };

@@ -100,6 +100,12 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
   if (level == IPPROTO_TCP && (name == TCP_CORK || name == TCP_NODELAY)) {
     return set_cork(fd, name, value, size);
   }
+  // A strict client sends nothing until its server has accepted, so accept must not wait for that.
+  if (constexpr int kOff = 0; level == IPPROTO_TCP && name == TCP_DEFER_ACCEPT &&
+                              settings().strict && size >= sizeof kOff &&
+                              is_readable(value, sizeof kOff)) {
+    return real::setsockopt(fd, level, name, &kOff, socklen_t{sizeof kOff});
+  }
   if (needs_the_kernel(level, name, value, size)) {
     lose_sight_of(fd);
   }

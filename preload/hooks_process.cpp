@@ -4,15 +4,23 @@
 
 #include <cstdarg>
 
+#include <paths.h>
+#include <cstring>
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/faults.hpp"
+#include "preload/handover.hpp"
 #include "preload/lifecycle.hpp"
+#include "preload/stdio_redirects.hpp"
+#include "preload/vfork_parent.hpp"
 #include "preload/withdrawal.hpp"
+#include "provider/support/text.hpp"
 
 extern "C" int __cxa_at_quick_exit(void (*)(void*), void*) noexcept;
+extern "C" int __libc_start_main(void*, int, char**, void*, void*, void*, void*);
 
 IBWSD_NEXT(__cxa_at_quick_exit)
+IBWSD_NEXT(__libc_start_main)
 IBWSD_NEXT(_exit)
 IBWSD_NEXT(daemon)
 IBWSD_NEXT(execve)
@@ -21,7 +29,7 @@ IBWSD_NEXT(execvpe)
 IBWSD_NEXT(fexecve)
 IBWSD_NEXT(popen)
 IBWSD_NEXT(posix_spawn)
-IBWSD_NEXT(posix_spawn_file_actions_adddup2)
+
 IBWSD_NEXT(posix_spawnp)
 IBWSD_NEXT(quick_exit)
 IBWSD_NEXT(system)
@@ -33,8 +41,12 @@ namespace {
 // Other libraries' destructors run after this one and may still write. A handler registered now
 // runs after all of them.
 [[gnu::destructor]] void on_unload() {
-  if (Descriptors::any() && on_exit([](int, void*) { before_exit(); }, nullptr) != 0) {
+  const auto last_step = [](int, void*) {
+    flush_standard_streams();
     before_exit();
+  };
+  if (Descriptors::any() && on_exit(last_step, nullptr) != 0) {
+    last_step(0, nullptr);
   }
 }
 
@@ -58,30 +70,40 @@ void follow_quick_exit() {
 }
 
 template <typename Exec>
-int exec_with(char* const environment[], Exec exec) {
-  restore_programs_mask();
-  if (!has_sockets()) {
-    return Withdrawal::pass_on(environment, exec);
+int exec_with(const ProgramFile& program, char* const environment[], Exec exec) {
+  Handover handover(program, environment, nullptr);
+  if (handover.error() != 0) {
+    return with_errno(-handover.error());
   }
   std::optional<ProcessExit> leaving;
-  enter([&] {
-    return_inheritable_sockets();
-    leaving.emplace(ExitKind::kExec);
-  });
-  give_back_fault_signals(true);
-  const int result = exec(environment);
-  enter([&] {
-    if (leaving) {
-      leaving->cancel();
-    }
-    leaving.reset();
-  });
+  if (has_sockets()) {
+    enter([&] { leaving.emplace(ExitKind::kExec); });
+    give_back_fault_signals(true);
+  }
+  const int result = handover.pass_on(environment, exec);
+  if (leaving) {
+    enter([&] { std::exchange(leaving, std::nullopt)->cancel(); });
+  }
+  handover.cancel();
   return result;
+}
+
+// libc gives the shell this process's own environment, so the variable goes into a comment ahead of
+// the command. The shell's copy of the library takes that off again.
+template <typename Run>
+auto run_shell(const char* command, Run run) {
+  const Handover handover({_PATH_BSHELL}, environ, nullptr);
+  Withdrawal::pass_on();
+  if (*handover.variable() == 0 || is_null(command)) {
+    return run(command);
+  }
+  return run(concat("#", handover.variable(), "\n", command).c_str());
 }
 
 // The list forms. They allocate on the stack, since they may be called after vfork.
 template <typename Exec>
-int exec_list(const char* first, va_list rest, bool takes_environment, Exec exec) {
+int exec_list(const ProgramFile& program, const char* first, va_list rest, bool takes_environment,
+              Exec exec) {
   va_list counting;
   va_copy(counting, rest);
   size_t count = 0;
@@ -95,10 +117,16 @@ int exec_list(const char* first, va_list rest, bool takes_environment, Exec exec
     words[i] = va_arg(rest, char*);
   }
   char** environment = takes_environment ? va_arg(rest, char**) : environ;
-  return exec_with(environment, [&](auto given) { return exec(words, given); });
+  return exec_with(program, environment, [&](auto given) { return exec(words, given); });
 }
 
 }  // namespace
+
+IBWSD_HOOK int __libc_start_main(void* main, int count, char** words, void* init, void* finish,
+                                 void* loader_finish, void* stack_end) {
+  Handover::receive(std::span(words, count));
+  return real::__libc_start_main(main, count, words, init, finish, loader_finish, stack_end);
+}
 
 IBWSD_HOOK void _exit(int status) {
   before_exit();
@@ -141,22 +169,25 @@ IBWSD_HOOK int daemon(int keeps_directory, int keeps_streams) noexcept {
 }
 
 IBWSD_HOOK int execve(const char* path, char* const words[], char* const environment[]) noexcept {
-  return exec_with(environment, [&](auto given) { return real::execve(path, words, given); });
+  return exec_with({path}, environment,
+                   [&](auto given) { return real::execve(path, words, given); });
 }
 
 IBWSD_HOOK int execveat(int directory, const char* path, char* const words[],
                         char* const environment[], int flags) noexcept {
-  return exec_with(environment, [&](auto given) {
+  return exec_with({.path = path, .directory = directory}, environment, [&](auto given) {
     return real::execveat(directory, path, words, given, flags);
   });
 }
 
 IBWSD_HOOK int fexecve(int fd, char* const words[], char* const environment[]) noexcept {
-  return exec_with(environment, [&](auto given) { return real::fexecve(fd, words, given); });
+  return exec_with({.path = "", .directory = fd}, environment,
+                   [&](auto given) { return real::fexecve(fd, words, given); });
 }
 
 IBWSD_HOOK int execvpe(const char* file, char* const words[], char* const environment[]) noexcept {
-  return exec_with(environment, [&](auto given) { return real::execvpe(file, words, given); });
+  return exec_with({.path = file, .searches = true}, environment,
+                   [&](auto given) { return real::execvpe(file, words, given); });
 }
 
 IBWSD_HOOK int execv(const char* path, char* const words[]) noexcept {
@@ -167,27 +198,26 @@ IBWSD_HOOK int execvp(const char* file, char* const words[]) noexcept {
   return execvpe(file, words, environ);
 }
 
-#define IBWSD_EXEC_LIST(name, takes_environment, next)                                       \
-  IBWSD_HOOK int name(const char* program, const char* first, ...) noexcept {                \
-    va_list rest;                                                                            \
-    va_start(rest, first);                                                                   \
-    const int result = exec_list(first, rest, takes_environment, [&](auto words, auto env) { \
-      return real::next(program, words, env);                                                \
-    });                                                                                      \
-    va_end(rest);                                                                            \
-    return result;                                                                           \
+#define IBWSD_EXEC_LIST(name, searches, takes_environment, next)                          \
+  IBWSD_HOOK int name(const char* program, const char* first, ...) noexcept {             \
+    va_list rest;                                                                         \
+    va_start(rest, first);                                                                \
+    const int result =                                                                    \
+        exec_list({program, searches}, first, rest, takes_environment,                    \
+                  [&](auto words, auto env) { return real::next(program, words, env); }); \
+    va_end(rest);                                                                         \
+    return result;                                                                        \
   }
 
-IBWSD_EXEC_LIST(execl, false, execve)
-IBWSD_EXEC_LIST(execle, true, execve)
-IBWSD_EXEC_LIST(execlp, false, execvpe)
+IBWSD_EXEC_LIST(execl, false, false, execve)
+IBWSD_EXEC_LIST(execle, false, true, execve)
+IBWSD_EXEC_LIST(execlp, true, false, execvpe)
 
 IBWSD_HOOK int posix_spawn(pid_t* child, const char* path,
                            const posix_spawn_file_actions_t* actions,
                            const posix_spawnattr_t* attributes, char* const words[],
                            char* const environment[]) {
-  before_spawn();
-  return Withdrawal::pass_on(environment, [&](auto given) {
+  return spawn_with({path}, environment, actions, [&](auto given) {
     return real::posix_spawn(child, path, actions, attributes, words, given);
   });
 }
@@ -196,43 +226,35 @@ IBWSD_HOOK int posix_spawnp(pid_t* child, const char* file,
                             const posix_spawn_file_actions_t* actions,
                             const posix_spawnattr_t* attributes, char* const words[],
                             char* const environment[]) {
-  before_spawn();
-  return Withdrawal::pass_on(environment, [&](auto given) {
+  return spawn_with({.path = file, .searches = true}, environment, actions, [&](auto given) {
     return real::posix_spawnp(child, file, actions, attributes, words, given);
   });
 }
 
-IBWSD_HOOK int posix_spawn_file_actions_adddup2(posix_spawn_file_actions_t* actions, int fd,
-                                                int copy) noexcept {
-  lose_sight_of(fd);
-  return real::posix_spawn_file_actions_adddup2(actions, fd, copy);
-}
-
 IBWSD_HOOK int system(const char* command) {
-  before_spawn();
-  Withdrawal::pass_on();
-  return real::system(command);
+  return run_shell(command, [](const char* given) { return real::system(given); });
 }
 
 IBWSD_HOOK FILE* popen(const char* command, const char* mode) {
-  before_spawn();
-  Withdrawal::pass_on();
-  return forget_stale(real::popen(command, mode));
+  return forget_stale(
+      run_shell(command, [&](const char* given) { return real::popen(given, mode); }));
 }
 
-// The child of vfork has descriptors of its own but the parent's memory, so it could hand no socket
-// over without damaging the parent. While there is one to hand over, vfork is a fork.
+// A child that could not ask its parent to hand a socket over gets a memory of its own. So does one
+// under valgrind, which would make it a fork that runs no handlers.
 extern "C" [[gnu::used]] void* ibwsd_choose_vfork() {
   if (!this_thread.inside && Descriptors::belong_to_this_process()) {
     enter(Descriptors::before_sharing_memory);
   }
-  const bool any_tracked = has_sockets() && enter(true, [] {
-                             const std::vector<Pin> files = Descriptors::pin_all();
-                             return std::any_of(files.begin(), files.end(), [](const Pin& file) {
-                               return file.tracked_socket() != nullptr;
-                             });
-                           });
-  return any_tracked ? reinterpret_cast<void*>(&fork) : reinterpret_cast<void*>(real::vfork.get());
+  const bool shares_memory = !has_sockets() || enter(false, [] {
+    const char* const preloads = getenv("LD_PRELOAD");
+    forget_copies_in_child();
+    return Descriptors::of_tracked_sockets().empty() ||
+           ((preloads == nullptr || std::strstr(preloads, "/vgpreload_") == nullptr) &&
+            VforkParent::prepare());
+  });
+  return shares_memory ? reinterpret_cast<void*>(real::vfork.get())
+                       : reinterpret_cast<void*>(&fork);
 }
 
 }  // namespace ibwsd

@@ -5,6 +5,7 @@
 #include "preload/entry.hpp"
 #include "preload/listeners.hpp"
 #include "preload/ring_requests.hpp"
+#include "preload/stdio_redirects.hpp"
 #include "provider/engine.hpp"
 #include "provider/listener.hpp"
 #include "provider/support/settings.hpp"
@@ -31,9 +32,8 @@ Pin track_socket(int fd, bool nonblocking) {
       fd, {.socket = std::make_shared<Socket>(Engine::socket_host(), fd, nonblocking)});
 }
 
-// stdio reads and writes descriptors 0 to 2 past the hooks.
 void return_if_unseen(int fd, const Pin& file) {
-  if (fd <= STDERR_FILENO || rings_are_out_of_sight()) {
+  if (!stdio_sees_hooks(fd) || rings_are_out_of_sight()) {
     return_to_kernel(file);
   }
 }

@@ -17,19 +17,15 @@ void before_exit() {
   }
 }
 
-void before_spawn() {
-  restore_programs_mask();
-  if (has_sockets()) {
-    enter(return_inheritable_sockets);
-  }
-}
-
 void return_all_sockets() {
-  for (const Pin& file : Descriptors::pin_all()) {
+  const std::vector<Pin> files = Descriptors::pin_all();
+  std::vector<Returning> sockets;
+  for (const Pin& file : files) {
     const bool is_anothers =
         file.tracked_socket() != nullptr && file->socket->ownership.owned_elsewhere();
-    return_to_kernel(file, is_anothers ? Teardown::Use::kPossible : Teardown::Use::kMeant);
+    sockets.push_back({file, is_anothers ? Teardown::Use::kPossible : Teardown::Use::kMeant});
   }
+  return_to_kernel(sockets);
 }
 
 ProcessExit::ProcessExit(ExitKind kind) {
@@ -58,19 +54,6 @@ ProcessExit::ProcessExit(ExitKind kind) {
 void ProcessExit::cancel() {
   for (const auto& socket : sockets_) {
     socket->teardown.cancel_exit();
-  }
-}
-
-void return_inheritable_sockets() {
-  for (const Pin& file : Descriptors::pin_all()) {
-    if (file.tracked_socket() == nullptr) {
-      continue;
-    }
-    const std::vector<int> descriptors = Descriptors::descriptors_of(*file);
-    if (std::any_of(descriptors.begin(), descriptors.end(),
-                    [](int fd) { return fcntl(fd, F_GETFD) == 0; })) {
-      return_to_kernel(file, Teardown::Use::kPossible);
-    }
   }
 }
 

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <alloca.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include "preload/environment.hpp"
 
 namespace ibwsd {
 
@@ -23,21 +22,12 @@ class Withdrawal {
   static bool binds_children() { return state() == State::kCompleteWithChildren; }
 
   // A seccomp filter outlasts exec, so the new program must know. Runs `start` with `environment`,
-  // and the variable that tells it if need be. That is on the stack, as it may follow vfork.
+  // and the variable that tells it if need be.
   template <typename Start>
   static auto pass_on(char* const* environment, Start start) {
-    if (!binds_children() || environment == nullptr) {
-      return start(environment);
-    }
-    size_t count = 0;
-    while (environment[count] != nullptr) {
-      ++count;
-    }
-    auto** longer = static_cast<char**>(alloca((count + 2) * sizeof(char*)));
-    longer[0] = const_cast<char*>(kVariable);
-    std::copy_n(environment, count + 1, longer + 1);
-    return start(longer);
+    return with_variable(binds_children() ? kVariable : "", environment, start);
   }
+
   // The same for a call that takes the process's own environment.
   static void pass_on();
 

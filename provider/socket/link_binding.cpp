@@ -74,7 +74,7 @@ void LinkBinding::on_carrying() {
 
 bool LinkBinding::handle(const LinkLost& /*event*/) {
   const SocketUpdate update(socket_);
-  if (!socket_.stream()->can_move()) {
+  if (link_ == nullptr || !socket_.stream()->can_move()) {
     return false;
   }
   socket_.stream()->on_link_lost();
@@ -92,7 +92,7 @@ void LinkBinding::handle(const FailoverStalled& /*event*/) {
 bool LinkBinding::handle(const LinkReplaced& event) {
   std::string route = event.route;
   const SocketUpdate update(socket_);
-  if (!socket_.stream()->can_move()) {
+  if (link_ == nullptr || !socket_.stream()->can_move()) {
     return false;
   }
   let_go(event.earlier_migrations, false);
@@ -111,6 +111,9 @@ void LinkBinding::let_go(uint32_t migrations, bool last) {
 bool LinkBinding::handle(const LinkClosed& event) {
   LinkClosed closed = event;
   const SocketUpdate update(socket_);
+  if (link_ == nullptr) {
+    return false;
+  }
   Stream& stream = *socket_.stream();
   const bool was_local = link_->kind() == IBWSD_LINK_SHM && carried_;
   let_go(event.migrations, true);
@@ -161,8 +164,9 @@ bool LinkBinding::changes_owner(ibwsd_reason obstacle) {
   const SocketLock lock(socket_);
   const bool leaves =
       socket_.ownership.state() != Ownership::State::kOwner || !socket_.teardown.open();
-  return !socket_.offload.fsm().barred(socket_.ownership.bar()) &&
-         (obstacle == IBWSD_REASON_SHARED || (leaves && socket_.ownership.has_any_holder()));
+  return socket_.passing.has_strangers() ||
+         (!socket_.offload.fsm().barred(socket_.ownership.bar()) &&
+          (obstacle == IBWSD_REASON_SHARED || (leaves && socket_.ownership.has_any_holder())));
 }
 
 bool LinkBinding::owned_elsewhere() {
@@ -197,6 +201,14 @@ void LinkBinding::after_link_events() {
 
 bool LinkBinding::serve_spinning_read(size_t size, ImmData imm) {
   return socket_.io.serve_spinning_read(size, imm);
+}
+
+void LinkBinding::abandon() {
+  if (link_ != nullptr) {
+    let_go(0, true);
+  }
+  carried_ = false;
+  route_.clear();
 }
 
 void LinkBinding::after_fork_in_child() {

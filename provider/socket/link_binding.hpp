@@ -18,6 +18,8 @@ class LinkBinding final : public TransportUser {
   bool carried() const SOCKET_LOCKED { return carried_; }
   // Call whenever they are on the link.
   void on_carrying() SOCKET_LOCKED;
+  // Lets go of a link that has been asked to close, without waiting for that.
+  void abandon() SOCKET_LOCKED;
   void after_fork_in_child() SOCKET_LOCKED;
 
   void handle(const PathFound& event) override;

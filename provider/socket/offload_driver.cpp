@@ -64,7 +64,7 @@ void OffloadDriver::carry_out(OffloadFsm::Action action, const std::string& deta
       socket_.ownership.set_bar(fsm_.reason());
       return socket_.driver.set_passthrough(true);
     case OffloadFsm::kHoldSends:
-      return dispatch(&OffloadFsm::on_sends_held, socket_.driver.start());
+      return hold_sends();
     case OffloadFsm::kSetRequestTimer:
       return socket_.post_after(settings().cm_retry * kRequestTimeout,
                                 [this, links = fsm_.links()]() SOCKET_LOCKED {
@@ -172,6 +172,27 @@ void OffloadDriver::on_accept(const Endpoint& peer,
   }
 }
 
+void OffloadDriver::on_adopted(const std::shared_ptr<RequestSource>& listener) {
+  const SocketUpdate update(socket_);
+  socket_.anchor.set_accepted(listener != nullptr);
+  listener_ = listener;
+  dispatch(&OffloadFsm::on_adopted,
+           OffloadFsm::Start{.role = listener ? Role::kServer : Role::kClient,
+                             .rules_allow_shm = !rules().offload_nothing()});
+  if (!socket_.ownership.foreign()) {
+    socket_.stats.on_acquired();
+  }
+}
+
+std::optional<Provenance> OffloadDriver::provenance() const {
+  const bool is_client = fsm_.role() == Role::kClient;
+  if (fsm_.state() == OffloadFsm::State::kIdle || fsm_.state() == OffloadFsm::State::kKernel ||
+      fsm_.barred(socket_.ownership.bar()) || !(is_client || listener_)) {
+    return std::nullopt;
+  }
+  return Provenance{fsm_.role(), is_client ? ListenAddress{} : listener_->address()};
+}
+
 void OffloadDriver::on_use() {
   socket_.ownership.acquire();
   // A short connection spends its whole life here, so it is spared the clock.
@@ -179,6 +200,7 @@ void OffloadDriver::on_use() {
     return;
   }
   const Deadline now = Clock::now();
+  socket_.passing.look_for_strangers(now);
   if (fsm_.use_is_due(now, socket_.traffic.worth())) {
     dispatch(&OffloadFsm::on_use);
   }
@@ -223,6 +245,14 @@ Status OffloadDriver::open(ibwsd_link kind) {
   }
   transports_[kind] = transport;
   return {};
+}
+
+// Another thread may start the stream while the lock is dropped.
+void OffloadDriver::hold_sends() {
+  const bool has_services = socket_.services != nullptr || start_services();
+  if (socket_.stream() == nullptr && !socket_.passthrough()) {
+    dispatch(&OffloadFsm::on_sends_held, has_services && socket_.driver.start());
+  }
 }
 
 void OffloadDriver::open_rdma() {

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "provider/socket/offload_fsm.hpp"
+#include "provider/socket/provenance.hpp"
 #include "provider/socket/socket_host.hpp"
 #include "provider/socket/socket_lock.hpp"
 #include "provider/stats/layout.hpp"
@@ -21,11 +22,15 @@ class OffloadDriver {
   int on_connect(const Endpoint& peer, bool in_progress);
   void on_listen();
   void on_accept(const Endpoint& peer, const std::shared_ptr<RequestSource>& listener);
+  // For a connection that has come from another program. A client has no `listener`.
+  void on_adopted(const std::shared_ptr<RequestSource>& listener);
   // OffloadFsm::is_earning(), without the lock.
   bool is_earning() const { return earning_.load(std::memory_order_relaxed); }
 
   // ---- For the socket's other parts.
   const OffloadFsm& fsm() const SOCKET_LOCKED { return fsm_; }
+  // Empty unless the socket is connected, and another program could offload it.
+  std::optional<Provenance> provenance() const SOCKET_LOCKED;
   // Gives the machine an event and acts on it, which may drop the lock for a while.
   template <typename Event, typename... Arguments>
   void dispatch(Event event, const Arguments&... arguments) SOCKET_LOCKED {
@@ -55,6 +60,7 @@ class OffloadDriver {
   void look_if_due(Deadline now) SOCKET_LOCKED;
   void set_look_timer() SOCKET_LOCKED;
   Status open(ibwsd_link kind) SOCKET_LOCKED;
+  void hold_sends() SOCKET_LOCKED;
   void open_rdma() SOCKET_LOCKED;
   void fail_connection(const std::string& detail) SOCKET_LOCKED;
   void log_fallback(const std::string& detail) SOCKET_LOCKED;

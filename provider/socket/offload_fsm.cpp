@@ -111,6 +111,12 @@ void OffloadFsm::on_connected(const Conditions& is, const Start& start) {
   open_discovery(due_);
 }
 
+void OffloadFsm::on_adopted(const Conditions& is, const Start& start) {
+  on_connected(is, start);
+  awaits_path_ = false;
+  reason_ = IBWSD_REASON_SHARED;
+}
+
 void OffloadFsm::on_set_up_now(const Conditions& /*is*/) {
   emit(state_ == kDeferred ? kOpenRdma : 0U);
 }
@@ -147,19 +153,23 @@ void OffloadFsm::on_sends_held(const Conditions& is, bool held) {
 }
 
 void OffloadFsm::on_request_timeout(const Conditions& is, uint32_t links_when_set) {
-  if (links_ == links_when_set && is.stream != StreamIs::kNone && !is.closed) {
+  if (links_ == links_when_set && state_ != kKernel && is.stream != StreamIs::kNone && !is.closed) {
     give_up(is, IBWSD_REASON_NO_REQUEST);
   }
 }
 
 void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
                                 bool receives_requests) {
+  // The outcome of the kernel's connect comes before that of set-up.
+  const bool still_connects = !policy_.allows_kernel() && !is.ends_known;
   // The socket may have been connected anew while its lock was dropped.
   if (state_ != kDeferred || due_ == kNever || is.closed ||
-      (opened && holds_sends_first(is, kOpenRdma))) {
+      ((opened || still_connects) && holds_sends_first(is, kOpenRdma))) {
     return;
   }
-  if (!opened && opened.error().code == EAGAIN && policy_.allows_kernel()) {
+  if (still_connects) {
+    due_ = is.now + kShortWait;
+  } else if (!opened && opened.error().code == EAGAIN && policy_.allows_kernel()) {
     reason_ = IBWSD_REASON_NO_DEVICE;
     due_ = is.now + policy_.hold_down;
   } else if (!opened) {
@@ -192,8 +202,7 @@ void OffloadFsm::connect_rdma() {
 
 void OffloadFsm::rule_out_rdma(const Conditions& is, ibwsd_reason reason,
                                const std::string& detail) {
-  // A connect that waits for the outcome cannot also wait for a look.
-  if (!discovery_.is_open() || (!policy_.allows_kernel() && !is.ends_known)) {
+  if (!discovery_.is_open()) {
     return give_up(is, reason, detail);
   }
   transition(kDiscovering);
@@ -236,7 +245,8 @@ bool OffloadFsm::is_eager() const {
 }
 
 void OffloadFsm::on_peer_sought(const Conditions& is, bool found) {
-  peer_found_ = found;
+  // The listener of a server that has had a link here may be gone by now.
+  found = peer_found_ = found || (is_client() && was_local_);
   if (!found && is_client()) {
     end_discovery(is, IBWSD_REASON_PLAIN_PEER);
   } else if (found || is_eager()) {
@@ -254,8 +264,7 @@ void OffloadFsm::on_shm_opened(const Conditions& is, bool opened) {
   if (peer_found_) {
     advertised_ = is_client();
     reason_ = links_ == 0 ? IBWSD_REASON_SETTING_UP : reason_;
-    awaits_path_ = false;
-    emit(kRequestShm);
+    emit(kRequestShm | (std::exchange(awaits_path_, false) ? kWakeConnect : 0U));
   }
   emit(is_eager() ? kSetLookTimer : 0U);
 }
@@ -331,6 +340,7 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed, 
   if (state_ == kActive) {
     transition(kFallingBack);
   }
+  was_local_ = was_local;
   if (was_local) {
     open_discovery(is.now);
   }
@@ -348,7 +358,9 @@ void OffloadFsm::on_stream_back(const Conditions& is) {
   const ibwsd_reason reason = barred(is.shared_bar) ? bar_or(is.shared_bar) : reason_;
   if (may_offload_again) {
     transition(kDeferred);
-    due_ = is.now + policy_.offload_after;
+    // Memory that was lacking is likely to be so again.
+    const bool pauses = reason_ == IBWSD_REASON_NO_RESOURCES && policy_.allows_kernel();
+    due_ = is.now + (pauses ? policy_.hold_down : policy_.offload_after);
     discovery_.put_off(due_);
     emit(kDropStream | (policy_.allows_kernel() ? 0 : kHoldSends | kSetLookTimer));
   } else if (policy_.allows_kernel() || is.sends_finished) {
@@ -369,7 +381,7 @@ void OffloadFsm::give_up(const Conditions& is, ibwsd_reason reason, const std::s
 
 void OffloadFsm::on_aborted(const Conditions& /*is*/) {
   transition(kKernel);
-  emit(asked_rdma_ ? kCancelRdma : 0U);
+  emit((asked_rdma_ ? kCancelRdma : 0U) | (std::exchange(awaits_path_, false) ? kWakeConnect : 0U));
 }
 
 void OffloadFsm::pass_through(ibwsd_reason reason) {

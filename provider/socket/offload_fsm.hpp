@@ -87,6 +87,8 @@ class OffloadFsm {
     int64_t threshold = 0;  // ShortFlowFilter's.
   };
   void on_connected(const Conditions& is, const Start& start);
+  // The connection has come from another program.
+  void on_adopted(const Conditions& is, const Start& start);
   // Set-up is to begin without waiting for a use.
   void on_set_up_now(const Conditions& is);
   void on_use(const Conditions& is);
@@ -149,10 +151,6 @@ class OffloadFsm {
   bool starts_at_once() const { return policy_.first_delay() == Duration{}; }
   // connect() has not finished until this is false.
   bool awaits_path() const { return awaits_path_; }
-  // How a non-blocking connect shows its end while sends are held.
-  bool seems_writable() const {
-    return strict() && !awaits_path_ && (is_setting_up() || advertised_);
-  }
   // Whether a link is put off for a process that would not see its bytes.
   bool defers_to(bool others_wait) const { return others_wait && policy_.allows_kernel(); }
 
@@ -199,6 +197,7 @@ class OffloadFsm {
   bool asked_rdma_ = false;  // The transport keeps what it has learnt until it is told to cancel.
   bool advertised_ = false;  // This host's servers can find the client.
   bool peer_found_ = false;  // By the last look.
+  bool was_local_ = false;   // The last link was shared memory.
   bool rules_allow_shm_ = true;
   int redirects_ = 0;  // Asked for since the last link.
   uint32_t links_ = 0;

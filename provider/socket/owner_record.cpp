@@ -18,10 +18,14 @@
 namespace ibwsd {
 namespace {
 
-// Staged bytes, the unread ring, the replay and a rendezvous. Address space only, until it is used.
-constexpr size_t kSpillSize = 6 * kLargestRing;
-
 constinit int request_event_fd = -1;
+
+// The arena that this process made last.
+struct NewestArena {
+  std::weak_ptr<OwnerArena> arena;
+  size_t used = 0;
+};
+constinit NewestArena* newest_arena = nullptr;
 
 bool has_ended(pid_t process) {
   const PrivateFd handle(static_cast<int>(syscall(SYS_pidfd_open, process, 0)));
@@ -35,32 +39,42 @@ bool has_ended(pid_t process) {
 
 }  // namespace
 
-std::vector<OwnerRecord> OwnerRecord::create(size_t count) {
+// A process with one socket gives each child an arena of its own. One with many would then keep too
+// many open, so its arenas have room for later sockets.
+std::vector<OwnerRecord> OwnerRecord::create(size_t count, size_t held) {
   if (request_event_fd < 0) {
-    request_event_fd = make_event_fd().release();
-    bequeath(request_event_fd);
+    join_family(make_event_fd());
   }
-  const size_t records_size = (count * sizeof(Record) / 4096 + 1) * 4096;
-  const size_t size = records_size + count * kSpillSize;
-  void* address = request_event_fd < 0 ? MAP_FAILED
-                                       : mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                                              MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (address == MAP_FAILED) {
-    return {};
+  newest_arena = newest_arena != nullptr ? newest_arena : new NewestArena;
+  std::shared_ptr<OwnerArena> arena = newest_arena->arena.lock();
+  if (!arena || arena->slots() - newest_arena->used < count) {
+    arena = request_event_fd >= 0 ? OwnerArena::create(std::max(count, held)) : nullptr;
+    *newest_arena = {arena};
   }
-  madvise(address, size, MADV_DONTDUMP);
-  const std::shared_ptr<void> mapping(address, [size](void* start) { munmap(start, size); });
+  std::vector<OwnerRecord> records;
+  while (arena && records.size() < count) {
+    OwnerRecord record(arena, newest_arena->used++);
+    new (record.record_) Record{self_, 1};
+    record.has_owned_ = self_;
+    records.push_back(std::move(record));
+  }
+  return records;
+}
 
+void OwnerRecord::join_family(PrivateFd event_fd) {
+  request_event_fd = event_fd.release();
+  bequeath(request_event_fd);
   self_ = getpid();
-  std::vector<OwnerRecord> shares(count);
-  for (size_t i = 0; i < count; ++i) {
-    shares[i].mapping_ = mapping;
-    shares[i].has_owned_ = self_;
-    shares[i].record_ = new (static_cast<Record*>(address) + i) Record{self_, 1, 0, {}};
-    shares[i].spill_ = {static_cast<std::byte*>(address) + records_size + i * kSpillSize,
-                        kSpillSize};
+}
+
+OwnerRecord OwnerRecord::inherit(std::shared_ptr<OwnerArena> arena, size_t slot) {
+  OwnerRecord record(std::move(arena), slot);
+  // What this process knew before its exec is gone, as if it had ended.
+  for (uint32_t word = record.record_->word; (word & kOwner) == self_;) {
+    record.record_->word.compare_exchange_weak(word,
+                                               (word & kIntercepted) != 0 ? word | kOwner : 0);
   }
-  return shares;
+  return record;
 }
 
 int OwnerRecord::event_fd() {
@@ -69,6 +83,7 @@ int OwnerRecord::event_fd() {
 
 void OwnerRecord::after_fork_in_child() {
   self_ = getpid();
+  newest_arena = nullptr;
 }
 
 OwnerRecord::Call OwnerRecord::begin_call() {
@@ -87,7 +102,7 @@ void OwnerRecord::end_call() {
 bool OwnerRecord::intercept() {
   uint32_t expected = self_;
   return record_->word.compare_exchange_strong(expected, self_ | kIntercepted) ||
-         (expected & ~kWanted) == (self_ | kIntercepted);
+         (expected & (kOwner | kIntercepted)) == (self_ | kIntercepted);
 }
 
 void OwnerRecord::stop_intercepting() {
@@ -98,8 +113,46 @@ void OwnerRecord::release_spilled() {
   publish(kSpilled);
 }
 
-void OwnerRecord::clear_spill() {
-  madvise(spill_.data(), spill_.size(), MADV_REMOVE);
+bool OwnerRecord::keep_bytes(std::span<const std::byte> bytes) {
+  arena_->free(std::exchange(record_->bytes, {}));
+  const auto extent = bytes.empty() ? OwnerArena::Extent{} : arena_->store(bytes);
+  record_->bytes = extent.value_or(OwnerArena::Extent{});
+  return extent.has_value();
+}
+
+bool OwnerRecord::enter() {
+  for (uint32_t word = record_->word; (word & kOwner) == self_;) {
+    if (record_->word.compare_exchange_weak(word, (word | kInCall) & ~kResumable)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+void OwnerRecord::leave(bool resumable) {
+  uint32_t word = record_->word;
+  while ((word & (kOwner | kInCall)) == (self_ | kInCall) &&
+         !record_->word.compare_exchange_weak(word,
+                                              (word & ~kInCall) | (resumable ? kResumable : 0))) {
+  }
+}
+
+// A child that closes a thousand sockets asks about one owner for each.
+bool OwnerRecord::orphaned() const {
+  static constinit std::atomic<pid_t> alive = 0;
+  static constinit std::atomic<Deadline> alive_until{};
+  const uint32_t word = record_->word;
+  const auto owner = static_cast<pid_t>(word & kOwner);
+  if ((word & kIntercepted) == 0 || mine() ||
+      (owner == alive && Clock::now() < alive_until.load())) {
+    return false;
+  }
+  if (has_ended(owner)) {
+    return true;
+  }
+  alive = owner;
+  alive_until = Clock::now() + std::chrono::milliseconds(5);
+  return false;
 }
 
 void OwnerRecord::publish(uint32_t word) {
@@ -112,8 +165,8 @@ void OwnerRecord::wake_if_wanted(uint32_t former_word) {
   }
 }
 
-OwnerRecord::Found OwnerRecord::take_over() {
-  // Holders that keep alternating are better off on the kernel. A turn that ends no link is cheap.
+// Holders that keep alternating are better off on the kernel. A turn that ends no link is cheap.
+void OwnerRecord::count_return() {
   constexpr int kCostOfALink = 4;
   constexpr int kBudget = 7 * kCostOfALink;
   const int cost = (record_->word & kIntercepted) != 0 ? kCostOfALink : 1;
@@ -121,40 +174,56 @@ OwnerRecord::Found OwnerRecord::take_over() {
       bar() == IBWSD_REASON_NONE) {
     set_bar(IBWSD_REASON_SHARED);
   }
-  const Deadline call_ends_by = Clock::now() + std::chrono::milliseconds(250);
+}
+
+OwnerRecord::Found OwnerRecord::take_over(Deadline deadline) {
+  // A killed or stopped owner wakes nobody.
+  constexpr Duration kLookForOwner = std::chrono::milliseconds(50);
+  count_return();
+  const Deadline start = Clock::now();
   for (bool asked = false;;) {
     uint32_t word = record_->word;
-    const bool spilled = (word & kSpilled) != 0;
+    const Duration waited = Clock::now() - start;
     const bool intercepted = (word & kIntercepted) != 0;
     // Its owner was stopped in it, or ran exec meanwhile. On the kernel for good, no count matters.
-    if ((word & kInCall) != 0 && Clock::now() > call_ends_by && bar() == IBWSD_REASON_NONE) {
+    if (!intercepted && (word & kInCall) != 0 && waited > 5 * kLookForOwner &&
+        bar() == IBWSD_REASON_NONE) {
       set_bar(IBWSD_REASON_SHARED);
     }
-    const bool in_call = (word & kInCall) != 0 && bar() == IBWSD_REASON_NONE;
-    if ((!intercepted && !in_call) || (asked && has_ended(static_cast<pid_t>(word & kOwner)))) {
-      if (!record_->word.compare_exchange_strong(
-              word, self_ | (spilled || intercepted ? kIntercepted : 0))) {
-        continue;
+    const bool held = intercepted || ((word & kInCall) != 0 && bar() == IBWSD_REASON_NONE);
+    const bool owner_ended =
+        held && (asked ? has_ended(static_cast<pid_t>(word & kOwner)) : orphaned());
+    if (!held || owner_ended || ((word & kResumable) != 0 && waited > 2 * kLookForOwner)) {
+      const bool has_stream = intercepted || (word & kSpilled) != 0;
+      if (record_->word.compare_exchange_strong(word, self_ | (has_stream ? kIntercepted : 0))) {
+        return found_after(word, owner_ended);
       }
-      if (intercepted) {
-        return Found::kLost;
-      }
-      if (record_->relayed) {
-        return Found::kRelayed;
-      }
-      return spilled ? Found::kSpilled : Found::kOnKernel;
-    }
-    if (record_->word.compare_exchange_strong(word, word | kWanted)) {
+    } else if (Clock::now() >= deadline) {
+      return Found::kBusy;
+    } else if (record_->word.compare_exchange_strong(word, word | kWanted)) {
       asked = true;
       if (intercepted) {
         signal_event_fd(request_event_fd);
       }
-      // A killed owner wakes nobody.
-      constexpr Duration kLookForOwner = std::chrono::milliseconds(50);
       const NoCancellation no_cancellation;
       futex_wait(record_->word, word | kWanted, kLookForOwner);
     }
   }
+}
+
+OwnerRecord::Found OwnerRecord::found_after(uint32_t word, bool owner_ended) {
+  Checkpoint& last = checkpoint();
+  const bool valid = last.valid.exchange(false);
+  if ((word & kIntercepted) == 0) {
+    return record_->relayed         ? Found::kRelayed
+           : (word & kSpilled) != 0 ? Found::kSpilled
+                                    : Found::kOnKernel;
+  }
+  if (valid && owner_ended) {
+    record_->holders -= last.owner_holds ? 1 : 0;
+    record_->waiters -= last.owner_waits ? 1 : 0;
+  }
+  return valid ? Found::kCheckpoint : Found::kLost;
 }
 
 }  // namespace ibwsd

@@ -8,20 +8,27 @@
 #include <utility>
 #include <vector>
 
+#include <array>
 #include "ibwsd/ibwsd.h"
+#include "provider/socket/owner_arena.hpp"
+#include "provider/socket/provenance.hpp"
+#include "provider/support/clock.hpp"
 
 namespace ibwsd {
 
-// What the processes that hold one socket after fork know of each other. The last to use the socket
-// is its owner, and only the owner may intercept it. To take an intercepted socket over, a process
-// asks the owner to end its link and to spill what is left of the stream into this record.
+// What the processes that hold one socket after fork or exec know of each other. The last to use
+// the socket is its owner, and only the owner may intercept it. To take an intercepted socket over,
+// a process asks the owner to end its link and to spill what is left of the stream into this
+// record. If the owner is dead or does not answer, its last checkpoint serves instead.
 class OwnerRecord {
  public:
   enum class Found {
-    kOnKernel,  // The kernel has everything.
-    kSpilled,   // spill() has the stream.
-    kRelayed,   // A relay has the stream.
-    kLost,      // The owner died with it.
+    kOnKernel,    // The kernel has everything.
+    kSpilled,     // bytes() has the stream.
+    kCheckpoint,  // checkpoint() has it, and bytes() what its ring had left.
+    kBusy,        // The owner has not let go in time.
+    kRelayed,     // A relay has the stream.
+    kLost,        // The owner died with it.
   };
 
   // Keeps a socket that has no stream with its owner during one call to the kernel that does not
@@ -31,8 +38,32 @@ class OwnerRecord {
   };
   using Call = std::unique_ptr<OwnerRecord, EndCall>;
 
-  // Records for `count` sockets, each held and owned by this process. Empty if there is no memory.
-  static std::vector<OwnerRecord> create(size_t count);
+  // Only the owner writes it, between enter() and leave().
+  struct Checkpoint {
+    std::atomic<bool> valid;
+    bool owner_holds;
+    bool owner_waits;
+    std::atomic<uint64_t> consumed;
+    uint64_t written;
+    std::array<std::byte, 480> state;
+  };
+  // For a program that inherits the socket.
+  struct Identity {
+    uint64_t inode;
+    Provenance provenance;
+  };
+
+  // Records for `count` sockets, each held and owned by this process, which has `held` sockets in
+  // all. Empty if memory or a descriptor is lacking. One thread at a time may call it.
+  static std::vector<OwnerRecord> create(size_t count, size_t held);
+  // For a new program, whose hold on the socket is counted already.
+  static void join_family(PrivateFd event_fd);
+  static OwnerRecord inherit(std::shared_ptr<OwnerArena> arena, size_t slot);
+  OwnerRecord(std::shared_ptr<OwnerArena> arena, size_t slot)
+      : arena_(std::move(arena)), slot_(slot), record_(static_cast<Record*>(arena_->slot(slot))) {}
+  const OwnerArena& arena() const { return *arena_; }
+  size_t slot() const { return slot_; }
+  Identity& identity() const { return record_->identity; }
   // Becomes readable, in every process of the family, when one of them wants a socket.
   static int event_fd();
   static void after_fork_in_child();
@@ -41,7 +72,7 @@ class OwnerRecord {
   // True if no other process holds the socket, as far as is known: a killed one never says.
   bool drop_holder() { return --record_->holders <= 0; }
   bool abandoned() const { return record_->holders <= 0; }
-  bool has_other_holders() const { return record_->holders > 1; }
+  int holders() const { return record_->holders; }
 
   // A holder that waits on the kernel's socket would not see the bytes of another holder's link.
   // It says so before it makes sure that it is the owner, so that every later owner knows.
@@ -50,31 +81,42 @@ class OwnerRecord {
       record_->waiters += waiting ? 1 : -1;
     }
   }
+  bool waiting() const { return waiting_; }
   void forget_waiting() { waiting_ = false; }
   bool others_wait() const { return record_->waiters > (waiting_ ? 1 : 0); }
 
   bool mine() const { return (record_->word.load(std::memory_order_acquire) & kOwner) == self_; }
   bool wanted() const { return (record_->word & kWanted) != 0; }
   bool spilled() const { return (record_->word & kSpilled) != 0; }
+  // A process that has ended had the stream.
+  bool orphaned() const;
   // These two fail if another process has taken the socket meanwhile.
   Call begin_call();
   bool intercept();
   void stop_intercepting();
-  // Give up the socket: all on the kernel, or with the stream in spill().
+  // The owner of an intercepted socket touches it only between these two. The first fails if
+  // another process has taken it. With `resumable`, one may do so without asking.
+  bool enter();
+  void leave(bool resumable);
+  Checkpoint& checkpoint() const { return record_->checkpoint; }
+
+  // Give up the socket: all on the kernel, or with the stream in bytes().
   void release() { publish(0); }
   void release_spilled();
   void release_to_relay() { record_->relayed = true; }
   // Blocks while the owner ends its link.
-  Found take_over();
-  std::span<std::byte> spill() const { return spill_; }
-  void clear_spill();
+  Found take_over(Deadline deadline = kNever);
+  // For the owner. The first replaces what was there, and gives false if it can keep nothing.
+  bool keep_bytes(std::span<const std::byte> bytes);
+  std::vector<std::byte> bytes() const { return arena_->load(record_->bytes); }
 
   // Why no holder may offload the socket any more.
   ibwsd_reason bar() const { return record_->bar; }
   void set_bar(ibwsd_reason reason) { record_->bar = reason; }
 
  private:
-  static constexpr uint32_t kOwner = (1U << 28) - 1;  // A process id.
+  static constexpr uint32_t kOwner = (1U << 27) - 1;  // A process id.
+  static constexpr uint32_t kResumable = 1U << 27;
   static constexpr uint32_t kInCall = 1U << 28;
   static constexpr uint32_t kIntercepted = 1U << 29;
   static constexpr uint32_t kWanted = 1U << 30;
@@ -87,7 +129,14 @@ class OwnerRecord {
     std::atomic<ibwsd_reason> bar;
     std::atomic<int> waiters;
     std::atomic<bool> relayed;
+    OwnerArena::Extent bytes;
+    Identity identity;
+    Checkpoint checkpoint;
   };
+  static_assert(sizeof(Record) <= OwnerArena::kSlotSize);
+
+  void count_return();
+  Found found_after(uint32_t word, bool owner_ended);
 
   void end_call();
   void publish(uint32_t word);
@@ -95,11 +144,11 @@ class OwnerRecord {
 
   static inline constinit uint32_t self_ = 0;
 
-  std::shared_ptr<void> mapping_;
-  Record* record_ = nullptr;
+  std::shared_ptr<OwnerArena> arena_;
+  size_t slot_;
+  Record* record_;
   uint32_t has_owned_ = 0;  // This process's id if so. A child of fork has another.
   bool waiting_ = false;
-  std::span<std::byte> spill_;
 };
 
 }  // namespace ibwsd

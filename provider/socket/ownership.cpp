@@ -4,7 +4,17 @@
 
 namespace ibwsd {
 
+namespace {
+
 using Found = OwnerRecord::Found;
+
+void spilled_fields(Socket& socket, auto& codec) SOCKET_LOCKED {
+  socket.anchor.options().fields(socket.anchor.fd(), codec);
+  socket.stream()->fields(codec);
+  socket.held.fields(codec);
+}
+
+}  // namespace
 
 void Ownership::transition(State to) {
   IBWSD_ASSERT(to != State::kForeign && (state_ == State::kOwner) != (to == State::kOwner));
@@ -25,26 +35,46 @@ bool Ownership::needs_record() const {
   return !record_ && !socket_.passthrough();
 }
 
-void Ownership::before_fork(std::vector<OwnerRecord>& records) {
-  Stream* stream = socket_.stream();
+void Ownership::inherit(OwnerRecord record) {
+  const SocketLock lock(socket_);
+  record_ = std::move(record);
+}
+
+OwnerRecord* Ownership::add_holder(std::vector<OwnerRecord>& records) {
   if (needs_record() && !records.empty()) {
     record_ = std::move(records.back());
     records.pop_back();
-    if (stream != nullptr) {
+    if (socket_.stream() != nullptr) {
       begin_interception();
-      stream->on_shared();
     }
-  } else if (needs_record() && stream == nullptr) {
-    socket_.offload.dispatch(&OffloadFsm::on_barred, IBWSD_REASON_SHARED);
-  } else if (needs_record()) {
+  }
+  if (!record_) {
+    return nullptr;
+  }
+  if (socket_.stream() != nullptr) {
+    on_stream_started();
+  }
+  record_->add_holder();
+  socket_.watchers.announce();
+  socket_.checkpointer.update();
+  return &*record_;
+}
+
+void Ownership::before_fork(std::vector<OwnerRecord>& records) {
+  if (add_holder(records) != nullptr || socket_.passthrough()) {
+    return;
+  }
+  if (Stream* stream = socket_.stream()) {
     // The child could not reach the stream, and its parent's close would be a false end.
     stream->abort_for_lack_of_memory();
     socket_.sync();
+  } else {
+    socket_.offload.dispatch(&OffloadFsm::on_barred, IBWSD_REASON_SHARED);
   }
-  if (record_) {
-    record_->add_holder();
-    socket_.watchers.announce();
-  }
+}
+
+bool Ownership::others_wait() const {
+  return (record_ && record_->others_wait()) || socket_.passing.has_strangers();
 }
 
 void Ownership::after_fork_in_child() {
@@ -83,6 +113,26 @@ bool Ownership::begin_interception() {
   return !record_ || (state_ != State::kAcquiring && record_->intercept());
 }
 
+void Ownership::on_stream_started() {
+  if (record_) {
+    socket_.checkpointer.start(*record_);
+  }
+}
+
+// The anchor and its options are the other process's now, so nothing here may touch them.
+void Ownership::on_superseded() {
+  socket_.anchor.forget_options();
+  socket_.held.forget();
+  socket_.stream()->on_superseded();
+  socket_.link.abandon();
+  socket_.driver.stop();
+  socket_.offload.dispatch(&OffloadFsm::on_yielded);
+  socket_.watchers.notify(kAnyEvent);
+  if (socket_.teardown.closed()) {
+    socket_.anchor.release();
+  }
+}
+
 void Ownership::end_interception() {
   if (yielding()) {
     transition(State::kOwner);
@@ -93,12 +143,23 @@ void Ownership::end_interception() {
 }
 
 bool Ownership::stop_holding(bool closes) {
+  // Only a holder that has the stream can end it properly, and the dead one is still counted.
+  if (foreign() && record_->orphaned()) {
+    take_over();
+  }
   const bool last =
       !record_ || (std::exchange(holding_, false) ? record_->drop_holder() : !yielding());
   if (last && closes && foreign() && record_->spilled()) {
     take_over();
   }
   return last;
+}
+
+// The child of fork keeps its parent's Socket for ever, and must not keep the arena too.
+void Ownership::drop_record() {
+  if (socket_.services == nullptr && state_ == State::kOwner) {
+    record_.reset();
+  }
 }
 
 void Ownership::hold_again() {
@@ -109,36 +170,36 @@ void Ownership::hold_again() {
 
 // The owner may be waiting for this process's service thread, so no wait here holds the socket's
 // lock.
-void Ownership::take_over() {
+bool Ownership::take_over(Deadline deadline) {
   if (socket_.passthrough()) {
-    return;
+    return true;
   }
   std::optional<Guard> one_at_a_time;
   socket_.unlocked([&] { one_at_a_time.emplace(takeover_mutex_); });
   OwnerRecord& record = *record_;
   if (record.mine()) {
-    return;
+    return true;
   }
   Found found = Found::kOnKernel;
   bool has_services = false;
   {
     transition(State::kAcquiring);
     const Finally acquired([&]() SOCKET_LOCKED { transition(State::kOwner); });
-    found = socket_.unlocked([&] { return record.take_over(); });
+    found = socket_.unlocked([&] { return record.take_over(deadline); });
+    if (found == Found::kBusy) {
+      return false;
+    }
     has_services = (found != Found::kOnKernel || socket_.offload.fsm().strict()) &&
                    socket_.offload.start_services();
   }
-  const KernelAnchor::Counts counts = socket_.anchor.counts();
-  socket_.traffic.sent = counts.sent;
-  socket_.traffic.read = counts.read;
-  socket_.options.forget();
-  socket_.io.set_nonblocking(socket_.anchor.nonblocking());
+  socket_.reread_anchor();
   socket_.stats.on_acquired();
   socket_.offload.dispatch(&OffloadFsm::on_acquired, found != Found::kOnKernel);
   if (found != Found::kOnKernel) {
     resume_stream(found, has_services);
     socket_.sync();
   }
+  return true;
 }
 
 void Ownership::resume_stream(Found found, bool has_services) {
@@ -156,19 +217,44 @@ void Ownership::resume_stream(Found found, bool has_services) {
     socket_.anchor.release();
     socket_.offload.dispatch(&OffloadFsm::on_aborted);
     stream.abort(ECONNRESET, IBWSD_REASON_SHARED);
-  } else if (found == Found::kLost) {
-    log(Level::kWarning, Part::kSocket, socket_.label(),
-        ": reset, as the process that had its stream was killed");
-    stream.abort(ECONNRESET, IBWSD_REASON_SHARED);
-  } else {
-    Decoder decoder(record_->spill());
-    socket_.anchor.options().fields(socket_.anchor.fd(), decoder);
-    stream.fields(decoder);
-    socket_.tcp_info.on_stream_resumed(stream);
-    record_->clear_spill();
-    stream.leave(IBWSD_REASON_SHARED, true);
-    stream.on_anchor_ready();
+    return;
   }
+  if (found == Found::kCheckpoint) {
+    socket_.checkpointer.recover(*record_);
+  } else if (const auto bytes =
+                 found == Found::kSpilled ? record_->bytes() : std::vector<std::byte>();
+             !bytes.empty()) {
+    load_stream(bytes);
+  } else {
+    log(Level::kWarning, Part::kSocket, socket_.label(),
+        ": reset, as its stream was lost with the process that had it");
+    return stream.abort(ECONNRESET, IBWSD_REASON_SHARED);
+  }
+  record_->keep_bytes({});
+  socket_.tcp_info.on_stream_resumed(stream);
+  stream.leave(IBWSD_REASON_SHARED, true);
+  stream.on_anchor_ready();
+}
+
+// False if there is no memory for it.
+bool Ownership::store_stream() {
+  const auto encode = [&](std::span<std::byte> into) SOCKET_LOCKED {
+    Encoder encoder(into);
+    spilled_fields(socket_, encoder);
+    return encoder.size();
+  };
+  try {
+    std::vector<std::byte> bytes(encode({}));
+    encode(bytes);
+    return record_->keep_bytes(bytes);
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+void Ownership::load_stream(std::span<const std::byte> bytes) {
+  Decoder decoder(bytes);
+  spilled_fields(socket_, decoder);
 }
 
 void Ownership::yield_if_wanted() {
@@ -208,15 +294,22 @@ void Ownership::finish_yielding() {
 
 void Ownership::spill() {
   socket_.offload.dispatch(&OffloadFsm::on_yielded);
-  if (Stream& stream = *socket_.stream(); stream.on_kernel() && !stream.shut()) {
+  socket_.checkpointer.stop();
+  if (Stream& stream = *socket_.stream();
+      stream.on_kernel() && !stream.shut() && !socket_.held.any()) {
+    socket_.anchor.reset_on_close(false);
     record_->release();
   } else {
-    Encoder encoder(record_->spill());
-    socket_.anchor.options().fields(socket_.anchor.fd(), encoder);
+    if (!store_stream()) {
+      log(Level::kError, Part::kSocket, socket_.label(),
+          ": reset, as this process is out of memory");
+      socket_.anchor.reset();
+    }
     socket_.anchor.forget_options();
-    stream.fields(encoder);
+    socket_.held.forget();
     record_->release_spilled();
   }
+
   socket_.driver.stop();
   if (socket_.teardown.closed()) {
     socket_.anchor.release();

@@ -9,7 +9,8 @@
 
 namespace ibwsd {
 
-// Decides which of the processes that hold a socket after fork may use it: the last one that tried.
+// Decides which of the processes that hold a socket after fork or exec may use it: the last one
+// that tried.
 class Ownership {
  public:
   enum class State : uint8_t {
@@ -27,9 +28,15 @@ class Ownership {
   // For Services, when any holder has asked for any socket.
   void yield_if_wanted();
 
-  // ---- Around fork. The lock is held from before to after.
+  // For a socket that this program has inherited through exec.
+  void inherit(OwnerRecord record);
+
+  // ---- For fork and exec.
   bool needs_record() const SOCKET_LOCKED;
-  // Takes one of `records` if it needs one.
+  // Counts one more holder, and takes one of `records` if it needs one. Null if it has none.
+  OwnerRecord* add_holder(std::vector<OwnerRecord>& records) SOCKET_LOCKED;
+
+  // The lock is held from before to after.
   void before_fork(std::vector<OwnerRecord>& records) SOCKET_LOCKED;
   void after_fork_in_child() SOCKET_LOCKED;
 
@@ -42,9 +49,13 @@ class Ownership {
     return record_ && (state_ == State::kAcquiring || !record_->mine());
   }
   bool yielding() const SOCKET_LOCKED { return state_ == State::kYielding; }
-  bool others_wait() const SOCKET_LOCKED { return record_ && record_->others_wait(); }
+  // Another process would not see the bytes of a link.
+  bool others_wait() const SOCKET_LOCKED;
+  bool holding() const SOCKET_LOCKED { return holding_; }
   bool has_any_holder() const SOCKET_LOCKED { return record_ && !record_->abandoned(); }
-  bool has_other_holders() const SOCKET_LOCKED { return record_ && record_->has_other_holders(); }
+  bool has_other_holders() const SOCKET_LOCKED {
+    return record_ && record_->holders() > (holding_ ? 1 : 0);
+  }
   // Why no holder may offload the socket any more.
   ibwsd_reason bar() const SOCKET_LOCKED { return record_ ? record_->bar() : IBWSD_REASON_NONE; }
   void set_bar(ibwsd_reason reason) SOCKET_LOCKED;
@@ -58,13 +69,25 @@ class Ownership {
     }
   }
   [[nodiscard]] OwnerRecord::Call begin_kernel_call() SOCKET_LOCKED;
+  // As acquire(), for a call that must not block. False if the owner is stopped within a call.
+  bool try_acquire() SOCKET_LOCKED {
+    if (foreign()) [[unlikely]] {
+      return take_over(Clock::now() + std::chrono::milliseconds(500));
+    }
+    return true;
+  }
   // False if another process has taken the socket meanwhile.
   bool begin_interception() SOCKET_LOCKED;
+  void on_stream_started() SOCKET_LOCKED;
   void end_interception() SOCKET_LOCKED;
+  // Another holder has taken the stream from its checkpoint.
+  void on_superseded() SOCKET_LOCKED;
 
   // True if no other process holds the socket. A last one that closes it gets the stream.
   bool stop_holding(bool closes) SOCKET_LOCKED;
   void hold_again() SOCKET_LOCKED;
+  // For a closed socket that has no stream.
+  void drop_record() SOCKET_LOCKED;
   void start_yielding() SOCKET_LOCKED;
   void finish_yielding() SOCKET_LOCKED;
   // Leaves the stream, which has no link, in the record for the next owner.
@@ -73,7 +96,9 @@ class Ownership {
 
  private:
   void transition(State to) SOCKET_LOCKED;
-  void take_over() SOCKET_LOCKED;
+  bool take_over(Deadline deadline = kNever) SOCKET_LOCKED;
+  bool store_stream() SOCKET_LOCKED;
+  void load_stream(std::span<const std::byte> bytes) SOCKET_LOCKED;
   void resume_stream(OwnerRecord::Found found, bool has_services) SOCKET_LOCKED;
 
   Socket& socket_;

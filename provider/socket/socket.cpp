@@ -10,6 +10,7 @@ void Socket::sync() {
   IBWSD_ASSERT(link.get() == nullptr || stream() != nullptr);
   IBWSD_ASSERT(offload.fsm().state() != OffloadFsm::State::kActive || link.get() != nullptr);
   if (stream() != nullptr) {
+    checkpointer.invalidate();
     driver.follow(true);
   } else {
     stats.publish();
@@ -24,6 +25,14 @@ SocketUpdate::~SocketUpdate() NO_THREAD_SAFETY_ANALYSIS {
   } catch (const std::bad_alloc&) {
     return;
   }
+}
+
+void Socket::reread_anchor() {
+  const KernelAnchor::Counts counts = anchor.counts();
+  traffic.sent = counts.sent;
+  traffic.read = counts.read;
+  options.forget();
+  io.set_nonblocking(anchor.nonblocking());
 }
 
 bool Socket::find_ends() {
@@ -58,6 +67,8 @@ void Socket::after_fork_in_child() NO_THREAD_SAFETY_ANALYSIS {
   }
   anchor.forget_options();
   services = nullptr;
+  held.forget();
+  checkpointer.after_fork_in_child();
   driver.after_fork_in_child();
   watchers.after_fork_in_child();
   teardown.after_fork_in_child();

@@ -1,9 +1,12 @@
 #pragma once
 
+#include "provider/socket/checkpointer.hpp"
+#include "provider/socket/held_sends.hpp"
 #include "provider/socket/link_binding.hpp"
 #include "provider/socket/liveness_monitor.hpp"
 #include "provider/socket/offload_driver.hpp"
 #include "provider/socket/ownership.hpp"
+#include "provider/socket/passing.hpp"
 #include "provider/socket/rendezvous_io.hpp"
 #include "provider/socket/services.hpp"
 #include "provider/socket/short_flow_filter.hpp"
@@ -47,6 +50,8 @@ class Socket final : public std::enable_shared_from_this<Socket> {
   // Brings the waiters, the timers and the row in the table up to date with the socket.
   void sync() SOCKET_LOCKED;
 
+  // For a socket that another process has used.
+  void reread_anchor() SOCKET_LOCKED;
   // False until the kernel has connected the socket.
   bool find_ends() SOCKET_LOCKED;
   std::string label() SOCKET_LOCKED;
@@ -68,14 +73,17 @@ class Socket final : public std::enable_shared_from_this<Socket> {
   StreamDriver driver{*this};
   SocketIo io;
   Watchers watchers{*this};
+  HeldSends held{*this};
   Teardown teardown{*this};
   Ownership ownership{*this};
+  Checkpointer checkpointer{*this};
   SocketOptions options{*this};
   SocketStats stats{*this};
   LinkBinding link{*this};
   OffloadDriver offload;
   RendezvousIo rendezvous{*this};
   LivenessMonitor liveness{*this};
+  Passing passing{*this};
   TcpInfo tcp_info SOCKET_GUARDED;
   // Null until the socket has needed the service thread.
   Services* services SOCKET_GUARDED = nullptr;
@@ -102,7 +110,9 @@ class SCOPED_CAPABILITY SocketLock {
 class SCOPED_CAPABILITY SocketUpdate {
  public:
   explicit SocketUpdate(Socket& socket) ACQUIRE(socket_lock)
-      : socket_(socket), guard_(socket.mutex) {}
+      : socket_(socket), guard_(socket.mutex) {
+    socket.checkpointer.invalidate();
+  }
   ~SocketUpdate() RELEASE();
 
  private:

@@ -36,9 +36,13 @@ IoResult SocketIo::try_send(IoCursor& from, int flags) {
     // With TCP_FASTOPEN_CONNECT the first send connects, and a blocking one waits for that.
     return sent == -EINPROGRESS && !nonblocking() ? -EAGAIN : sent;
   }
+  if (socket_.held.takes_sends(*stream)) [[unlikely]] {
+    return socket_.held.send(from);
+  }
   const auto verdict =
       autocork_.on_send(from.remaining(), stream->sender().unposted(), this_thread.turns);
-  const IoResult sent = stream->write(from, flags, verdict != Autocork::Verdict::kSend);
+  const IoResult sent = stream->write(from, flags | (nonblocking() ? MSG_DONTWAIT : 0),
+                                      verdict != Autocork::Verdict::kSend);
   if (verdict == Autocork::Verdict::kGatherAndSetTimer) [[unlikely]] {
     socket_.services->flush_soon(socket_, autocork_.last_look());
     make_recent();
@@ -56,7 +60,7 @@ IoResult SocketIo::send_at_once(std::span<const std::byte> bytes) NO_THREAD_SAFE
   if (socket_.driver.steady() && !stream->sender().finished() && !stream->cork_matters() &&
       bytes.size() <= stream->sender().room() && bytes.size() < settings().smallest_read()) {
     const Sender& sender = stream->sender();
-    if (sender.room() < sender.capacity() / 2 + bytes.size() ||
+    if (sender.room() < sender.depth() / 2 + bytes.size() ||
         !autocork_.joins_batch(bytes.size(), sender.unposted(), this_thread.turns)) {
       return on_own_stack([this, bytes]()
                               NO_THREAD_SAFETY_ANALYSIS { return post_at_once(bytes); });
@@ -105,6 +109,9 @@ IoResult SocketIo::send_by_copy(IoCursor& from, int flags, size_t sent_before) {
   };
   Blocking blocking{.events = kWritable};
   SocketLock lock(socket_);
+  if (never_waits(flags) && !socket_.ownership.try_acquire()) [[unlikely]] {
+    return -EAGAIN;
+  }
   for (bool polled = false;; polled = !polled) {
     if (socket_.teardown.exiting()) [[unlikely]] {
       socket_.teardown.leave_link_for_late_send();
@@ -153,7 +160,6 @@ IoResult SocketIo::wait_for_room(Blocking& blocking, int flags) {
   // A program may count on a small write to an empty socket, so a hold is no reason for EAGAIN.
   blocking.for_hold = socket_.stream() != nullptr && socket_.stream()->briefly_held();
   if (never_waits(flags) && !blocking.for_hold) {
-    send_refused_ = true;
     return -EAGAIN;
   }
   return block(blocking);
@@ -257,7 +263,7 @@ IoResult SocketIo::try_receive(IoCursor& into, bool peek) {
     socket_.watchers.notify(kReadable);
   }
   socket_.driver.follow();
-  return got;
+  return got == -EAGAIN && socket_.held.input_shut() ? 0 : got;
 }
 
 IoResult SocketIo::receive(IoCursor& into, int flags) {
@@ -278,6 +284,9 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
   const bool large = is_large(wanted, flags);
   const SocketLock lock(socket_);
   KernelAnchor& anchor = socket_.anchor;
+  if (never_waits(flags) && !socket_.ownership.try_acquire()) [[unlikely]] {
+    return -EAGAIN;
+  }
   if (large) [[unlikely]] {
     socket_.rendezvous.send_hint(wanted);
   }
@@ -406,17 +415,17 @@ std::optional<uint32_t> SocketIo::events() {
   }
   stream->decline_rts();
   const uint32_t events = stream->events(socket_.options.for_waits().low_water);
-  const bool connected = socket_.offload.fsm().seems_writable() && !send_refused_;
+  const uint32_t shown = socket_.held.takes_sends(*stream) ? socket_.held.amend(events) : events;
   socket_.driver.follow();
-  return events | (connected ? kWritable : 0);
+  return shown;
 }
 
 std::optional<int> SocketIo::shut_down(int how) {
   Progress::poll();
   const SocketUpdate update(socket_);
   socket_.ownership.acquire();
-  if (socket_.stream() != nullptr) {
-    return socket_.stream()->shut_down(how);
+  if (Stream* stream = socket_.stream()) {
+    return socket_.held.takes_sends(*stream) ? socket_.held.shut_down(how) : stream->shut_down(how);
   }
   if (socket_.offload.fsm().state() != OffloadFsm::State::kIdle) {
     socket_.offload.dispatch(&OffloadFsm::on_barred, IBWSD_REASON_CLOSING);
@@ -432,9 +441,9 @@ std::optional<size_t> SocketIo::unread() {
   if (socket_.stream() == nullptr) {
     return std::nullopt;
   }
-  const size_t count = socket_.stream()->available(2 * kLargestRing);
+  const size_t count = socket_.stream()->available(kMostStaged);
   // More may lie behind, and a reader that trusts the count waits for an edge before it asks again.
-  if (count >= 2 * kLargestRing) {
+  if (count >= kMostStaged) {
     socket_.watchers.notify(kReadable);
   }
   return count;
@@ -447,12 +456,7 @@ std::optional<size_t> SocketIo::unsent() {
   if (socket_.stream() == nullptr) {
     return std::nullopt;
   }
-  // Linux counts what has no room in the peer's receive buffer. A full ring stands for both
-  // buffers.
-  const Sender& sender = socket_.stream()->sender();
-  const size_t unread =
-      sender.on_link() && !sender.writable() ? sender.written() - sender.consumed() : 0;
-  return std::max(sender.unsent(), unread / 2) + socket_.anchor.unacknowledged();
+  return socket_.stream()->unsent() + socket_.held.size() + socket_.anchor.unacknowledged();
 }
 
 }  // namespace ibwsd

@@ -75,7 +75,7 @@ class SocketIo {
 
   Socket& socket_;
   std::atomic<bool> nonblocking_;
-  bool send_refused_ SOCKET_GUARDED = false;  // A send has given EAGAIN.
+
   Autocork autocork_ SOCKET_GUARDED;
 };
 

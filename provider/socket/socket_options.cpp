@@ -4,6 +4,16 @@
 #include "provider/socket/socket.hpp"
 
 namespace ibwsd {
+namespace {
+
+// Linux makes the receive buffer large enough for the low-water mark.
+bool sizes_a_buffer(int level, int name) {
+  return level == SOL_SOCKET &&
+         (name == SO_SNDBUF || name == SO_SNDBUFFORCE || name == SO_RCVBUF ||
+          name == SO_RCVBUFFORCE || name == SO_RCVLOWAT || name == SO_BUF_LOCK);
+}
+
+}  // namespace
 
 const SocketOptions::ForWaits& SocketOptions::for_waits() {
   if (!for_waits_) [[unlikely]] {
@@ -71,7 +81,7 @@ std::optional<int> SocketOptions::unread_to_report() {
     const size_t unread = anchor.unread();
     return unread + ((anchor.events() & POLLRDHUP) != 0 ? 1 : 0);
   }
-  size_t unread = stream->available(2 * kLargestRing);
+  size_t unread = stream->available(kMostStaged);
   unread += stream->input_ended() ? 1 : 0;
   socket_.driver.follow();
   return unread;
@@ -92,7 +102,7 @@ bool SocketOptions::set_lingering(const linger& value) {
 }
 
 void SocketOptions::before_set(int level, int name) {
-  if (AnchorOptions::name_of(level, name)) {
+  if (AnchorOptions::name_of(level, name) || sizes_a_buffer(level, name)) {
     socket_.ownership.take();
   }
 }
@@ -103,6 +113,9 @@ void SocketOptions::on_set(int level, int name) {
   const auto hidden = AnchorOptions::name_of(level, name);
   if (socket_.stream() == nullptr) {
     return;
+  }
+  if (sizes_a_buffer(level, name)) {
+    socket_.stream()->set_buffers(socket_.anchor.buffers());
   }
   if (hidden) {
     socket_.anchor.options().on_set(socket_.anchor.fd(), *hidden);

@@ -83,6 +83,16 @@ bool SocketStats::describe(ibwsd_info& info) {
   return socket_.offload.fsm().state() != OffloadFsm::State::kIdle && socket_.find_ends();
 }
 
+// A socket that has come from another program gets its row when it is first used.
+void SocketStats::on_acquired() {
+  using Origin = stats::Entry::Origin;
+  inherited_ = false;
+  if (!is_open() && !socket_.teardown.closed() && socket_.find_ends()) {
+    open(socket_.ends->peer,
+         socket_.offload.fsm().role() == Role::kServer ? Origin::kAccepted : Origin::kConnected);
+  }
+}
+
 void SocketStats::reopen_after_fork() {
   const SocketUpdate update(socket_);
   inherited_ = true;

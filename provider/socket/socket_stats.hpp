@@ -31,7 +31,7 @@ class SocketStats {
   }
   void count_read_by_rdma(uint64_t bytes) SOCKET_LOCKED { entry_.count_read_by_rdma(bytes); }
   void count_move() SOCKET_LOCKED { ++past_.counters.moves; }
-  void on_acquired() SOCKET_LOCKED { inherited_ = false; }
+  void on_acquired() SOCKET_LOCKED;
   void on_link_up(const PeerLink& link) SOCKET_LOCKED { entry_.start_counting(link.kind()); }
   // With `last`, the stream goes on to no other link.
   void on_link_gone(const PeerLink& link, uint32_t migrations, bool last) SOCKET_LOCKED;

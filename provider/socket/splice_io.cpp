@@ -20,7 +20,9 @@ IoResult room_to_fill(Socket& socket) SOCKET_LOCKED {
   }
   Stream* stream = socket.stream();
   size_t room = 0;
-  if (on_link()) {
+  if (stream != nullptr && socket.held.takes_sends(*stream)) {
+    room = socket.held.room();
+  } else if (on_link()) {
     room = stream->sender().room();
   } else if (stream != nullptr ? !stream->briefly_held() && (stream->events(1) & POLLOUT) != 0
                                : (socket.anchor.events() & POLLOUT) != 0) {
@@ -37,7 +39,8 @@ IoResult send_all(Socket& socket, OwnerRecord::Call& call, std::span<const std::
   SocketIo::Blocking blocking{.events = kWritable, .for_hold = true};
   for (;; call = socket.io.prepare_for_transfer()) {
     Stream* stream = socket.stream();
-    const bool queues = stream != nullptr && !stream->sender().on_link();
+    const bool queues =
+        stream != nullptr && !stream->sender().on_link() && !socket.held.takes_sends(*stream);
     const IoResult sent =
         queues ? stream->write_or_queue(from, flags) : socket.io.try_send(from, flags);
     if (queues) {

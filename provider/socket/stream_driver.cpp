@@ -16,18 +16,18 @@ bool StreamDriver::start() {
   }
   stream_ = std::make_unique<Stream>(socket_.anchor, socket_.traffic.sent, socket_.traffic.read,
                                      socket_.offload.fsm().strict());
-  if (socket_.ownership.shared()) {
-    stream_->on_shared();
-  }
+  socket_.ownership.on_stream_started();
   set_mode(Mode::kKernel, Mode::kIntercepted);
   // From here on the hook passes changes on, so none is missed.
   stream_->set_cork(socket_.anchor.option(IPPROTO_TCP, TCP_CORK) != 0);
+  stream_->set_buffers(socket_.anchor.buffers());
   socket_.services->enlist(socket_.shared_from_this());
   socket_.watchers.on_interception(true);
   return true;
 }
 
 void StreamDriver::stop() {
+  socket_.checkpointer.stop();
   socket_.traffic.sent = stream_->sender().anchor_length();
   socket_.traffic.read = stream_->receiver().anchor_position();
   socket_.tcp_info.on_stream_stopped(*stream_, Clock::now());
@@ -56,6 +56,7 @@ void StreamDriver::follow_closely() {
   if (stream_->take_lack_of_memory()) {
     log(Level::kError, Part::kSocket, socket_.label(), ": reset, as this process is out of memory");
   }
+  socket_.held.follow(*stream_);
   const bool on_link = stream_->offloaded() && !stream_->moving();
   if (on_link) {
     socket_.link.on_carrying();
@@ -66,7 +67,7 @@ void StreamDriver::follow_closely() {
   }
   socket_.watchers.on_step();
   steady_ = on_link && socket_.teardown.open() && !socket_.ownership.yielding() && !interest_ &&
-            !socket_.watchers.any_awaits_step();
+            !socket_.watchers.any_awaits_step() && !socket_.held.any();
   follow_ending();
   if (stream_) {
     set_timers();
@@ -75,6 +76,7 @@ void StreamDriver::follow_closely() {
 
 // Each of these steps may end the stream.
 void StreamDriver::follow_ending() {
+  socket_.teardown.follow_held_sends();
   const bool closed = socket_.teardown.closed();
   if (socket_.ownership.yielding()) {
     socket_.ownership.finish_yielding();
@@ -141,6 +143,7 @@ bool StreamDriver::watch_anchor() {
 void StreamDriver::on_anchor_ready() {
   const SocketLock lock(socket_);
   if (anchor_watch_) {
+    socket_.checkpointer.invalidate();
     stream_->on_anchor_ready();
     follow();
     socket_.offload.on_anchor_ready();

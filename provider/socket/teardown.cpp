@@ -13,11 +13,14 @@ void Teardown::close() {
   const SocketUpdate update(socket_);
   KernelAnchor& anchor = socket_.anchor;
   const bool last = socket_.ownership.stop_holding(true);
-  transition(State::kClosed);
-  socket_.offload.on_close();
-  socket_.stats.close(last);
-  socket_.watchers.close();
+  if (last && socket_.held.size() > 0 && !anchor.lingers_zero() &&
+      !await_held_sends(milliseconds(100)) && socket_.driver.keep_anchor_open()) {
+    socket_.watchers.close();
+    return transition(State::kAwaitingLink);
+  }
+  begin_close(last);
   if (socket_.stream() == nullptr) {
+    socket_.ownership.drop_record();
     return anchor.release();
   }
   const Duration linger = last ? anchor.linger_time().value_or(Duration{}) : Duration{};
@@ -43,6 +46,32 @@ void Teardown::close() {
       !socket_.watchers.await(Clock::now() + milliseconds(2000), released)) {
     socket_.stream()->abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
     socket_.driver.release_anchor();
+  }
+}
+
+void Teardown::begin_close(bool last) {
+  transition(State::kClosed);
+  socket_.offload.on_close();
+  socket_.stats.close(last);
+  socket_.watchers.close();
+  if (last) {
+    socket_.passing.on_last_close();
+  }
+  if (last && socket_.held.size() > 0) {
+    socket_.stream()->abort(ECONNRESET, IBWSD_REASON_CLOSING);
+  }
+}
+
+bool Teardown::await_held_sends(Duration longest) {
+  return socket_.held.size() == 0 ||
+         socket_.watchers.await(Clock::now() + longest,
+                                [&]() SOCKET_LOCKED { return socket_.held.size() == 0; });
+}
+
+void Teardown::follow_held_sends() {
+  if (state_ == State::kAwaitingLink && socket_.held.size() == 0) {
+    begin_close(true);
+    socket_.stream()->close(false);
   }
 }
 
@@ -93,17 +122,27 @@ void Teardown::on_disconnect() {
   socket_.offload.on_disconnected();
 }
 
-void Teardown::return_to_kernel(Use use, const Replace& replace) {
+void Teardown::start_return() {
   Progress::poll();
   const SocketUpdate update(socket_);
   socket_.ownership.acquire();
   socket_.offload.dispatch(&OffloadFsm::on_unseen_use);
+}
+
+void Teardown::finish_return(Use use, const Replace& replace, std::optional<Deadline>& deadline) {
+  const SocketUpdate update(socket_);
+  // Another holder may have taken the stream since.
+  if (socket_.ownership.foreign() && !socket_.passthrough()) {
+    socket_.ownership.acquire();
+    socket_.offload.dispatch(&OffloadFsm::on_unseen_use);
+  }
   if (socket_.stream() == nullptr) {
     return socket_.watchers.notify(kAnyEvent);
   }
   await_link_end();
   // The peer's header comes in a moment, unless the peer is stopped. A backlog may never drain.
-  socket_.watchers.await(Clock::now() + milliseconds(500), [&]() SOCKET_LOCKED {
+  deadline = deadline.value_or(Clock::now() + milliseconds(500));
+  socket_.watchers.await(*deadline, [&]() SOCKET_LOCKED {
     const Stream* stream = socket_.stream();
     return stream == nullptr || !stream->may_return_to_kernel() ||
            (stream->receiver().on_anchor_only() && (socket_.anchor.events() & POLLOUT) == 0);
@@ -114,9 +153,8 @@ void Teardown::return_to_kernel(Use use, const Replace& replace) {
   if (socket_.stream()->ended_as_anchor_did()) {
     socket_.stream()->hand_to_kernel();
     socket_.driver.stop();
-  } else if (use == Use::kByChild) {
-    return;
-  } else if (use == Use::kMeant || meant_to_pass_on_ || !left_to_other_holders(replace)) {
+  } else if (use == Use::kMeant || meant_to_pass_on_ ||
+             !left_to_other_holders(replace, *deadline)) {
     hand_to_relay(replace);
   }
   socket_.offload.dispatch(&OffloadFsm::on_handed_over, IBWSD_REASON_UNSEEN_IO);
@@ -124,11 +162,11 @@ void Teardown::return_to_kernel(Use use, const Replace& replace) {
 
 // Only one holder can have a stream that is not in the kernel. If the others keep their
 // descriptors, they are the likelier users, and the new program gets a socket that fails.
-bool Teardown::left_to_other_holders(const Replace& replace) {
+bool Teardown::left_to_other_holders(const Replace& replace, Deadline deadline) {
   const auto alone = [&]() SOCKET_LOCKED {
     return !socket_.ownership.has_other_holders() || socket_.stream() == nullptr;
   };
-  if (socket_.watchers.await(Clock::now() + milliseconds(50), alone)) {
+  if (socket_.watchers.await(std::min(Clock::now(), deadline) + milliseconds(50), alone)) {
     return socket_.stream() == nullptr;
   }
   replace(PrivateFd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)).get());
@@ -156,10 +194,17 @@ void Teardown::hand_to_relay(const Replace& replace) {
 void Teardown::start_exit(ExitKind kind) {
   Progress::poll();
   const SocketUpdate update(socket_);
+  // Set-up succeeds or fails by then.
+  if (!await_held_sends((settings().cm_retry + 1) * kRequestTimeout)) {
+    socket_.stream()->abort(ECONNRESET, IBWSD_REASON_SETUP_TIMED_OUT);
+  }
   transition(State::kExiting);
   socket_.watchers.announce();
   socket_.offload.dispatch(&OffloadFsm::on_obstacle, IBWSD_REASON_SHARED);
   const bool last = socket_.ownership.stop_holding(false);
+  if (last && kind == ExitKind::kExit && !closed()) {
+    socket_.passing.on_last_close();
+  }
   if (Stream* stream = socket_.stream(); stream != nullptr && !closed()) {
     last ? stream->announce_exit(kind, socket_.anchor.lingers_zero())
          : socket_.ownership.start_yielding();

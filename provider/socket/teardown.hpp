@@ -15,7 +15,7 @@ class Teardown {
   enum class Use {
     kMeant,
     kPossible,  // Another program inherits the socket, perhaps by oversight.
-    kByChild,   // The caller shares the memory but not the descriptors, so no relay can stand in.
+
   };
   // Puts a local connection in the place of each of the program's descriptors.
   using Replace = std::function<void(int substitute)>;
@@ -28,7 +28,10 @@ class Teardown {
   void on_disconnect();
   // For a socket that is about to be used past the hooks. Where the kernel's socket cannot take the
   // stream over, a relay does.
-  void return_to_kernel(Use use, const Replace& replace);
+  // Call start_return() on all such sockets, and then finish_return() on all.
+  void start_return();
+  // The first that has to wait for its peer sets `deadline` for the rest.
+  void finish_return(Use use, const Replace& replace, std::optional<Deadline>& deadline);
   // The program cleared close-on-exec, so inheriting the socket is no oversight.
   void mean_to_pass_on() { meant_to_pass_on_ = true; }
   // Before exit or exec: start_exit() on all sockets, then finish_exit() on all.
@@ -39,18 +42,29 @@ class Teardown {
   bool open() const SOCKET_LOCKED { return state_ == State::kOpen; }
   bool exiting() const SOCKET_LOCKED { return state_ == State::kExiting; }
   bool closed() const SOCKET_LOCKED { return state_ == State::kClosed; }
+  // Finishes a close that has waited for a link.
+  void follow_held_sends() SOCKET_LOCKED;
   // Another thread, or a late exit handler, sends when the peer has been told the stream's end.
   void leave_link_for_late_send() SOCKET_LOCKED;
   void after_fork_in_child() SOCKET_LOCKED { state_ = exiting() ? State::kOpen : state_; }
 
  private:
-  enum class State : uint8_t { kOpen, kExiting, kClosed };
+  enum class State : uint8_t {
+    kOpen,
+    kExiting,
+    kAwaitingLink,  // The program has closed it, but set-up goes on for the sends that are held.
+    kClosed,
+  };
 
   // A closed socket stays closed, though it takes part in an exit while it has bytes to deliver.
-  void transition(State to) SOCKET_LOCKED { state_ = closed() ? state_ : to; }
+  void transition(State to) SOCKET_LOCKED {
+    state_ = to == State::kClosed || state_ < State::kAwaitingLink ? to : state_;
+  }
+  bool await_held_sends(Duration longest) SOCKET_LOCKED;
+  void begin_close(bool last) SOCKET_LOCKED;
   void await_handover(bool last) SOCKET_LOCKED;
   bool await_link_end(Deadline deadline = kNever) SOCKET_LOCKED;
-  bool left_to_other_holders(const Replace& replace) SOCKET_LOCKED;
+  bool left_to_other_holders(const Replace& replace, Deadline deadline) SOCKET_LOCKED;
   void hand_to_relay(const Replace& replace) SOCKET_LOCKED;
 
   Socket& socket_;

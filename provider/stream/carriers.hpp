@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include <atomic>
 #include "provider/stream/io_cursor.hpp"
 #include "provider/stream/records.hpp"
 #include "provider/stream/ring.hpp"
@@ -54,12 +55,15 @@ class Link {
   virtual size_t resting_ring_size() const { return kSmallestRing; }
   // A write of up to this size is copied at once, and so may come from any memory.
   virtual size_t inline_limit() const { return 0; }
+  // The process's rings take so much memory that none should grow large.
+  virtual bool under_memory_pressure() const { return false; }
   // Null if there is no such memory.
   virtual std::unique_ptr<Block> allocate(size_t size, Use use) = 0;
   // Frees the block once no write reads from it any more.
   virtual void retire(std::unique_ptr<Block> block) = 0;
 
-  // The block for sending is the peer's ring itself, so a write only says that bytes are there.
+  // The block for sending is the peer's ring itself, so a write only says that bytes are there. The
+  // two ends get the same memory for the same size.
   virtual bool shares_rings() const { return false; }
   // For such a link: copies a large piece into the ring.
   virtual bool fill(std::span<std::byte> part, IoCursor& from) { return from.copy_to(part); }
@@ -70,6 +74,8 @@ class Link {
   // For such a link: if this process dies, the anchor has all its bytes once it has `length`, and a
   // reset behind them means nothing. Empty if a reset must be believed.
   virtual void on_anchor_length(std::optional<uint64_t> /*length*/) {}
+  // For such a link: where to keep how far this end has read, for the peer to find after its death.
+  virtual std::atomic<uint64_t>* consumed_word() { return nullptr; }
   // For such a link: the peer has read all that the blocks for sending hold.
   virtual void trim() {}
 

@@ -100,7 +100,7 @@ IoResult Receiver::take_from_link(IoCursor& into, bool peek) {
     return -EFAULT;
   }
   leftover_.drop(link_closed_ && !peek ? size : 0);
-  consumed_ += peek ? 0 : size;
+  consume(peek ? 0 : size);
   return static_cast<IoResult>(size);
 }
 
@@ -233,12 +233,11 @@ void Receiver::expect_nothing_from(uint64_t position) {
 }
 
 void Receiver::dig_for_token() {
-  constexpr uint64_t kDeepest = 2 * kLargestRing;
   if (!expecting_ || token_position_ <= anchor_position_) {
     return;
   }
   const uint64_t depth = token_position_ - anchor_position_;
-  if (staged_.size() + depth <= kDeepest && anchor_.unread() > depth) {
+  if (staged_.size() + depth <= kMostStaged && anchor_.unread() > depth) {
     stage(staged_.size() + depth, false);
   }
 }
@@ -296,8 +295,9 @@ void Receiver::read_header() {
     end_with(EPROTO);
     return;
   }
-  replay_offset_ = header.offset;
-  replay_end_ = header.end;
+  const bool replays = header.end != ReplayHeader::kNoReplay;
+  replay_offset_ = replays ? header.offset : received_;
+  replay_end_ = replays ? header.end : received_;
   phase_ = Phase::kSkippingReplay;
 }
 
@@ -365,9 +365,22 @@ bool Receiver::offer_ring(Link& link, size_t size, const Token& secret) {
     return false;
   }
   secret_ = secret;
+
   announce(link, ring);
   (ring_ ? offered_ : ring_) = std::move(ring);
   return true;
+}
+
+// The peer has copied the unread bytes there.
+void Receiver::follow_to_ring(Link& link, size_t size) {
+  Ring next(lost_ring_ ? nullptr : link.allocate(size, Link::Use::kReceiving));
+  lost_ring_ = !next;
+  if (lost_ring_) {
+    // A ring grows only for more bytes, so no end without them is clean.
+    replay_end_ = received_ + 1;
+  } else {
+    ring_ = std::move(next);
+  }
 }
 
 void Receiver::announce(Link& link, const Ring& ring) const {
@@ -425,6 +438,22 @@ bool Receiver::on_end(uint64_t offset) {
 void Receiver::drop_unread() {
   replay_end_ = std::exchange(received_, consumed_);
   has_end_ = quiet_ = false;
+}
+
+void Receiver::on_ring_abandoned(uint64_t consumed) {
+  consumed_ = consumed;
+  received_ = std::max(received_, consumed);
+  drop_unread();
+  link_closed_ = true;
+  link_end_ = LinkEnd::kFault;
+}
+
+void Receiver::restore_leftover(std::span<const std::byte> bytes) {
+  leftover_.push(bytes.last(std::min(bytes.size(), unread_in_ring())));
+  if (leftover_.size() < unread_in_ring()) {
+    drop_unread();
+    end_with(ECONNRESET);
+  }
 }
 
 void Receiver::on_link_closed(LinkEnd link_end) {

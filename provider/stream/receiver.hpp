@@ -2,7 +2,9 @@
 
 #include <cerrno>
 
+#include <atomic>
 #include "provider/stream/carriers.hpp"
+#include "provider/stream/socket_buffers.hpp"
 
 namespace ibwsd {
 
@@ -27,7 +29,7 @@ class Receiver {
     if (!ring_.get(consumed_, size, into)) [[unlikely]] {
       return -EFAULT;
     }
-    consumed_ += size;
+    consume(size);
     return static_cast<IoResult>(size);
   }
   // The same for a stream on its ring, or 0 if the bytes wrap around its end or `into` is bad.
@@ -37,7 +39,7 @@ class Receiver {
     if (run.size() != size || !guarded_copy(into.data(), run.data(), size)) [[unlikely]] {
       return 0;
     }
-    consumed_ += size;
+    consume(size);
     return size;
   }
   IoResult peek(IoCursor into);
@@ -90,7 +92,7 @@ class Receiver {
       quiet_ = quiet_ || quiet;
       return true;
     }
-    if (!opened_ || has_end_ || size > ring_.capacity() - unread_in_ring()) {
+    if (!opened_ || has_end_ || lost_ring_ || size > ring_.capacity() - unread_in_ring()) {
       return false;
     }
     if (received_ == 0) [[unlikely]] {
@@ -103,15 +105,16 @@ class Receiver {
 
   // A message that is read as it arrives.
   bool can_read_on_arrival(size_t size) const {
-    return size > 0 && opened_ && !has_end_ && received_ == consumed_ && received_ > 0 &&
-           size <= ring_.capacity() - ring_.position(consumed_);
+    return size > 0 && opened_ && !has_end_ && !lost_ring_ && received_ == consumed_ &&
+           received_ > 0 && size <= ring_.capacity() - ring_.position(consumed_);
   }
   bool read_on_arrival(std::span<std::byte> into) {
     const std::byte* const message = ring_.run(consumed_, consumed_ + into.size()).data();
     if (!guarded_copy(into.data(), message, into.size())) [[unlikely]] {
       return false;
     }
-    consumed_ = received_ += into.size();
+    received_ += into.size();
+    consume(into.size());
     quiet_ = false;
     return true;
   }
@@ -125,12 +128,17 @@ class Receiver {
     if (!at_ring_end()) {
       return false;
     }
-    consumed_ = received_ += size;
+    received_ += size;
+    consume(size);
     return true;
   }
   bool at_ring_end() const { return on_ring() && unread_in_ring() == 0 && !has_end_; }
   // Offers the peer a ring, the first or one of another size. False if there is no memory for it.
   bool offer_ring(Link& link, size_t size, const Token& secret);
+  // Follows the peer of a link that shares its rings into another. If there is no memory for that,
+  // the rest of the stream can only come by a replay.
+  void follow_to_ring(Link& link, size_t size);
+  bool lost_ring() const { return lost_ring_; }
   // Starts a move to another link, with a ring there. False if there is no memory for it.
   bool move_to(Link& link);
   // Whether all that the peer's program has sent is known to be here.
@@ -141,6 +149,10 @@ class Receiver {
   void expect_no_needless_header() { header_outlook_ = Outlook::kOnlyIfNeeded; }
   bool offering() const { return static_cast<bool>(offered_); }
   size_t capacity() const { return ring_.capacity(); }
+  // The peer is owed credit once the program has read this much.
+  size_t credit_step() const { return std::min(ring_.capacity(), limit_) / 4; }
+  // See most_unread().
+  void set_limit(size_t limit) { limit_ = limit; }
   uint64_t consumed() const { return consumed_; }
   uint64_t received() const { return received_; }
   // As Sender::surplus(), for the bytes that have been taken from the anchor.
@@ -178,22 +190,39 @@ class Receiver {
   // Whether on_anchor_only() can still come true without the program's reading.
   bool may_reach_anchor() const;
 
+  // Keeps consumed() in `word` too, unless that is null.
+  void mirror_consumed(std::atomic<uint64_t>* word) { consumed_word_ = word; }
+  // What the ring held when the link closed, as far as it is unread.
+  std::span<const std::byte> leftover() const { return leftover_.front(); }
+  // For the state of another process, which had read up to `consumed` of a ring that only it has.
+  void on_ring_abandoned(uint64_t consumed);
+  // For one that had no ring any more: `bytes` end as its leftover() did.
+  void restore_leftover(std::span<const std::byte> bytes);
+
   // The state that is left once there is no link.
   template <typename Codec>
-  void fields(Codec& codec) {
+  void fields(Codec& codec, bool with_leftover) {
     codec(phase_, link_end_, link_closed_, opened_, quiet_, has_end_, ended_, vanished_, failure_,
           received_, consumed_, anchor_position_, link_start_, first_byte_, secret_, epoch_,
           expecting_, token_position_, challenge_, token_, token_matched_, header_, header_size_,
           replay_offset_, replay_end_, reset_excused_, cut_short_, header_outlook_, anchor_error_,
           final_length_);
     staged_.fields(codec);
-    leftover_.fields(codec);
+    if (with_leftover) {
+      leftover_.fields(codec);
+    }
   }
 
  private:
   enum class Phase : uint8_t { kAnchor, kLink, kAwaitingReplay, kSkippingReplay, kAnchorAgain };
   enum class Outlook : uint8_t { kUnknown, kComes, kOnlyIfNeeded, kInDoubt };
 
+  void consume(size_t size) {
+    consumed_ += size;
+    if (consumed_word_ != nullptr) {
+      consumed_word_->store(consumed_, std::memory_order_relaxed);
+    }
+  }
   IoResult read_across_moves(IoCursor& into);
   IoResult take(IoCursor& into, bool peek);
   IoResult take_before_link(IoCursor& into, bool peek);
@@ -217,9 +246,12 @@ class Receiver {
   bool opened_ = false;
   bool quiet_ = true;
   bool has_end_ = false;  // The stream ends at `received_`.
+  bool lost_ring_ = false;
   Ring ring_;
   uint64_t received_ = 0;
   uint64_t consumed_ = 0;
+  size_t limit_ = most_unread({}, {});
+  std::atomic<uint64_t>* consumed_word_ = nullptr;
   ByteQueue staged_;  // Taken early from where they were; they precede all else.
   Ring offered_;
   ByteQueue leftover_;  // What the ring held when the link closed.

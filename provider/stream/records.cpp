@@ -44,7 +44,7 @@ std::optional<Record> record_in(const RecordFrame& frame) {
     case Type::kWantRoom:
       return WantRoom{frame.flag, frame.value};
     case Type::kSwitch:
-      return Switch{frame.flag};
+      return Switch{frame.flag, frame.value};
     case Type::kFinish:
       return Finish{frame.offset};
     case Type::kClose:
@@ -71,6 +71,8 @@ std::optional<Record> record_in(const RecordFrame& frame) {
       return RndvCancel{};
     case Type::kProbe:
       return Probe{};
+    case Type::kBuffers:
+      return Buffers{frame.flag, frame.offset, frame.value};
   }
   return std::nullopt;
 }

@@ -21,6 +21,8 @@ struct ImmData {
   uint32_t credit = 0;
   // Everything that the writer has accepted from its program precedes this write.
   bool quiet = false;
+  // The write wakes the peer as a record does. This is not among the bits.
+  bool solicited = false;
 
   static ImmData of(uint64_t consumed, bool quiet = false) {
     return {static_cast<uint32_t>(consumed) & kCreditMask, quiet};
@@ -56,7 +58,8 @@ struct RecordFrame {
     kRndvAck,
     kRndvCancel,
     kProbe,
-    kLast = kProbe
+    kBuffers,
+    kLast = kBuffers
   };
   static constexpr size_t kSize = 38;
 
@@ -118,8 +121,10 @@ struct WantRoom {
 };
 // Later writes go to the ring that you offered last.
 struct Switch {
-  RecordFrame frame() const { return {.type = Type::kSwitch, .flag = declined}; }
+  RecordFrame frame() const { return {.type = Type::kSwitch, .flag = declined, .value = size}; }
+
   bool declined;
+  uint64_t size;  // On a link that shares its rings, where none is offered: the ring's size.
 };
 // My program has shut its sending down.
 struct Finish {
@@ -207,13 +212,24 @@ struct Probe {
   RecordFrame frame() const { return {.type = Type::kProbe}; }
 };
 
+// The sizes of my socket's buffers, and whether other processes may hold it.
+struct Buffers {
+  RecordFrame frame() const {
+    return {.type = Type::kBuffers, .flag = shared, .offset = send, .value = receive};
+  }
+
+  bool shared;
+  uint64_t send;
+  uint64_t receive;
+};
+
 }  // namespace record
 
-using Record =
-    std::variant<record::Propose, record::Expecting, record::RingOffer, record::Open,
-                 record::WantRoom, record::Switch, record::Finish, record::Close, record::Exiting,
-                 record::Leave, record::Opened, record::Move, record::Idle, record::RndvHint,
-                 record::RndvRts, record::RndvAck, record::RndvCancel, record::Probe>;
+using Record = std::variant<record::Propose, record::Expecting, record::RingOffer, record::Open,
+                            record::WantRoom, record::Switch, record::Finish, record::Close,
+                            record::Exiting, record::Leave, record::Opened, record::Move,
+                            record::Idle, record::RndvHint, record::RndvRts, record::RndvAck,
+                            record::RndvCancel, record::Probe, record::Buffers>;
 // Empty for an unknown type.
 std::optional<Record> record_in(const RecordFrame& frame);
 
@@ -226,6 +242,9 @@ struct ReplayHeader {
   static constexpr size_t kSize = 37;
   // The marker and the secret may go ahead of the rest, to find out whether the anchor works.
   static constexpr size_t kFallbackProbeSize = 17;
+  // As `end`, from a holder that goes on without the last one's bytes: the reader must have all up
+  // to `offset`, and what follows the header follows whatever it has.
+  static constexpr uint64_t kNoReplay = UINT64_MAX;
 
   static std::byte marker_for(std::byte first_byte, const Token& secret) {
     return first_byte == secret[0] ? ~secret[0] : secret[0];

@@ -15,7 +15,15 @@ class ResetGuard {
   void set(bool armed) {
     if (armed != armed_) [[unlikely]] {
       armed_ = armed;
-      anchor_.reset_on_close(armed);
+      anchor_.reset_on_close(armed_ || for_unread_);
+    }
+  }
+  // Linux also resets the peer of a socket that is closed with bytes unread.
+  bool armed_for_unread() const { return for_unread_; }
+  void set_for_unread(bool armed) {
+    if (armed != for_unread_) [[unlikely]] {
+      for_unread_ = armed;
+      anchor_.reset_on_close(armed_ || for_unread_);
     }
   }
 
@@ -27,6 +35,7 @@ class ResetGuard {
  private:
   Anchor& anchor_;
   bool armed_ = false;
+  bool for_unread_ = false;
 };
 
 }  // namespace ibwsd

@@ -9,8 +9,12 @@
 namespace ibwsd {
 
 inline constexpr size_t kSmallestRing = 4 << 10;
-// About what Linux TCP buffers for a reader that does not read, which programs depend on.
-inline constexpr size_t kLargestRing = 4 << 20;
+// The credit has 30 bits, and must not wrap within a few rings.
+inline constexpr size_t kLargestRing = 256 << 20;
+// Under memory pressure Linux, too, makes a writer wait.
+inline constexpr size_t kLargestRingUnderPressure = 256 << 10;
+// The most that is copied off the anchor to look at what lies behind it.
+inline constexpr size_t kMostStaged = 8 << 20;
 
 // Kept off the sizes that the library chooses for what it sends at once. TCP's are seldom round,
 // and programs have bugs that show only when the unread bytes fill their buffers exactly:

@@ -73,7 +73,8 @@ bool Sender::open(Link& link, const record::RingOffer& ring) {
   link_ = &link;
   inline_limit_ = link.inline_limit();
   shares_ring_ = link.shares_rings();
-  remote_ = {ring.address, ring.key};
+  set_limit(limit_);
+  set_window(ring);
   secret_ = ring.move_secret;
   link.send_record(record::Open{.epoch = ++epoch_, .anchor_length = anchor_length_});
   return true;
@@ -92,53 +93,68 @@ void Sender::prefetch_lines() {
   }
 }
 
-bool Sender::ask_for_room(size_t wanted, bool urgent) {
-  if (!next_) {
-    const size_t size = std::min(std::bit_ceil(std::max(4 * capacity(), wanted)), kLargestRing);
-    next_ = Ring(link_->allocate(size, Link::Use::kSending));
-  }
-  if (next_.capacity() > capacity()) {
-    ask_for_next(urgent);
-  }
-  return resizing();
-}
-
-void Sender::rest() {
-  link_->trim();
-  if (capacity() > link_->resting_ring_size()) {
-    next_ = Ring(link_->allocate(link_->resting_ring_size(), Link::Use::kSending));
-  }
-  if (next_) {
-    ask_for_next(false);
-  }
-}
-
-void Sender::ask_for_next(bool urgent) {
-  link_->send_record(record::WantRoom{.urgent = urgent, .size = next_.capacity()});
-}
-
-bool Sender::switch_ring(const record::RingOffer& ring) {
-  if (!next_ || ring.size != next_.capacity()) {
+bool Sender::replace_ring(size_t size) {
+  Ring ring(link_->allocate(size, Link::Use::kSending));
+  if (!ring) {
     return false;
   }
-  Ring next(next_.release());
-  if (ring.refused) {
-    return true;
-  }
-  // The program may have woken up since it asked for a smaller one.
-  const bool declined = written_ - consumed_ > next.capacity() / 2;
-  if (!declined) {
-    move_to(std::move(next), ring);
-  }
-  link_->send_record(record::Switch{.declined = declined});
-  return true;
-}
-
-void Sender::move_to(Ring ring, const record::RingOffer& remote) {
   kept_.copy_to(ring, consumed_, written_);
   link_->retire(kept_.release());
   kept_ = std::move(ring);
-  remote_ = {remote.address, remote.key};
+  set_limit(limit_);
+  if (shares_ring_) {
+    window_ = size;
+    link_->send_record(record::Switch{.size = size});
+  }
+  return true;
+}
+
+void Sender::set_window(const record::RingOffer& ring) {
+  remote_ = {ring.address, ring.key};
+  window_ = ring.size;
+}
+
+bool Sender::grow(size_t size) {
+  const bool grown = replace_ring(size);
+  ask_for_window(false);
+  return grown;
+}
+
+void Sender::ask_for_window(bool urgent) {
+  if (window_ < capacity() && (!resizing() || (urgent && asked_ > window_))) {
+    asked_ = resizing() ? asked_ : capacity();
+    link_->send_record(record::WantRoom{.urgent = urgent, .size = asked_});
+  }
+}
+
+void Sender::rest() {
+  const size_t size = link_->resting_ring_size();
+  if (capacity() > size && shares_ring_) {
+    replace_ring(size);
+  } else if (window_ > size && !resizing()) {
+    asked_ = size;
+    link_->send_record(record::WantRoom{.size = size});
+  } else if (capacity() > window_) {
+    replace_ring(window_);
+  }
+  link_->trim();
+}
+
+bool Sender::switch_ring(const record::RingOffer& ring) {
+  if (std::exchange(asked_, 0) != ring.size) {
+    return false;
+  }
+  if (!ring.refused) {
+    // The program may have woken up since it asked for a smaller one.
+    const bool fits = ring.size > window_ ? ring.size <= capacity() || replace_ring(ring.size)
+                                          : unread() <= ring.size / 2 && replace_ring(ring.size);
+    if (fits) {
+      set_window(ring);
+    }
+    link_->send_record(record::Switch{.declined = !fits});
+  }
+  ask_for_window(false);
+  return true;
 }
 
 bool Sender::rndv_send(std::span<const std::byte> bytes, Transfer& transfer) {
@@ -173,7 +189,7 @@ void Sender::pause() {
 
 void Sender::use(Link& link) {
   link_ = &link;
-  next_ = {};
+  asked_ = 0;
 }
 
 bool Sender::rewind(const record::Move& move) {
@@ -190,11 +206,11 @@ bool Sender::rewind(const record::Move& move) {
 }
 
 bool Sender::resume(const record::RingOffer& ring) {
-  Ring fresh(link_->allocate(ring.size, Link::Use::kSending));
-  if (!fresh) {
+  if (!replace_ring(std::max<size_t>(ring.size, capacity()))) {
     return false;
   }
-  move_to(std::move(fresh), ring);
+  set_window(ring);
+  ask_for_window(false);
   inline_limit_ = link_->inline_limit();
   return true;
 }
@@ -253,7 +269,7 @@ void Sender::release_link() {
   if (on_link()) {
     link_->retire(kept_.release());
   }
-  next_ = {};
+  asked_ = 0;
   link_ = nullptr;
   posted_ = written_;
 }

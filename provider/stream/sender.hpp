@@ -1,12 +1,16 @@
 #pragma once
 
 #include "provider/stream/rendezvous.hpp"
+#include "provider/stream/socket_buffers.hpp"
 
 namespace ibwsd {
 
 // The outgoing direction. It starts on the anchor, may move to a link and on to others, and may
 // come back. Offsets count from the first byte that went to a link; those bytes are kept until the
 // peer's program has read them, so that any move can replay them.
+//
+// The ring that keeps them is the socket's send buffer. It grows without the peer's help, and the
+// peer's ring, which is the window, follows it.
 class Sender {
  public:
   // A write is accepted in pieces, so that the peer copies one out while the next is copied in.
@@ -58,7 +62,15 @@ class Sender {
 
   // On the link.
   size_t room() const { return rndv_.busy() ? 0 : room_in_ring(); }
-  bool writable() const { return room() >= kept_.capacity() / 4; }
+  bool writable() const { return room() >= depth_ / 4; }
+  // How many unread bytes there may be with the present ring.
+  size_t depth() const { return depth_; }
+  // The same with any ring; see most_unread().
+  size_t limit() const { return limit_; }
+  void set_limit(size_t limit) {
+    limit_ = limit;
+    depth_ = std::min(capacity(), limit);
+  }
   // Gives 0 if the buffers are bad, or if there is no room.
   size_t accept(IoCursor& from) {
     const size_t size = std::min({from.remaining(), room(), kPiece});
@@ -97,8 +109,8 @@ class Sender {
   }
   // Accepts and posts a small write in one step, or does nothing. The caller has seen to the room.
   bool post_and_accept(std::span<const std::byte> bytes, ImmData imm) {
-    const size_t position = kept_.position(written_);
-    if (bytes.empty() || bytes.size() > inline_limit_ || bytes.size() > capacity() - position ||
+    const size_t position = written_ & (window_ - 1);
+    if (bytes.empty() || bytes.size() > inline_limit_ || bytes.size() > postable() ||
         posted_ != written_ || written_ == 0) {
       return false;
     }
@@ -121,9 +133,10 @@ class Sender {
   // Gives the link what it will take of the accepted bytes. True if it took any.
   bool post(ImmData imm) {
     const uint64_t before = posted_;
-    while (posted_ < written_) {
-      const std::span<const std::byte> run = kept_.run(posted_, written_);
-      if (!link_->write(run, kept_.block().key, remote_, kept_.position(posted_), imm)) {
+    while (posted_ < written_ && postable() > 0) {
+      const std::span<const std::byte> run =
+          kept_.run(posted_, std::min(written_, posted_ + postable()));
+      if (!link_->write(run, kept_.block().key, remote_, posted_ & (window_ - 1), imm)) {
         break;
       }
       posted_ += run.size();
@@ -131,6 +144,8 @@ class Sender {
     return posted_ != before;
   }
   size_t unposted() const { return written_ - posted_; }
+  size_t unread() const { return written_ - consumed_; }
+  uint64_t written_since_credit() const { return written_ - written_at_credit_; }
   size_t unsent() const { return unposted() + rndv_.cancelled_bytes().size() + backlog_.size(); }
   uint64_t written() const { return written_; }
   uint64_t consumed() const { return consumed_; }
@@ -141,6 +156,7 @@ class Sender {
       return false;
     }
     consumed_ += gain;
+    written_at_credit_ = gain > 0 ? written_ : written_at_credit_;
     return true;
   }
 
@@ -156,9 +172,13 @@ class Sender {
   void accept_cancelled_bytes();
 
   size_t capacity() const { return kept_.capacity(); }
-  bool resizing() const { return static_cast<bool>(next_); }
-  // Asks for a larger ring, of `wanted` bytes or more. False if there is no memory for it.
-  bool ask_for_room(size_t wanted, bool urgent);
+  size_t window() const { return window_; }
+  // The peer has been asked for a ring of another size.
+  bool resizing() const { return asked_ > 0; }
+  // False if there is no memory for a ring of this size.
+  bool grow(size_t size);
+  // Asks for a window as large as the ring, if it is smaller. Only an urgent request is repeated.
+  void ask_for_window(bool urgent);
   // Gives back the memory of a ring that the peer has emptied.
   void rest();
   // Takes a later kRing. False if it is not the one asked for.
@@ -177,6 +197,15 @@ class Sender {
   // Forgets the link and all unsent bytes: nobody is left to read them.
   void abandon();
 
+  // What another holder must send on the anchor to go on in this one's place. Empty if nothing.
+  std::optional<ReplayHeader> takeover_header() const {
+    return on_link() && confirmed_ ? std::optional(header_from(0)) : std::nullopt;
+  }
+  void inject_takeover_header(ReplayHeader header, uint64_t written) {
+    header.offset = written;
+    header.end = ReplayHeader::kNoReplay;
+    inject_own(header.encode());
+  }
   // The state that is left once there is no link.
   template <typename Codec>
   void fields(Codec& codec) {
@@ -189,22 +218,30 @@ class Sender {
   static constexpr size_t kPrefetchSize = 2048;
 
   void prefetch_lines();
-  size_t room_in_ring() const { return kept_.capacity() - kOddMargin - (written_ - consumed_); }
+  size_t room_in_ring() const { return depth_ - std::min(depth_, kOddMargin + unread()); }
+  // What the next write may carry before the window ends or wraps.
+  size_t postable() const {
+    return window_ - std::max<size_t>(posted_ - consumed_, posted_ & (window_ - 1));
+  }
   ReplayHeader header_from(uint64_t start) const;
-  void move_to(Ring ring, const record::RingOffer& remote);
-  void ask_for_next(bool urgent);
+  bool replace_ring(size_t size);
+  void set_window(const record::RingOffer& ring);
   void inject_own(std::span<const std::byte> bytes);
   void release_link();
 
   Link* link_ = nullptr;
   Ring kept_;
+  size_t depth_ = 0;
   RemoteRing remote_;
+  size_t window_ = 0;  // The size of the peer's ring, which is never larger than `kept_`.
   size_t inline_limit_ = 0;
   uint64_t written_ = 0;   // Accepted from the program.
   uint64_t posted_ = 0;    // Given to the link.
   uint64_t consumed_ = 0;  // Read by the peer's program, as far as we know.
   uint64_t replay_floor_ = 0;
-  Ring next_;  // The peer has been asked for one of this size.
+  uint64_t written_at_credit_ = 0;
+  size_t limit_ = most_unread({}, {});
+  size_t asked_ = 0;  // The peer has been asked for a ring of this size.
   bool shares_ring_ = false;
   RndvSender rndv_;
   std::byte first_byte_{};

@@ -49,6 +49,10 @@ IoResult Stream::write_to_link(IoCursor& from, int flags, bool gather) {
   const bool was_held = cork_.holds();
   cork_.on_write(flags, from.remaining(), sender_.unposted());
   gather = cork_.holds() || (gather && !was_held);
+  if (from.remaining() + sender_.depth() / 4 > sender_.room() && !moving() && !link_ending() &&
+      !sender_.rndv_pending()) [[unlikely]] {
+    sizer_.make_room(*link_, from.remaining(), (flags & MSG_DONTWAIT) == 0);
+  }
   IoResult total = 0;
   if (!gather && write_inline(from.contiguous())) {
     total = static_cast<IoResult>(from.remaining());
@@ -71,9 +75,6 @@ IoResult Stream::write_to_link(IoCursor& from, int flags, bool gather) {
   }
   if (!sender_.writable()) [[unlikely]] {
     push();
-    if (link_ != nullptr && !moving()) {
-      sizer_.on_full(*link_, from.remaining());
-    }
   }
   return total > 0 || from.remaining() == 0 ? total : -EAGAIN;
 }
@@ -98,7 +99,9 @@ IoResult Stream::write_elsewhere(IoCursor& from, int flags) {
     constexpr size_t kSendBuffer = 1 << 20;
     const size_t taken = std::min(size, kSendBuffer);
     from.skip(taken);
-    reset_with(error_after_peers_end());
+    // A strict stream cannot tell a close from a shutdown by a peer that still reads.
+    strict_ && !receiver_.has_end() ? abort(error_after_peers_end(), IBWSD_REASON_CLOSING)
+                                    : reset_with(error_after_peers_end());
     return static_cast<IoResult>(taken);
   }
   if (holds_sends() || replay_hold_ticks_ > 0) {
@@ -136,7 +139,10 @@ IoResult Stream::read(IoCursor& into, bool peek) {
   if (got <= 0) {
     return end_of_input(got);
   }
-  if (receiver_.consumed() - credit_sent_ >= receiver_.capacity() / 4) [[unlikely]] {
+  if (reset_guard_.armed_for_unread()) [[unlikely]] {
+    guard_unread_bytes();
+  }
+  if (receiver_.consumed() - credit_sent_ >= receiver_.credit_step()) [[unlikely]] {
     pump();
   }
   return got;
@@ -176,6 +182,13 @@ uint32_t Stream::events(size_t low_water) {
   return events;
 }
 
+size_t Stream::unsent() const {
+  // Bytes that have been read may lack credit for as long as the ring is not a quarter full.
+  const size_t unread = sender_.on_link() ? sender_.unread() : 0;
+  const size_t at_peer = std::max<size_t>(peer_buffers_.receive, sender_.depth() / 4);
+  return std::max(sender_.unsent(), unread - std::min({unread, at_peer, sender_.depth() / 2}));
+}
+
 int Stream::shut_down(int how) {
   // A reset on the anchor is found only behind the unread bytes.
   if (link_ == nullptr && !closed() && !peer_closed_ && (anchor_.events() & POLLERR) != 0) {
@@ -197,9 +210,39 @@ int Stream::shut_down(int how) {
     pump();
   }
   if (read_shut_ && sender_.finished() && !last_unread_ && !closed() && !on_kernel()) {
-    last_unread_ = receiver_.available(2 * kLargestRing);
+    last_unread_ = receiver_.available(kMostStaged);
   }
   return was_over ? ENOTCONN : 0;
+}
+
+void Stream::set_buffers(const SocketBuffers& buffers) {
+  if (std::exchange(buffers_, buffers) != buffers) {
+    buffers_record_ = Queued::kDue;
+    follow_buffers();
+  }
+}
+
+const char* Stream::handle(const record::Buffers& buffers) {
+  peer_buffers_ = {buffers.send, buffers.receive};
+  peer_is_shared_ = buffers.shared;
+  follow_buffers();
+  return nullptr;
+}
+
+void Stream::follow_buffers() {
+  sender_.set_limit(most_unread(buffers_, peer_buffers_));
+  receiver_.set_limit(most_unread(peer_buffers_, buffers_));
+  changes_ |= kWritable;
+  if (receiver_.capacity() > 0) {
+    tell_buffers();
+  }
+  pump();
+}
+
+void Stream::tell_buffers() {
+  if (link_ != nullptr && !moving() && take_turn(buffers_record_)) {
+    link_->send_record(record::Buffers{shared_, buffers_.send, buffers_.receive});
+  }
 }
 
 void Stream::pump() {
@@ -218,7 +261,7 @@ void Stream::pump() {
   }
   congested_ = (sender_.unposted() > 0 && !cork_.holds()) || sender_.rndv_pending();
   const uint64_t credit = receiver_.consumed() - credit_sent_;
-  if (credit > 0 && credit >= receiver_.capacity() / 4) [[unlikely]] {
+  if (credit > 0 && credit >= receiver_.credit_step()) [[unlikely]] {
     congested_ = !send_credit(false) || congested_;
   }
   if (finish_ == Queued::kDue || closing_ == Closing::kDue || exit_ == Queued::kDue || leaving())
@@ -231,7 +274,10 @@ void Stream::pump() {
 }
 
 bool Stream::send_credit(bool quiet) {
-  const bool sent = link_->write({}, 0, {}, 0, ImmData::of(receiver_.consumed(), quiet));
+  ImmData imm = ImmData::of(receiver_.consumed(), quiet);
+  // If bytes stay unread, the peer must know of them before it is killed.
+  imm.solicited = quiet && sender_.unread() > 0;
+  const bool sent = link_->write({}, 0, {}, 0, imm);
   credit_sent_ = sent ? receiver_.consumed() : credit_sent_;
   return sent;
 }
@@ -269,8 +315,10 @@ void Stream::tick_sender() {
   if (quiet_due_ && idle && !congested_ && !cork_.holds() && send_credit(true)) {
     quiet_due_ = false;
   }
-
-  if (!sizer_.tick(*link_)) {
+  const size_t depth = sender_.depth();
+  const bool has_room = sizer_.tick(*link_);
+  changes_ |= sender_.depth() > depth ? kWritable : 0;
+  if (!has_room) {
     // The program may rely on that much room, which the kernel would give it.
     leave(IBWSD_REASON_NO_RESOURCES, false);
   }
@@ -291,8 +339,8 @@ bool Stream::needs_tick() const {
   }
   // No event tells when the anchor's last bytes are acknowledged.
   const bool awaits_anchor = closed() && (sender_.drained() || sender_.on_link());
-  return link_ticks_left_ > 0 || cork_.holds() || sizer_.regrowing() || in_doubt() ||
-         awaits_anchor || holds_rts() || replay_hold_ticks_ > 0 || (proof_ && proof_->needs_tick());
+  return link_ticks_left_ > 0 || cork_.holds() || in_doubt() || awaits_anchor || holds_rts() ||
+         replay_hold_ticks_ > 0 || (proof_ && proof_->needs_tick());
 }
 
 // ---- Rendezvous.
@@ -397,7 +445,7 @@ void Stream::transition(Closing to) {
 }
 
 void Stream::review_reset_guard() {
-  bool at_risk = sender_.owes_anchor();
+  bool at_risk = sender_.owes_anchor() || bytes_elsewhere_;
   if (sender_.on_link() && reset_guard_.armed()) {
     const bool arrived = sender_.shares_ring()
                              ? link_->tail_visible()
@@ -406,6 +454,12 @@ void Stream::review_reset_guard() {
   }
   // Bytes that a reset has dropped stay missing.
   reset_guard_.set(at_risk || (reset_ && reset_guard_.armed()));
+}
+
+// The peer of a shared ring can see for itself how far this end has read.
+void Stream::guard_unread_bytes() {
+  reset_guard_.set_for_unread(receiver_.on_link() && !sender_.shares_ring() && !peer_closed_ &&
+                              receiver_.unread_in_ring() > 0);
 }
 
 // Such bytes have no place in the stream's order, and an end that ignored them would be false.
@@ -442,14 +496,73 @@ void Stream::secure_link_bytes() {
 
 void Stream::tell_anchor_length() {
   if (link_ != nullptr) {
-    const bool believe_reset = shared_ || reset_ || ends_by_reset_;
+    const bool believe_reset = shared_ || reset_ || ends_by_reset_ || bytes_elsewhere_;
     link_->on_anchor_length(believe_reset ? std::nullopt : std::optional(sender_.anchor_length()));
   }
 }
 
-void Stream::on_shared() {
+void Stream::on_closed_before_link() {
+  peer_closed_ = true;
+  reason_ = IBWSD_REASON_CLOSING;
+  changes_ = kAnyEvent;
+}
+
+void Stream::on_shared(std::atomic<uint64_t>* consumed_word) {
+  receiver_.mirror_consumed(consumed_word);
   shared_ = true;
+  buffers_record_ = Queued::kDue;
+  follow_buffers();
   tell_anchor_length();
+}
+
+// If the peer's process is stopped, another holder goes on, and that needs a replay.
+void Stream::ask_for_sign_of_life() {
+  awaits_idle_ = peer_is_shared_;
+  if (awaits_idle_) {
+    link_->send_record(record::Probe{});
+  }
+}
+
+bool Stream::save_checkpoint(Encoder& encoder) {
+  // Unless the peer knows that the stream has left the anchor, only a replay can tell it how far.
+  if (link_ != nullptr &&
+      (leaving() || over() || closed() || sender_.fallback_probe_sent() || receiver_.lost_ring() ||
+       (!sender_.confirmed() && sender_.written() > 0))) {
+    return false;
+  }
+  const std::optional<ReplayHeader> header = sender_.takeover_header();
+  encoder(link_ != nullptr, header.has_value(), header.value_or(ReplayHeader{}).encode());
+  fields(encoder, false);
+  return encoder.ok();
+}
+
+void Stream::recover(Decoder& decoder, uint64_t consumed, uint64_t written,
+                     std::span<const std::byte> leftover) {
+  bool had_link = false;
+  bool owes_header = false;
+  std::array<std::byte, ReplayHeader::kSize> header{};
+  decoder(had_link, owes_header, header);
+  fields(decoder, false);
+  // The guard may have been armed since.
+  reset_guard_.set(true);
+  if (had_link) {
+    attachment_ = Attachment::kEnding;
+    reason_ = IBWSD_REASON_SHARED;
+    receiver_.on_ring_abandoned(consumed);
+  } else {
+    receiver_.restore_leftover(leftover);
+  }
+  if (owes_header) {
+    sender_.inject_takeover_header(ReplayHeader::decode(header), written);
+  }
+  review_reset_guard();
+}
+
+void Stream::on_superseded() {
+  receiver_.mirror_consumed(nullptr);
+  rndv_.reset();
+  sender_.abandon();
+  close_link();
 }
 
 void Stream::close(bool abortive) {
@@ -494,7 +607,7 @@ void Stream::tick_close() {
 bool Stream::may_release() {
   review_reset_guard();
   if (close_delivered() || peer_closed_ ||
-      (closing_ == Closing::kSent && link_ && link_->acknowledged())) {
+      (closing_ == Closing::kSent && link_ && acknowledged())) {
     reset_guard_.set(false);
     return true;
   }
@@ -559,7 +672,7 @@ bool Stream::delivered() {
     return true;
   }
   if (sender_.on_link()) {
-    return !leaving() && !moving() && !congested_ && link_->acknowledged() && !reset_guard_.armed();
+    return !leaving() && !moving() && !congested_ && acknowledged() && !reset_guard_.armed();
   }
   // No FIN has gone ahead, so the peer would take a reset that its own header drew for ours.
   return sender_.drained() && !receiver_.awaits_protocol_bytes();
@@ -580,6 +693,9 @@ void Stream::attach(Link& link, Role role, const Secrets& secrets) {
   proof_.emplace(role, secrets, link, sender_, receiver_);
   if (link.shares_rings()) {
     receiver_.defer_reset();
+  }
+  if (!shared_) {
+    receiver_.mirror_consumed(link.consumed_word());
   }
   tell_anchor_length();
 }
@@ -607,7 +723,7 @@ void Stream::on_link_lost() {
 void Stream::move_to(Link& link) {
   on_link_lost();
   // What was sent on the last link may have been lost with it.
-  for (Queued* record : {&finish_, &exit_}) {
+  for (Queued* record : {&buffers_record_, &finish_, &exit_}) {
     *record = std::min(*record, Queued::kDue);
   }
   if (closing_ == Closing::kSent) {
@@ -645,6 +761,7 @@ void Stream::finish_move(const record::RingOffer& ring) {
   transition(Move::kNone);
   on_written();
   sizer_.on_new_link();
+  tell_buffers();
   changes_ |= kWritable;
   pump();
 }
@@ -710,9 +827,11 @@ void Stream::close_link() {
 
 void Stream::follow_receiver() {
   receiver_.advance();
-  if (proof_ && proof_->check() &&
-      !receiver_.offer_ring(*link_, link_->first_ring_size(), move_secret_)) {
-    leave(IBWSD_REASON_NO_RESOURCES, false);
+  if (proof_ && proof_->check()) {
+    tell_buffers();
+    if (!receiver_.offer_ring(*link_, link_->first_ring_size(), move_secret_)) {
+      leave(IBWSD_REASON_NO_RESOURCES, false);
+    }
   }
   // No byte goes to a peer that has not proved itself, even if its ring is known.
   // A close on the link would not wait for what write_or_queue() has left for the anchor.
@@ -728,7 +847,7 @@ void Stream::follow_receiver() {
     abort(ECONNRESET, IBWSD_REASON_CLOSING);
   }
   if (const int failure = receiver_.failure(); failure == EPROTO && !reset_) {
-    violation_ = "a replay with a wrong header";
+    violation_ = "a replay with a wrong header, or without bytes that are missing";
     abort(ECONNRESET, IBWSD_REASON_LINK_FAILED);
   } else if (failure != 0) {
     reset_with(failure);
@@ -767,9 +886,9 @@ void Stream::drain_anchor() {
 
 void Stream::on_link_closed(bool fault) {
   using LinkEnd = Receiver::LinkEnd;
-  fault = fault || moving();
+  fault = fault || moving() || receiver_.lost_ring();
   transition(Move::kNone);
-  if (closing_ == Closing::kSent && link_->acknowledged()) {
+  if (closing_ == Closing::kSent && acknowledged()) {
     transition(Closing::kDelivered);
   }
   // A peer that replays is alive, and the record that took its Exiting record back may have been
@@ -812,6 +931,10 @@ void Stream::on_link_closed(bool fault) {
   link_ticks_left_ = 0;
   rndv_.reset();
   receiver_.on_link_closed(link_end);
+  if (!shared_) {
+    receiver_.mirror_consumed(nullptr);
+  }
+  guard_unread_bytes();
   // The peer may have given up first, but its reset is not the cause.
   if (strict_ && fault && sender_.on_link() && !close_delivered()) {
     abort(ETIMEDOUT, reason_);
@@ -870,9 +993,7 @@ void Stream::tick() {
         (held && !proof_->holds_sends()) || (paced && !proof_->paces_sends()) ? kWritable : 0;
     follow_receiver();
   }
-  if (sizer_.tick_regrowing()) {
-    changes_ |= kWritable;
-  }
+
   if (link_ticks_left_ > 0 && --link_ticks_left_ == 0) {
     close_link();
   }
@@ -928,12 +1049,14 @@ void Stream::pump_records() {
     link_->send_record(record::Finish{.end = sender_.written()});
   }
   if (take_turn(exit_)) {
+    ask_for_sign_of_life();
     quiet_due_ = false;
     link_->send_record(record::Exiting{ends_by_reset_ || has_unread(), exit_kind_,
                                        sender_.written(), receiver_.consumed()});
   }
   if (closing_ == Closing::kDue) {
     transition(Closing::kSent);
+    ask_for_sign_of_life();
     send_close(ends_by_reset_);
   }
   if (take_turn(leave_)) {
@@ -964,7 +1087,7 @@ void Stream::on_data(size_t size, ImmData imm) {
     return;
   }
   changes_ |= sender_.writable() && !was_writable ? kWritable : 0;
-  if (sender_.rndv_pending()) [[unlikely]] {
+  if (congested_ || sender_.rndv_pending()) [[unlikely]] {
     pump();
   }
   if (size > 0 && read_shut_ && sender_.finished() && !closed() && sender_.on_link()) [[unlikely]] {
@@ -978,10 +1101,15 @@ void Stream::on_data(size_t size, ImmData imm) {
   if (size > 0) {
     changes_ |= kReadable;
     peer_exit_.reset();
+  } else if (imm.quiet) {
+    guard_unread_bytes();
   }
 }
 
-void Stream::on_tail(uint64_t offset) {
+void Stream::on_tail(uint64_t offset, size_t ring_size) {
+  if (offset > receiver_.received() && ring_size != receiver_.capacity()) {
+    on_record(record::Switch{.size = ring_size}.frame());
+  }
   if (offset > receiver_.received()) {
     on_data(offset - receiver_.received(), ImmData::of(sender_.consumed()));
   }
@@ -989,11 +1117,15 @@ void Stream::on_tail(uint64_t offset) {
   receiver_.set_quiet(false);
 }
 
-void Stream::on_peer_died(std::optional<uint64_t> anchor_length) {
+void Stream::on_peer_died(std::optional<uint64_t> anchor_length, uint64_t consumed) {
   receiver_.set_quiet(true);
-  if (anchor_length) {
-    last_holder_died_ = true;
-    receiver_.on_last_holder_died(*anchor_length);
+  if (!anchor_length) {
+    return;
+  }
+  last_holder_died_ = true;
+  receiver_.on_last_holder_died(*anchor_length);
+  if (consumed < sender_.written() && offloaded() && !over() && !receiver_.lost_ring()) {
+    on_peer_closed({true, receiver_.received(), consumed});
   }
 }
 
@@ -1062,6 +1194,7 @@ const char* Stream::handle(const record::Open& open) {
 }
 
 const char* Stream::handle(const record::Idle& idle) {
+  awaits_idle_ = false;
   on_data(0, ImmData::of(idle.consumed));
   return nullptr;
 }
@@ -1075,11 +1208,25 @@ const char* Stream::handle(const record::Probe& /*probe*/) {
 }
 
 const char* Stream::handle(const record::Switch& change) {
-  return receiver_.on_switch(change.declined) ? nullptr : "a switch to a ring that was not offered";
+  if (!link_->shares_rings()) {
+    return receiver_.on_switch(change.declined) ? nullptr
+                                                : "a switch to a ring that was not offered";
+  }
+  if (!receiver_.on_link() || !is_ring_size(change.size) ||
+      change.size < receiver_.unread_in_ring()) {
+    return "a switch to a ring of an illegal size";
+  }
+  receiver_.follow_to_ring(*link_, change.size);
+  if (receiver_.lost_ring()) {
+    reason_ = IBWSD_REASON_NO_RESOURCES;
+    close_link();
+  }
+  return nullptr;
 }
 
 const char* Stream::handle(const record::Finish& finish) {
   changes_ = kAnyEvent;
+  guard_unread_bytes();
   return receiver_.on_end(finish.end) ? nullptr : "an end at the wrong offset";
 }
 
@@ -1117,7 +1264,7 @@ const char* Stream::handle(const record::RingOffer& ring) {
     return "a ring of an illegal size";
   }
   if (moving()) {
-    if (move_ != Move::kAwaitingRing || ring.size < sender_.capacity()) {
+    if (move_ != Move::kAwaitingRing || ring.size < sender_.window()) {
       return "a ring out of turn, or smaller than the last";
     }
     finish_move(ring);
@@ -1145,12 +1292,13 @@ const char* Stream::handle(const record::RingOffer& ring) {
 }
 
 const char* Stream::handle(const record::WantRoom& want) {
-  if (!receiver_.on_link() || !is_ring_size(want.size)) {
+  if (!receiver_.on_link() || link_->shares_rings() || !is_ring_size(want.size)) {
     return "a request for a ring of an illegal size";
   }
   // An urgent request may repeat one that has been granted.
+  const bool affordable = want.size <= kLargestRingUnderPressure || !link_->under_memory_pressure();
   if (receiver_.offering() || want.size == receiver_.capacity() ||
-      receiver_.offer_ring(*link_, want.size, move_secret_)) {
+      (affordable && receiver_.offer_ring(*link_, want.size, move_secret_))) {
     return nullptr;
   }
   if (want.size < receiver_.capacity()) {
@@ -1194,6 +1342,7 @@ void Stream::on_peer_closed(const record::Close& close) {
   }
   sender_.abandon();
   reset_guard_.set(false);
+  guard_unread_bytes();
 }
 
 }  // namespace ibwsd

@@ -12,6 +12,7 @@
 #include "provider/stream/proof.hpp"
 #include "provider/stream/reset_guard.hpp"
 #include "provider/stream/ring_sizer.hpp"
+#include "provider/support/codec.hpp"
 
 namespace ibwsd {
 
@@ -41,13 +42,14 @@ class Stream {
   Stream(const Stream&) = delete;
 
   // The program's calls. With `gather`, bytes for the link wait for flush() or a later write. A
-  // write may give -EFAULT after some bytes, which the cursor shows.
+  // write may give -EFAULT after some bytes, which the cursor shows. It never waits, but without
+  // MSG_DONTWAIT its caller is taken to.
   IoResult write(IoCursor& from, int flags, bool gather);
   // For a stream on its anchor, and bytes that cannot be put back. Queues what the anchor refuses.
   IoResult write_or_queue(IoCursor& from, int flags);
   // For a stream on its link: posts a small write from the program's buffer, if it can.
   bool write_inline(std::span<const std::byte> bytes) {
-    if (sender_.room() < sender_.capacity() / 2 ||
+    if (sender_.room() < sender_.depth() / 2 ||
         !sender_.post_and_accept(bytes, ImmData::of(receiver_.consumed()))) {
       return false;
     }
@@ -63,11 +65,13 @@ class Stream {
   IoResult read(IoCursor& into, bool peek);
   // Reads from a ring that has bytes, or gives 0 if that could make credit due.
   size_t read_quietly(std::span<std::byte> into) {
-    const bool quiet =
-        !read_shut_ && receiver_.received() - credit_sent_ < receiver_.capacity() / 4;
+    const bool quiet = !read_shut_ && !reset_guard_.armed_for_unread() &&
+                       receiver_.received() - credit_sent_ < receiver_.credit_step();
     return quiet ? receiver_.read_run(into) : 0;
   }
   size_t available(size_t enough) { return receiver_.available(enough); }
+  // What Linux would still have in the send buffer, for want of room in the peer's receive buffer.
+  size_t unsent() const;
   uint32_t events(size_t low_water);
   int shut_down(int how);
   bool input_ended() { return reset_ || receiver_.ended(); }
@@ -81,6 +85,7 @@ class Stream {
   // The program has had this error from the anchor.
   void on_anchor_error(int error) { receiver_.on_error(error); }
   void flush() { pump(); }
+  void set_buffers(const SocketBuffers& buffers);
   // TCP_CORK. write_inline() and gather() are not for a stream whose cork matters.
   void set_cork(bool on) { cork_.set(on); }
   bool cork_matters() const { return cork_.matters(); }
@@ -113,8 +118,22 @@ class Stream {
   // The program goes on after all. If it was exiting, it must not write until the link has closed.
   void cancel_exit();
   bool delivered();
+  // It is strict, and so takes no byte yet.
+  bool awaits_link() const {
+    return strict_ && !sender_.on_link() && !over() && !sender_.finished();
+  }
+  // For such a stream: the anchor's FIN is the peer's close.
+  void on_closed_before_link();
+  // The program has sent bytes that the stream has yet to be given.
+  void set_bytes_elsewhere(bool any) {
+    if (std::exchange(bytes_elsewhere_, any) != any) {
+      tell_anchor_length();
+      review_reset_guard();
+    }
+  }
   // Another process holds the socket too, and may reset it when this one has died.
-  void on_shared();
+  // The stream keeps how far it has been read in `consumed_word`.
+  void on_shared(std::atomic<uint64_t>* consumed_word);
   // Asks how far the peer's program has read.
   void probe_peer();
 
@@ -146,8 +165,9 @@ class Stream {
   // and gives false, unless it is the only unread one and there is no more to it. The caller has
   // no use for the changes.
   bool read_on_arrival(ImmData imm, std::span<std::byte> into) {
-    if (reset_ || peer_closed_ || read_shut_ || peer_exit_ || sender_.rndv_pending() ||
-        receiver_.received() + into.size() - credit_sent_ >= receiver_.capacity() / 4 ||
+    if (reset_ || peer_closed_ || read_shut_ || peer_exit_ || congested_ ||
+        sender_.rndv_pending() ||
+        receiver_.received() + into.size() - credit_sent_ >= receiver_.credit_step() ||
         !receiver_.can_read_on_arrival(into.size()) || !sender_.take_credit(imm.credit))
         [[unlikely]] {
       return false;
@@ -157,10 +177,12 @@ class Stream {
   void on_record(const RecordFrame& frame);
   void on_link_ready() { pump(); }
   void on_fetched();
-  // The last event of a link that shares its rings: the peer had put this much into them.
-  void on_tail(uint64_t offset);
-  // May follow that: the peer's process is gone, and this was its last Link::on_anchor_length().
-  void on_peer_died(std::optional<uint64_t> anchor_length);
+  // The last event of a link that shares its rings: the peer had put this much into them, and
+  // used the one of this size last.
+  void on_tail(uint64_t offset, size_t ring_size);
+  // May follow that: the peer's process is gone. These were its last Link::on_anchor_length() and
+  // Link::consumed_word().
+  void on_peer_died(std::optional<uint64_t> anchor_length, uint64_t consumed);
   void on_link_closed(bool fault);
   void on_anchor_ready();
   [[gnu::cold, gnu::noinline]] void violated(const char* what);
@@ -192,7 +214,7 @@ class Stream {
   bool was_attached() const { return attachment_ != Attachment::kNone; }
   bool offloaded() const { return sender_.on_link() && receiver_.on_link(); }
   // A send that gave EAGAIN will go through in a moment, whatever the peer's program does.
-  bool briefly_held() const { return held_for_proof() || (sizer_.regrowing() && offloaded()); }
+  bool briefly_held() const { return proof_ && proof_->holds_sends() && !strict_; }
   // The kernel's socket alone now behaves as this stream would.
   bool on_kernel() const;
   // Whether on_kernel() can come true without either program's help.
@@ -207,13 +229,32 @@ class Stream {
   const Sender& sender() const { return sender_; }
   const Receiver& receiver() const { return receiver_; }
 
+  // Checkpoints let another holder go on with no help from this one. The peer still has every byte
+  // that is unread here, so a checkpoint needs none of a ring's. False if there can be none now.
+  bool save_checkpoint(Encoder& encoder);
+  // The last checkpoint stays true while the program only moves bytes on the link.
+  bool is_settled() const {
+    return receiver_.on_ring() && can_move() && !moving() && exit_ == Queued::kNo;
+  }
+  // The peer has all that was written, and would take the other holder's word that the link is
+  // over.
+  bool may_be_superseded() const {
+    return link_ == nullptr || (sender_.on_link() && sender_.confirmed() && sender_.unsent() == 0 &&
+                                !sender_.rndv_pending());
+  }
+  // The offsets are the other holder's last, and `leftover` ends as its receiver's did.
+  void recover(Decoder& decoder, uint64_t consumed, uint64_t written,
+               std::span<const std::byte> leftover);
+  // Another holder has recovered the stream. Ends the link, and leaves the anchor alone.
+  void on_superseded();
+
   // The state that is left once there is no link, for another process to go on from.
   template <typename Codec>
-  void fields(Codec& codec) {
+  void fields(Codec& codec, bool with_leftover = true) {
     codec(attachment_, read_shut_, peer_closed_, reset_, error_, reason_);
     reset_guard_.fields(codec);
     sender_.fields(codec);
-    receiver_.fields(codec);
+    receiver_.fields(codec, with_leftover);
   }
 
  private:
@@ -253,6 +294,11 @@ class Stream {
   void pump();
   bool send_credit(bool quiet);
   void pump_records();
+  void tell_buffers();
+  void ask_for_sign_of_life();
+  bool acknowledged() const { return link_->acknowledged() && !awaits_idle_; }
+  void follow_buffers();
+  void guard_unread_bytes();
   void send_close(bool reset);
   void drain_anchor();
   void follow_receiver();
@@ -275,6 +321,7 @@ class Stream {
   const char* handle(const record::RndvAck&);
   const char* handle(const record::RndvCancel&);
   const char* handle(const record::Probe&);
+  const char* handle(const record::Buffers&);
   void finish_move(const record::RingOffer& ring);
   [[gnu::cold, gnu::noinline]] void refuse_data();
   void on_peer_closed(const record::Close& close);
@@ -288,8 +335,8 @@ class Stream {
   bool leaving() const { return leave_ != Queued::kNo; }
   bool has_unread() { return holds_rts() || receiver_.probe() > 0; }
   bool carries_records() const { return offloaded() && !moving() && !leaving() && !link_ending(); }
-  bool held_for_proof() const { return proof_ && proof_->holds_sends() && !strict_; }
-  bool holds_sends() const { return blocks_sends() || held_for_proof(); }
+
+  bool holds_sends() const { return blocks_sends() || briefly_held(); }
   // The reader of a shared ring can see for itself that nothing is missing.
   void on_written() {
     quiet_due_ = !sender_.shares_ring();
@@ -334,6 +381,9 @@ class Stream {
   bool quiet_due_ = false;
   Closing closing_ = Closing::kOpen;
   Attachment attachment_ = Attachment::kNone;
+  SocketBuffers buffers_;
+  SocketBuffers peer_buffers_;
+  Queued buffers_record_ = Queued::kNo;
   Queued finish_ = Queued::kNo;
   Queued exit_ = Queued::kNo;
   ExitKind exit_kind_ = ExitKind::kExec;  // kCancelled only for an exit's.
@@ -345,6 +395,9 @@ class Stream {
   bool peer_left_ = false;
   bool last_holder_died_ = false;
   bool shared_ = false;
+  bool peer_is_shared_ = false;
+  bool awaits_idle_ = false;
+  bool bytes_elsewhere_ = false;
   bool peer_lacked_memory_ = false;
   std::optional<record::Exiting> peer_exit_;
   ibwsd_reason reason_ = IBWSD_REASON_NONE;

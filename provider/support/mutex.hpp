@@ -20,6 +20,16 @@ inline void cpu_relax() {
 // path holds its locks for less time than a futex call takes.
 class CAPABILITY Mutex {
  public:
+  // Hears of each hold of the lock, from within that hold.
+  class Observer {
+   public:
+    virtual void on_locked() noexcept = 0;
+    virtual void before_unlock() noexcept = 0;
+
+   protected:
+    ~Observer() = default;
+  };
+
   constexpr explicit Mutex(LockRank rank) : check_(rank) {}
 
   [[gnu::always_inline]] void lock() ACQUIRE() {
@@ -28,12 +38,18 @@ class CAPABILITY Mutex {
       lock_contended();
     }
     check_.on_locked();
+    if (observer_ != nullptr) [[unlikely]] {
+      observer_->on_locked();
+    }
   }
-  // It never waits, so it may be called out of rank.
+  // It never waits, so it may be called out of rank. It is not for a mutex that is observed.
   [[gnu::always_inline]] bool try_lock() TRY_ACQUIRE(true) {
     return take() && (check_.on_locked(), true);
   }
   [[gnu::always_inline]] void unlock() RELEASE() {
+    if (observer_ != nullptr) [[unlikely]] {
+      observer_->before_unlock();
+    }
     check_.on_unlocked();
     held_.store(0, std::memory_order_release);
     std::atomic_signal_fence(std::memory_order_seq_cst);
@@ -43,10 +59,13 @@ class CAPABILITY Mutex {
   }
   // For where the compiler cannot follow the caller's lock, as through a virtual call.
   void assert_held() const ASSERT_CAPABILITY() { IBWSD_ASSERT(check_.held_here()); }
+  // Call with the lock held.
+  void set_observer(Observer* observer) { observer_ = observer; }
   // For the child of fork, in which the other threads do not exist.
   void reset() {
     check_.on_unlocked();
     held_ = sleepers_ = 0;
+    observer_ = nullptr;
   }
 
  private:
@@ -56,6 +75,7 @@ class CAPABILITY Mutex {
 
   std::atomic<uint32_t> held_ = 0;
   std::atomic<uint32_t> sleepers_ = 0;
+  Observer* observer_ = nullptr;
   [[no_unique_address]] RankCheck check_;
 };
 

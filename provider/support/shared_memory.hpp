@@ -15,10 +15,15 @@ class SharedMemory {
  public:
   // Nobody can change the size, so no access within it faults.
   static Result<PrivateFd> create(const char* label, size_t size);
-  // Refuses what create() did not make.
+  // The largest size up to `wanted` that the process may give a file.
+  static size_t largest_up_to(size_t wanted);
+  // Maps the first `size` bytes. Refuses what create() did not make.
   static Result<SharedMemory> map(const PrivateFd& file, size_t size);
+  // Maps another part of the file that map() was given, which may be closed by now.
+  Result<SharedMemory> map_further(size_t offset, size_t size) const;
 
-  SharedMemory(SharedMemory&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+  SharedMemory(SharedMemory&& other) noexcept
+      : bytes_(std::exchange(other.bytes_, {})), file_size_(other.file_size_) {}
   ~SharedMemory();
 
   std::span<std::byte> bytes() const { return bytes_; }
@@ -28,9 +33,11 @@ class SharedMemory {
   }
 
  private:
-  explicit SharedMemory(std::span<std::byte> bytes) : bytes_(bytes) {}
+  SharedMemory(void* address, size_t size, size_t file_size)
+      : bytes_(static_cast<std::byte*>(address), size), file_size_(file_size) {}
 
   std::span<std::byte> bytes_;
+  size_t file_size_;
 };
 
 }  // namespace ibwsd

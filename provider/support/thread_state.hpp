@@ -23,6 +23,8 @@ struct ThreadState {
   uint8_t handled_signal = 0;
   // Counts the thread's reads and waits, each of which ends a run of sends.
   uint32_t turns = 0;
+  // The child of vfork has closed or replaced these descriptors. The last bit stands for the rest.
+  uint64_t changed_by_child = 0;
   Waiter* waiter = nullptr;
   SpinningRead* spinning_read = nullptr;
   DeferredWake* deferred_wake = nullptr;

@@ -5,6 +5,7 @@
 #include "provider/runtime/wake_socket.hpp"
 #include "provider/stream/stream.hpp"
 #include "provider/support/mutex.hpp"
+#include "provider/support/ring_budget.hpp"
 
 namespace ibwsd {
 
@@ -25,6 +26,8 @@ class LinkUser {
 // A link as its user sees it. Call with the user's lock.
 class PeerLink : public Link {
  public:
+  bool under_memory_pressure() const final { return RingBudget::under_pressure(); }
+
   virtual ibwsd_link kind() const = 0;
   virtual void deliver_to(Stream* stream) = 0;
   virtual void add_counters(ibwsd_counters& /*counters*/) const {}

@@ -52,9 +52,9 @@ const Path kPath{.local = {.guid = {1, 2, 3, 4, 5, 6, 7, 8}},
                  .rate = 7,
                  .lifetime = 18};
 
-const Bytes kRequest = hex("49575344 05 3412 5000 05 03" + kPathBytes + "01 04030201" + kToken);
-const Bytes kReply = hex("49575344 05" + kToken + "04 02" + kPathBytes + kToken);
-const Bytes kRejection = hex("49575344 05 05 cdab");
+const Bytes kRequest = hex("49575344 06 3412 5000 05 03" + kPathBytes + "01 04030201" + kToken);
+const Bytes kReply = hex("49575344 06" + kToken + "04 02" + kPathBytes + kToken);
+const Bytes kRejection = hex("49575344 06 05 cdab");
 const Bytes kControl = hex("03 01 04030201 1817161514131211 2827262524232221" + kToken);
 const Bytes kPathMessage = hex("81 04030201" + kPathBytes);
 
@@ -149,7 +149,7 @@ TEST(Records, ShortOrUnknownFrameIsRefused) {
   EXPECT_FALSE(RecordFrame::decode({}));
   EXPECT_FALSE(RecordFrame::decode(std::span(kControl).first(RecordFrame::kSize - 1)));
   EXPECT_FALSE(RecordFrame::decode(with(kControl, 0, 0)));
-  EXPECT_FALSE(RecordFrame::decode(with(kControl, 0, 19)));
+  EXPECT_FALSE(RecordFrame::decode(with(kControl, 0, 20)));
 }
 
 TEST(Records, ReplayHeaderLayout) {

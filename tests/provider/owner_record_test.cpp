@@ -32,7 +32,7 @@ class Holders : public testing::Test {
     return static_cast<OwnerRecord::Found>(WEXITSTATUS(status));
   }
 
-  OwnerRecord share = OwnerRecord::create(1).at(0);
+  OwnerRecord share = OwnerRecord::create(1, 1).at(0);
 };
 
 TEST_F(Holders, ACallKeepsThePlainSocketUntilItEnds) {

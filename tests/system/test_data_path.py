@@ -91,7 +91,7 @@ class Tests(FabricTest):
         client.start_sending()
         # Far longer than the retries of a lost packet, or the wait for a larger ring.
         until(lambda: total("rnr_waits") > 500, "receiver-not-ready retries")
-        self.assertLess(client.progress()[0], MIB)
+        self.assertLess(client.progress()[0], 16 * MIB)
         server.program.signal(signal.SIGCONT)
         self.check_delivered(client, server, before)
 

@@ -20,7 +20,7 @@ class Tests(FabricTest):
         # One write each, which is more than the peer has receives for.
         with self.assert_errno(errno.EAGAIN):
             for _ in range(100_000):
-                client.send(10, 10, socket.MSG_DONTWAIT)
+                client.send(100, 100, socket.MSG_DONTWAIT)
         self.assertGreater(total("rnr_waits"), 0)
         server.program.signal(signal.SIGCONT)
         server.receive(client.progress()[0])

@@ -72,12 +72,11 @@ class Tests(FabricTest):
         until(lambda: fabric_status()["cm"]["held"]["rep"], "the REP")
         before = loopback_bytes()
         for end in client, server:
-            with self.assert_errno(errno.EAGAIN):
-                end.send(1, 1, socket.MSG_DONTWAIT)
-            end.begin("send", 30_000)
+            end.send(30_000, 30_000, socket.MSG_DONTWAIT)
+        for end in client, server:
+            self.assertEqual(end.bytes_received_by_tcp(), 0)
         fabric("cm release rep")
         for end in client, server:
-            end.program.answer()
             end.receive(30_000)
         self.assertLess(loopback_bytes() - before, 30_000)
         self.assertGreaterEqual(total("rtu"), 1)
@@ -89,6 +88,7 @@ class Tests(FabricTest):
         with self.assert_errno(errno.ECONNRESET):
             client.connect(*SERVER)
             client.send(1)
+            client.receive(1)
         server = listener.accept()
         with self.assert_errno(errno.ECONNRESET):
             server.receive(1)
@@ -97,8 +97,9 @@ class Tests(FabricTest):
     def test_plain_client_gives_an_error(self):
         listener = self.start("b", "--strict").listen()
         client, server = self.start_plain("a").connect(), listener.accept()
+        server.send(1)
         with self.assert_errno(errno.ETIMEDOUT):
-            server.send(1)
+            server.receive(1)
         with self.assert_errno(errno.ECONNRESET):
             client.receive(1)
 

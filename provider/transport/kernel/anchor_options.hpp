@@ -40,6 +40,12 @@ class AnchorOptions {
   void fields(int fd, Codec& codec) {
     linger_ = programs_linger(fd);
     codec(resets_, linger_->l_onoff, linger_->l_linger);
+    for (std::optional<Imposed>& imposed : imposed_) {
+      bool present = imposed.has_value();
+      Imposed values = imposed.value_or(Imposed{});
+      codec(present, values.programs, values.value);
+      imposed = present ? std::optional(values) : std::nullopt;
+    }
   }
 
  private:

@@ -12,7 +12,11 @@
 #include <cerrno>
 #include <climits>
 
+#include <sys/stat.h>
+#include <atomic>
+#include <charconv>
 #include "provider/support/poll_now.hpp"
+#include "provider/support/proc_files.hpp"
 
 namespace ibwsd {
 namespace {
@@ -41,6 +45,20 @@ iovec room_to_discard(size_t size, bool peek) {
     return {nullptr, size};
   }
   return {never_written.data(), std::min(size, never_written.size())};
+}
+
+// The last of tcp_wmem's three values, up to which Linux grows a send buffer by itself.
+uint64_t largest_automatic_send_buffer() {
+  static constinit std::atomic<Deadline> read_again{};
+  static constinit std::atomic<uint64_t> largest = SocketBuffers{}.send;
+  if (const Deadline now = Clock::now(); now >= read_again.load()) {
+    read_again = now + std::chrono::seconds(1);
+    const std::string text = read_proc_file("/proc/sys/net/ipv4/tcp_wmem");
+    uint64_t value = largest;
+    std::from_chars(text.data() + (text.rfind('\t') + 1), text.data() + text.size(), value);
+    largest = value;
+  }
+  return largest;
 }
 
 // Runs a system call over the cursor's buffers, a stackful of them at a time.
@@ -233,6 +251,13 @@ bool KernelAnchor::nonblocking() const {
   return (fcntl(fd_, F_GETFL) & O_NONBLOCK) != 0;
 }
 
+uint64_t KernelAnchor::inode() {
+  if (struct stat status{}; inode_ == 0 && fstat(fd_, &status) == 0) {
+    inode_ = status.st_ino;
+  }
+  return inode_;
+}
+
 uint64_t KernelAnchor::network() {
   uint64_t cookie = 1;  // Before Linux 5.14 all look alike.
   socklen_t size = sizeof cookie;
@@ -242,6 +267,15 @@ uint64_t KernelAnchor::network() {
 
 size_t KernelAnchor::low_water() const {
   return std::max(programs_option(Name::kLowWater), 1);
+}
+
+// A receive buffer grows by itself only for a program that reads, so its present size counts.
+SocketBuffers KernelAnchor::buffers() const {
+  constexpr int kSendBufferIsSet = 1;
+  const uint64_t send = option(SOL_SOCKET, SO_SNDBUF);
+  const bool is_set = (option(SOL_SOCKET, SO_BUF_LOCK) & kSendBufferIsSet) != 0;
+  return {is_set ? send : std::max(send, largest_automatic_send_buffer()),
+          static_cast<uint64_t>(option(SOL_SOCKET, SO_RCVBUF))};
 }
 
 // With a TCP_USER_TIMEOUT, neither unanswered probes nor retransmissions are counted.

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "provider/stream/carriers.hpp"
+#include "provider/stream/socket_buffers.hpp"
 #include "provider/support/clock.hpp"
 #include "provider/support/private_fd.hpp"
 #include "provider/transport/kernel/anchor_options.hpp"
@@ -65,9 +66,12 @@ class KernelAnchor final : public Anchor {
   std::optional<Duration> linger_time();
   bool lingers_zero() { return linger_time() == Duration::zero(); }
   bool nonblocking() const;
+  // Names the socket in every process that holds it.
+  uint64_t inode();
   // Names its network namespace. Never 0.
   uint64_t network();
   size_t low_water() const;
+  SocketBuffers buffers() const;
   // How much a socket that polls as writable will almost certainly take at once.
   size_t room_when_writable() const;
   int option(int level, int name) const { return socket_option(fd_, level, name); }
@@ -91,6 +95,7 @@ class KernelAnchor final : public Anchor {
 
   int fd_;
   bool accepted_ = false;
+  uint64_t inode_ = 0;
   PrivateFd kept_;
   AnchorOptions options_;
 };

@@ -1,6 +1,7 @@
 #include "provider/transport/shm/shm_link.hpp"
 
 #include <sys/mman.h>
+#include "provider/support/log.hpp"
 
 namespace ibwsd {
 
@@ -48,34 +49,52 @@ void ShmLink::stop() {
   });
   const Guard guard(user_mutex_);
   if (const uint64_t tail = peer_.tail; stream_ != nullptr && tail != kUnknown) {
-    stream_->on_tail(tail);
+    stream_->on_tail(tail & ((uint64_t{1} << kTailBits) - 1), size_t{1} << (tail >> kTailBits));
     // A peer that had stopped the link went on without it.
     if (peer_gone && peer_.stopped == 0) {
       const uint64_t end = peer_.anchor_end;
-      stream_->on_peer_died(end > 0 ? std::optional(end - 1) : std::nullopt);
+      stream_->on_peer_died(end > 0 ? std::optional(end - 1) : std::nullopt, peer_.consumed);
     }
   }
 }
 
-// The rings of one size lie side by side, so that the small ones share a page table.
-std::span<std::byte> ShmLink::ring(size_t size, int writer) const {
-  return memory_->bytes().subspan((2 + writer) * size, size);
-}
+struct ShmLink::LargeRing : Block {
+  explicit LargeRing(SharedMemory mapped) : memory(std::move(mapped)) { bytes = memory.bytes(); }
 
+  SharedMemory memory;
+  RingBudget::Charge charge{memory.bytes().size()};
+};
+
+// The two rings of each size lie side by side.
 std::unique_ptr<Block> ShmLink::allocate(size_t size, Use use) {
   const bool sends = use == Use::kSending;
-  sizes_used_ |= sends ? size : 0;
-  auto block = std::make_unique<Block>();
-  block->bytes = ring(size, sends ? channel_->side() : 1 - channel_->side());
+  const int writer = sends ? channel_->side() : 1 - channel_->side();
+  std::unique_ptr<Block> block;
+  if (size == kFirstRing) {
+    block = std::make_unique<Block>();
+    block->bytes = memory_->bytes().subspan((1 + writer) * size, size);
+  } else if (size < kFirstRing || !RingBudget::has_address_space_for(size)) {
+    return nullptr;
+  } else if (auto mapped = memory_->map_further((2 + writer) * size, size)) {
+    block = std::make_unique<LargeRing>(std::move(*mapped));
+  } else {
+    log(Level::kWarning, Part::kLink, mapped.error().message);
+    return nullptr;
+  }
+  retired_.reserve(sends ? retired_.size() + 2 : 0);
+  sends ? ++rings_used_ : ++own_.rings_mapped;
   return block;
 }
 
+void ShmLink::retire(std::unique_ptr<Block> block) {
+  retired_.push_back(std::move(block));
+}
+
 void ShmLink::trim() {
-  for (size_t size = kSmallestRing; size <= kLargestRing; size *= 2) {
-    if ((sizes_used_ & size) != 0) {
-      madvise(ring(size, channel_->side()).data(), size, MADV_REMOVE);
-    }
+  for (const std::unique_ptr<Block>& block : std::exchange(retired_, {})) {
+    madvise(block->bytes.data(), block->bytes.size(), MADV_REMOVE);
   }
+  madvise(&memory_->bytes()[(1 + channel_->side()) * kFirstRing], kFirstRing, MADV_REMOVE);
 }
 
 bool ShmLink::fill(std::span<std::byte> part, IoCursor& from) {
@@ -94,7 +113,7 @@ bool ShmLink::fill(std::span<std::byte> part, IoCursor& from) {
 
 void ShmLink::on_accepted(uint64_t offset) {
   accepted_ = offset;
-  own_.tail.store(tail_known_ ? offset : kUnknown, std::memory_order_release);
+  own_.tail.store(tail_known_ ? offset | ring_bits_ : kUnknown, std::memory_order_release);
 }
 
 void ShmLink::on_anchor_length(std::optional<uint64_t> length) {
@@ -143,6 +162,9 @@ void ShmLink::send(const RecordFrame& frame) {
     return close();
   }
   waiting_.push_back(frame);
+  if (frame.type == RecordFrame::Type::kSwitch) {
+    ring_bits_ = bits_for(frame.value);
+  }
   send_waiting();
 }
 
@@ -153,10 +175,10 @@ void ShmLink::send_waiting() {
     waiting_.pop_front();
     unheard_ = peer_.stopped != 0;
   }
-  // Until it has these, the peer does not know in which ring the tail is.
+  // Until it has this one, the peer does not know where the tail belongs in the stream.
   tail_known_ =
       !unheard_ && std::none_of(waiting_.begin(), waiting_.end(), [](const RecordFrame& it) {
-        return it.type == RecordFrame::Type::kOpen || it.type == RecordFrame::Type::kSwitch;
+        return it.type == RecordFrame::Type::kOpen;
       });
   if (tail_known_) {
     on_accepted(accepted_);

@@ -55,7 +55,9 @@ Status ShmPeer::offer(const std::shared_ptr<TransportUser>& user, const FlowKey&
   } while (last_id_ == 0 || entries_.contains(last_id_));
   const Secrets secrets = IBWSD_TRY(fresh_secrets());
   const Offer offer{flow, last_id_, secrets.own_challenge};
-  const auto file = IBWSD_TRY(SharedMemory::create("ibwsd-link", ShmLink::kMemorySize));
+  const auto file = IBWSD_TRY(SharedMemory::create(
+      "ibwsd-link",
+      std::max(ShmLink::kMappedSize, SharedMemory::largest_up_to(ShmLink::kMemorySize))));
   Status offered = attach(offer.link, file, user, secrets);
   const PrivateFd ownership_fd = user->ownership_fd();
   const auto send_with = [&](std::initializer_list<int> descriptors) {
@@ -124,7 +126,7 @@ Status ShmPeer::attach(uint32_t id, const PrivateFd& file,
   if (const ibwsd_reason obstacle = user->obstacle(); obstacle != IBWSD_REASON_NONE) {
     return refusal(obstacle);
   }
-  auto memory = IBWSD_TRY(SharedMemory::map(file, ShmLink::kMemorySize));
+  auto memory = IBWSD_TRY(SharedMemory::map(file, ShmLink::kMappedSize));
   // A peer stays while it has a link.
   auto link =
       std::make_unique<ShmLink>(context_.hub, channel_, id, std::move(memory), *user, [this, id] {

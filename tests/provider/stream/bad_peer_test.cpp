@@ -120,7 +120,8 @@ TEST_F(BadPeer, WrongReplayHeaderResets) {
     world.client.anchor.send(from, 0);
     world.settle();
     EXPECT_EQ(world.server.read(), -ECONNRESET);
-    EXPECT_EQ(world.server.violation, "a replay with a wrong header");
+    EXPECT_EQ(world.server.violation,
+              "a replay with a wrong header, or without bytes that are missing");
   }
 }
 

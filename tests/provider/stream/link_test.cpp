@@ -6,6 +6,8 @@ namespace {
 
 using Data = Offloaded;
 
+constexpr size_t kUsualLimit = 4 << 20;
+
 TEST_F(Data, WrapsRoundTheRing) {
   for (int i = 0; i < 20; ++i) {
     transfer(client, server, 1001);
@@ -82,8 +84,8 @@ TEST_F(Data, FullQueueDelaysWritesAndTheEndBehindThem) {
 TEST_F(Data, RingGrowsToItsLimitForAReaderThatHasStopped) {
   transfer(client, server, 1001);
   fill(client);
-  EXPECT_EQ(client.stream->sender().capacity(), kLargestRing);
-  EXPECT_GT(client.written, kLargestRing - kSmallestRing);
+  EXPECT_EQ(client.stream->sender().capacity(), kUsualLimit);
+  EXPECT_GT(client.written, kUsualLimit - kSmallestRing);
   EXPECT_FALSE(client.stream->needs_tick());
   EXPECT_EQ(read_all(server), -EAGAIN);
   EXPECT_EQ(server.received, client.written);
@@ -95,6 +97,7 @@ TEST_F(Data, BlockedWriterFallsBackIfItsPeerCannotGrow) {
   EXPECT_TRUE(client.stream->offloaded());
   pass_ticks(60);
   EXPECT_EQ(server.stream->reason(), IBWSD_REASON_NO_RESOURCES);
+  EXPECT_EQ(read_all(server), -EAGAIN);
   expect_on_kernel();
 }
 
@@ -126,10 +129,10 @@ TEST_F(Data, SmallCreditRidesOnTheAnswer) {
 
 TEST_F(Data, CreditsWrapAtThirtyBits) {
   client.link.copies = false;
-  const uint64_t total = ImmData::kCreditMask + 4 * kLargestRing;
+  const uint64_t total = ImmData::kCreditMask + 4 * kUsualLimit;
   while (client.stream->sender().consumed() < total) {
-    IoCursor from = IoCursor::discarding(kLargestRing);
-    IoCursor into = IoCursor::discarding(kLargestRing);
+    IoCursor from = IoCursor::discarding(kUsualLimit);
+    IoCursor into = IoCursor::discarding(kUsualLimit);
     ASSERT_GT(client.stream->write(from, 0, false), 0);
     settle();
     ASSERT_GT(server.stream->read(into, false), 0);
@@ -165,13 +168,13 @@ class Resting : public Offloaded {
 TEST_F(Resting, IdleRingShrinksAndGrowsAgain) {
   transfer(client, server, 10);
   pass_periods(1);
-  EXPECT_EQ(client.stream->sender().capacity(), kLargestRing);
+  EXPECT_EQ(client.stream->sender().capacity(), kUsualLimit);
   pass_periods(2);
   EXPECT_EQ(client.stream->sender().capacity(), kSmallestRing);
   EXPECT_EQ(server.stream->receiver().capacity(), kSmallestRing);
   EXPECT_FALSE(client.stream->needs_rest() || server.stream->needs_rest());
   fill(client);
-  EXPECT_EQ(client.stream->sender().capacity(), kLargestRing);
+  EXPECT_EQ(client.stream->sender().capacity(), kUsualLimit);
   EXPECT_EQ(read_all(server), -EAGAIN);
   EXPECT_EQ(server.received, client.written);
 }
@@ -179,7 +182,7 @@ TEST_F(Resting, IdleRingShrinksAndGrowsAgain) {
 TEST_F(Resting, RingWithUnreadBytesStays) {
   client.write(10);
   pass_periods(4);
-  EXPECT_EQ(client.stream->sender().capacity(), kLargestRing);
+  EXPECT_EQ(client.stream->sender().capacity(), kUsualLimit);
   EXPECT_FALSE(client.stream->needs_rest() || server.stream->needs_rest());
 }
 
@@ -194,7 +197,7 @@ TEST_F(Resting, WriteThatCrossesTheRequestKeepsItsBytes) {
     }
     transfer(client, server, size);
     EXPECT_EQ(server.stream->receiver().capacity(),
-              size < kSmallestRing ? kSmallestRing : kLargestRing);
+              size < kSmallestRing ? kSmallestRing : kUsualLimit);
     expect_both_ways_work();
   }
 }

@@ -14,27 +14,44 @@ uint64_t first_stamp_of(uint64_t inbox) {
 
 }  // namespace
 
-InboxWindow::InboxWindow(Process& process, uint64_t inbox) : process_(process), inbox_(inbox) {
-  std::vector<std::byte*>& spares = process.spare_inbox_windows;
-  std::byte* spare = spares.empty() ? nullptr : spares.back();
-  void* memory = mmap(spare, kInboxBytes, PROT_READ | PROT_WRITE,
-                      MAP_SHARED | (spare != nullptr ? MAP_FIXED : 0),
-                      process.session().fabric_file(), static_cast<off_t>(inbox_offset(inbox)));
-  if (memory == MAP_FAILED) return;
-  if (spare != nullptr) spares.pop_back();
-  madvise(memory, kInboxBytes, MADV_DONTDUMP);
-  base_ = static_cast<std::byte*>(memory);
+std::vector<std::byte*>& InboxMapping::spares() const {
+  return process_.spare_inbox_mappings[size_ == kInboxBytes ? 1 : 0];
 }
 
-InboxWindow::~InboxWindow() {
+bool InboxMapping::map(uint64_t inbox) {
+  if (base_ != nullptr) return true;
+  std::byte* spare = spares().empty() ? nullptr : spares().back();
+  base_ = map_unlocked(spare, size_, process_.session().fabric_file(), inbox_offset(inbox));
+  if (base_ != nullptr && spare != nullptr) spares().pop_back();
+  return base_ != nullptr;
+}
+
+InboxMapping::~InboxMapping() {
   if (base_ == nullptr) return;
   constexpr int kBlank = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
-  if (mmap(base_, kInboxBytes, PROT_READ, kBlank, -1, 0) == MAP_FAILED) return;
+  if (mmap(base_, size_, PROT_READ, kBlank, -1, 0) == MAP_FAILED) return;
   try {
-    process_.spare_inbox_windows.push_back(base_);
+    spares().push_back(base_);
   } catch (const std::bad_alloc&) {
     // Only address space is lost.
   }
+}
+
+InboxWindow::InboxWindow(Process& process, uint64_t inbox)
+    : inbox_(inbox),
+      first_(process, sizeof(InboxControl) + kFirstChunks * kChunkBytes),
+      whole_(process, kInboxBytes) {
+  first_.map(inbox);
+}
+
+std::byte* InboxWindow::chunk(size_t index) {
+  InboxMapping& mapping = index < kFirstChunks ? first_ : whole_;
+  return mapping.map(inbox_) ? mapping.base() + sizeof(InboxControl) + index * kChunkBytes
+                             : nullptr;
+}
+
+void InboxWindow::unload() {
+  madvise(whole_.base(), kInboxBytes, MADV_DONTNEED);
 }
 
 InboxReader::InboxReader(Process& process) : InboxWindow(process, ++process.fabric().inboxes_made) {
@@ -43,10 +60,13 @@ InboxReader::InboxReader(Process& process) : InboxWindow(process, ++process.fabr
   stamp_ = control().first_stamp = first_stamp_of(inbox());
 }
 
-void InboxReader::enter_chunk(size_t index) {
-  cursor_ = chunk(index % kChunks);
+bool InboxReader::enter_chunk(size_t index) {
+  std::byte* const start = chunk(index % kChunks);
+  if (start == nullptr) return false;
+  cursor_ = start;
   ++stamp_;
   control().chunks_read.store(++chunks_read_, std::memory_order_release);
+  return true;
 }
 
 InboxWriter::InboxWriter(Process& process, uint64_t inbox) : InboxWindow(process, inbox) {
@@ -68,6 +88,11 @@ bool InboxWriter::start_chunk() {
   if (chunks_in_use_.size() == kChunks) return false;
   if (free_chunks_.empty()) free_chunks_.push_back(static_cast<uint16_t>(chunks_in_use_.size()));
   const uint16_t index = free_chunks_.back();
+  if (chunk(index) == nullptr) return false;
+  if (index >= kFirstChunks) {
+    ran_deep_ = true;
+    deep_at_ = std::chrono::steady_clock::now();
+  }
   chunks_in_use_.push_back(index);
   free_chunks_.pop_back();
 
@@ -75,6 +100,13 @@ bool InboxWriter::start_chunk() {
   cursor_ = chunk(index);
   chunk_end_ = cursor_ + kChunkBytes;
   return true;
+}
+
+void InboxWriter::unload_if_quiet() {
+  if (std::chrono::steady_clock::now() - deep_at_ > std::chrono::milliseconds(500)) {
+    ran_deep_ = false;
+    unload();
+  }
 }
 
 }  // namespace ibwsd::sim

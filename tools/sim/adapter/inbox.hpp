@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include <chrono>
 #include "tools/sim/adapter/process.hpp"
 #include "tools/sim/adapter/queue_memory.hpp"
 
@@ -50,32 +51,54 @@ struct InboxControl {
   alignas(kCacheLine) std::atomic<uint64_t> chunks_read;
 };
 
-// An inbox, mapped. The address range stays readable afterwards and is reused for other inboxes,
-// because a poll may look at it without the lock.
+// The start of an inbox, mapped. The address range stays readable afterwards and is reused for
+// other inboxes, because a poll may look at it without the lock.
+class InboxMapping {
+ public:
+  InboxMapping(Process& process, size_t size) : process_(process), size_(size) {}
+  InboxMapping(const InboxMapping&) = delete;
+  ~InboxMapping();
+
+  // False if there is no address space for it.
+  bool map(uint64_t inbox);
+  std::byte* base() const { return base_; }
+
+ private:
+  std::vector<std::byte*>& spares() const;
+
+  Process& process_;
+  size_t size_;
+  std::byte* base_ = nullptr;
+};
+
+// An inbox, as one of its ends sees it. A real wire takes none of a process's memory, so all but
+// the first chunks are mapped only when they are needed.
 class InboxWindow {
  public:
   static constexpr size_t kChunkBytes = 2 * (sizeof(Packet) + Packet::kMaxPayload) + kCacheLine;
   static constexpr size_t kChunks = (kInboxBytes - sizeof(InboxControl)) / kChunkBytes;
+  static constexpr size_t kFirstChunks = 4;
 
   InboxWindow(Process& process, uint64_t inbox);
-  InboxWindow(const InboxWindow&) = delete;
-  ~InboxWindow();
 
-  bool mapped() const { return base_ != nullptr; }
+  bool mapped() const { return first_.base() != nullptr; }
   uint64_t inbox() const { return inbox_; }
-  InboxControl& control() const { return *reinterpret_cast<InboxControl*>(base_); }
-  std::byte* chunk(size_t index) const {
-    return base_ + sizeof(InboxControl) + index * kChunkBytes;
-  }
+  InboxControl& control() const { return *reinterpret_cast<InboxControl*>(first_.base()); }
+  // Null if it cannot be mapped now.
+  std::byte* chunk(size_t index);
 
   static constexpr size_t footprint(size_t payload) {
     return (sizeof(Packet) + payload + kCacheLine - 1) / kCacheLine * kCacheLine;
   }
 
+ protected:
+  // Takes the later chunks out of this process's resident memory. What they hold stays.
+  void unload();
+
  private:
-  Process& process_;
   uint64_t inbox_;
-  std::byte* base_ = nullptr;
+  InboxMapping first_;
+  InboxMapping whole_;
 };
 
 class InboxReader : public InboxWindow {
@@ -91,8 +114,7 @@ class InboxReader : public InboxWindow {
   Packet* front() {
     if (next()->stamp.load() != stamp_) return nullptr;
     if (next()->header.kind != PacketKind::kNextChunk) return next();
-    enter_chunk(next()->header.key);
-    return next()->stamp.load() == stamp_ ? next() : nullptr;
+    return enter_chunk(next()->header.key) && next()->stamp.load() == stamp_ ? next() : nullptr;
   }
   void pop() {
     cursor_ += footprint(next()->header.length);
@@ -101,7 +123,7 @@ class InboxReader : public InboxWindow {
 
  private:
   Packet* next() const { return reinterpret_cast<Packet*>(cursor_); }
-  void enter_chunk(size_t index);
+  bool enter_chunk(size_t index);
 
   std::byte* cursor_ = nullptr;
   uint64_t stamp_ = 0;
@@ -129,17 +151,23 @@ class InboxWriter : public InboxWindow {
       packet.stamp.store(stamp_++, std::memory_order_release);
     }
     cursor_ += footprint(header.length);
+    if (ran_deep_ && header.kind == PacketKind::kSend) [[unlikely]] {
+      unload_if_quiet();
+    }
   }
   uint64_t next_stamp() const { return stamp_; }
 
  private:
   Packet* next() const { return reinterpret_cast<Packet*>(cursor_); }
   bool start_chunk();
+  void unload_if_quiet();
 
   std::byte* cursor_ = nullptr;
   std::byte* chunk_end_ = nullptr;
   uint64_t stamp_ = 0;
   uint64_t chunks_reclaimed_ = 0;
+  bool ran_deep_ = false;  // It has used a later chunk, last at `deep_at_`.
+  std::chrono::steady_clock::time_point deep_at_;
   QueueVector<uint16_t> chunks_in_use_{0};  // Oldest first.
   QueueVector<uint16_t> free_chunks_;
 };

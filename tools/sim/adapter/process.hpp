@@ -8,6 +8,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include <array>
 #include "tools/sim/adapter/fork_guard.hpp"
 #include "tools/sim/adapter/hidden_thread.hpp"
 #include "tools/sim/adapter/queue_memory.hpp"
@@ -110,7 +111,7 @@ class Process {
   std::unordered_set<Context*> contexts;
   std::unordered_set<CompletionQueue*> completion_queues;
   std::unordered_set<CompletionChannel*> completion_channels;
-  std::vector<std::byte*> spare_inbox_windows;
+  std::array<std::vector<std::byte*>, 2> spare_inbox_mappings;  // The small and the large.
   std::map<DeviceIndex, uint64_t> pinned_bytes;
 
  private:

@@ -26,11 +26,20 @@ void UnmapFabric::operator()(Fabric* fabric) const {
   munmap(fabric, sizeof(Fabric));
 }
 
-FabricMapping map_fabric(int fabric_file) {
-  void* memory = mmap(nullptr, sizeof(Fabric), PROT_READ | PROT_WRITE, MAP_SHARED, fabric_file, 0);
+// After mlockall, an accessible mapping would be filled at once.
+std::byte* map_unlocked(std::byte* place, size_t size, int fabric_file, uint64_t offset) {
+  void* memory = mmap(place, size, PROT_NONE, MAP_SHARED | (place != nullptr ? MAP_FIXED : 0),
+                      fabric_file, static_cast<off_t>(offset));
   if (memory == MAP_FAILED) return nullptr;
-  madvise(memory, sizeof(Fabric), MADV_DONTDUMP);
-  return FabricMapping(static_cast<Fabric*>(memory));
+  munlock(memory, size);
+  mprotect(memory, size, PROT_READ | PROT_WRITE);
+  madvise(memory, size, MADV_DONTDUMP);
+  return static_cast<std::byte*>(memory);
+}
+
+FabricMapping map_fabric(int fabric_file) {
+  return FabricMapping(
+      reinterpret_cast<Fabric*>(map_unlocked(nullptr, sizeof(Fabric), fabric_file, 0)));
 }
 
 }  // namespace ibwsd::sim

@@ -280,6 +280,8 @@ struct UnmapFabric {
 };
 using FabricMapping = std::unique_ptr<Fabric, UnmapFabric>;
 // Null, with errno set, on failure.
+// Maps a part of the file, at `place` unless that is null. Null if it cannot.
+std::byte* map_unlocked(std::byte* place, size_t size, int fabric_file, uint64_t offset);
 FabricMapping map_fabric(int fabric_file);
 
 }  // namespace ibwsd::sim

@@ -20,7 +20,8 @@ bool may_pass(uint16_t reason) {
 
 }  // namespace
 
-void Connector::connect_by_address(int attempts) {
+void Connector::connect_by_address(int attempts, bool peer_changes_owner) {
+  peer_changes_owner_ = peer_changes_owner;
   rdma_port_ = ends_.peer.port;
   most_attempts_ = attempts;
   turn_ = context_.limiter().queue(ends_.peer, [this] { resolve_address(); });
@@ -213,7 +214,7 @@ void Connector::on_rejected(const CmEvent& event) {
     return wait_out(event.text());
   }
   if (event.status != kRejectedByProgram || (!rejection && rejection.error().code == ENOMSG)) {
-    if (by_rail_ || rdma_port_ != ends_.peer.port) {
+    if (by_rail_ || rdma_port_ != ends_.peer.port || peer_changes_owner_) {
       return wait_out("the process that held the socket is gone");
     }
     return KnownListeners::may_return(ends_.peer) ? fail(IBWSD_REASON_PLAIN_PEER, "")

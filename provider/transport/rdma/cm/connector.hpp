@@ -21,7 +21,8 @@ class Connector final : public QpEndpoint {
  public:
   using QpEndpoint::QpEndpoint;
 
-  void connect_by_address(int attempts);
+  // With `peer_changes_owner`, the next owner may have yet to open a CM listener.
+  void connect_by_address(int attempts, bool peer_changes_owner);
   void connect_by_rail(const RailRequest& call);
   bool awaits_reply() const override { return awaits_reply_ && !established_; }
 
@@ -49,6 +50,7 @@ class Connector final : public QpEndpoint {
   Request request_;
   std::optional<uint8_t> other_port_;
   int attempts_ = 0;
+  bool peer_changes_owner_ = false;
   int most_attempts_ = 1;
   Duration waited_{};
   bool awaits_reply_ = false;

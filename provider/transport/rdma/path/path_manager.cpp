@@ -76,7 +76,8 @@ void PathManager::connect_next() {
     untried_.pop_front();
     connector->connect_by_rail(request);
   } else {
-    connector->connect_by_address(rails_.known() ? 1 : settings().cm_retry);
+    connector->connect_by_address(rails_.known() ? 1 : settings().cm_retry,
+                                  std::exchange(passed_on_, false));
   }
 }
 
@@ -270,7 +271,8 @@ void PathManager::fall_back(const Ending& ending) {
     context_.hold_down().on_missed(hosts());
   }
   troubled_at_ = troubled ? std::optional(Clock::now()) : std::nullopt;
-  if (!troubled) {
+  passed_on_ = !troubled;
+  if (passed_on_) {
     // One end has passed the socket on, and the next link is another process's.
     rails_.forget_peer();
   }

@@ -96,7 +96,8 @@ class PathManager final : public QpEndpointOwner {
   // For the first link.
   std::list<RailPair> untried_;
   bool by_rail_ = false;
-  bool cleared_ = false;  // The hold-down is over, and the program has yet to use the socket.
+  bool passed_on_ = false;  // The last link ended by agreement.
+  bool cleared_ = false;    // The hold-down is over, and the program has yet to use the socket.
   std::optional<Deadline> troubled_at_;
 
   HoldDown::Ticket hold_down_;

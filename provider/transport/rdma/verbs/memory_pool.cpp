@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "provider/support/log.hpp"
+#include "provider/support/ring_budget.hpp"
 #include "provider/support/threads.hpp"
 #include "provider/transport/rdma/verbs/fork_safety.hpp"
 
@@ -48,6 +49,8 @@ struct MemoryPool::Region : Registration {
     heir->registration = std::move(registration);
     pool->loop_.post([heir = std::move(heir)] {});
   }
+
+  RingBudget::Charge charge{bytes.size()};
 };
 
 // Lives as long as any slice of it.
@@ -76,6 +79,9 @@ struct MemoryPool::Slice : Block {
 Result<std::unique_ptr<MemoryPool::Region>> MemoryPool::pin(size_t size, int access) {
   if (in_signal_handler()) {
     return make_error(EAGAIN, "a signal handler cannot pin memory");
+  }
+  if (!RingBudget::has_address_space_for(size)) {
+    return make_error(ENOMEM, "the rings have their share of the address space (see ulimit -v)");
   }
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);

@@ -139,6 +139,7 @@ bool RdmaLink::write(std::span<const std::byte> bytes, uint32_t key, RemoteRing 
   request.num_sge = bytes.empty() ? 0 : 1;
   request.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
   request.send_flags = !bytes.empty() && bytes.size() <= inline_limit_ ? IBV_SEND_INLINE : 0;
+  request.send_flags |= imm.solicited ? IBV_SEND_SOLICITED : 0;
   request.imm_data = htobe32(imm.pack());
   request.wr.rdma = {ring.address + position, ring.key};
   flushes_ += imm.quiet ? 1 : 0;

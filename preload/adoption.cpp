@@ -1,0 +1,63 @@
+#include "preload/adoption.hpp"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include "preload/entry.hpp"
+#include "preload/stdio_redirects.hpp"
+#include "provider/engine.hpp"
+#include "provider/listener.hpp"
+#include "provider/support/settings.hpp"
+
+namespace ibwsd {
+
+void Adoption::adopt(std::span<const int> descriptors, const Provenance& provenance,
+                     const std::function<void(Socket&)>& tell) {
+  std::shared_ptr<Listener> listener;
+  if (provenance.role == Role::kServer) {
+    std::shared_ptr<Listener>& known = listeners_[provenance.listener.endpoint];
+    listener = known = known ? known : std::make_shared<Listener>(provenance.listener, SOMAXCONN);
+  }
+  const auto socket = std::make_shared<Socket>(Engine::socket_host(), descriptors[0], false);
+  tell(*socket);
+  socket->offload.on_adopted(listener);
+  const Pin file = Descriptors::add(descriptors[0], {.socket = socket});
+  for (const int fd : descriptors) {
+    if (file &&
+        ((fd != descriptors[0] && !Descriptors::add_copy(fd, *file)) || !stdio_sees_hooks(fd))) {
+      return_to_kernel(file);
+    }
+  }
+}
+
+void before_passing(int fd) {
+  if (Descriptors::may_change(fd)) {
+    enter([&] {
+      if (const Pin file = Descriptors::pin(fd); file && file->socket) {
+        file->socket->passing.before_sending();
+        return_to_kernel(file);
+      }
+    });
+  }
+}
+
+void after_receiving(int fd, bool peeked) {
+  forget_stale(fd);
+  if (this_thread.inside || !Descriptors::belong_to_this_process()) {
+    return;
+  }
+  enter([&] {
+    const bool is_tcp = socket_option(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP;
+    const auto ticket = is_tcp && Descriptors::take_new() ? Ticket::claim(fd) : std::nullopt;
+    // The message still holds a copy after a peek.
+    if (ticket && (!peeked || ticket->issue_another(fd))) {
+      load_settings();
+      Adoption().adopt(std::span(&fd, 1), ticket->provenance(), [&](Socket& socket) {
+        socket.io.set_nonblocking(KernelAnchor(fd).nonblocking());
+        socket.passing.on_received(*ticket);
+      });
+    }
+  });
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,28 @@
+// Connections that come from another program.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+
+#include "preload/descriptors.hpp"
+
+namespace ibwsd {
+
+// Enters such connections into the descriptor table. Only inside the library.
+class Adoption {
+ public:
+  // `tell` lets the new socket know of its other holders.
+  void adopt(std::span<const int> descriptors, const Provenance& provenance,
+             const std::function<void(Socket&)>& tell);
+
+ private:
+  std::map<Endpoint, std::shared_ptr<Listener>> listeners_;
+};
+
+// These two are for hooks, around SCM_RIGHTS.
+void before_passing(int fd);
+void after_receiving(int fd, bool peeked);
+
+}  // namespace ibwsd

@@ -1,0 +1,174 @@
+#include "preload/handover.hpp"
+
+#include <fcntl.h>
+
+#include <charconv>
+#include <climits>
+#include <cstdio>
+#include <cstring>
+
+#include "preload/entry.hpp"
+#include "preload/faults.hpp"
+#include "preload/lifecycle.hpp"
+#include "preload/vfork_parent.hpp"
+#include "provider/support/proc_files.hpp"
+
+namespace ibwsd {
+namespace {
+
+// Gives the manifest, if there is to be one, once all the other sockets are the kernel's.
+Manifest hand_over(const Inheritance& inheritance, ProgramKind kind, std::vector<Returning>& rest) {
+  Manifest manifest;
+  if (kind == ProgramKind::kPreloaded) {
+    manifest = Manifest::write(inheritance.sockets, rest);
+  } else {
+    for (const InheritedSocket& each : inheritance.sockets) {
+      rest.push_back(each.returning());
+    }
+  }
+
+  return_to_kernel(rest);
+  return manifest;
+}
+
+// Well above the numbers that a program expects to get, if there is room.
+UniqueFd inheritable_copy(int fd, int above) {
+  constexpr int kOutOfTheWay = 768;
+  const int copy = fcntl(fd, F_DUPFD, std::max(above + 1, kOutOfTheWay));
+  return UniqueFd(copy >= 0 ? copy : fcntl(fd, F_DUPFD, above + 1));
+}
+
+}  // namespace
+
+Handover::Handover(const ProgramFile& program, char* const* environment,
+                   const posix_spawn_file_actions_t* actions)
+    : actions_(actions) {
+  restore_programs_mask();
+  Ticket::on_child_started();
+  const bool in_child = Descriptors::any() && !this_thread.inside && Descriptors::are_borrowed();
+  if (in_child || has_sockets()) {
+    error_ = enter(ENOMEM, [&] {
+      in_child ? prepare_in_child(program, environment) : prepare(program, environment);
+      return error_;
+    });
+    restore_programs_mask();
+  }
+}
+
+void Handover::add(UniqueFd descriptor) {
+  if (count_ == 0) {
+    kVariable.copy(variable_.data(), kVariable.size());
+  }
+  const size_t used = std::strlen(variable_.data());
+  snprintf(&variable_[used], variable_.size() - used, count_ == 0 ? "%d" : ",%d", descriptor.get());
+  descriptors_[count_++] = std::move(descriptor);
+}
+
+void Handover::prepare(const ProgramFile& program, char* const* environment) {
+  const Inheritance inheritance = find_inheritance(actions_);
+  if (inheritance.sockets.empty()) {
+    return;
+  }
+  const bool is_known =
+      inheritance.highest_touched < INT_MAX &&
+      (!inheritance.changes_directory || (is_readable(program.path, 1) && *program.path == '/'));
+  const ProgramKind kind = is_known ? kind_of(program, environment) : ProgramKind::kPlain;
+  if (kind == ProgramKind::kMissing) {
+    return;
+  }
+  std::vector<Returning> rest;
+  const Manifest manifest = hand_over(inheritance, kind, rest);
+  for (const int fd : manifest.descriptors) {
+    UniqueFd copy = inheritable_copy(fd, inheritance.highest_touched);
+    if (!copy) {
+      withdraw_manifest(manifest.descriptors);
+      descriptors_ = {};
+      count_ = variable_[0] = 0;
+      rest.clear();
+      hand_over(inheritance, ProgramKind::kPlain, rest);
+      return;
+    }
+    add(std::move(copy));
+  }
+}
+
+// The parent sends a socket for each of the child's descriptors that needs a substitute, and then
+// the manifest's descriptors.
+void Handover::prepare_in_child(const ProgramFile& program, char* const* environment) {
+  const std::vector<DescriptorInChild> sockets = find_sockets_in_child();
+  const ProgramKind kind = sockets.empty() ? ProgramKind::kMissing : kind_of(program, environment);
+  if (kind == ProgramKind::kMissing) {
+    return;
+  }
+  std::vector<int> replaced;
+  auto received = VforkParent::ask([&](const VforkParent::Send& send) {
+    const Inheritance inheritance = find_inheritance(sockets);
+    std::vector<Returning> rest;
+    const Manifest manifest = hand_over(inheritance, kind, rest);
+    for (const InheritedSocket& each : inheritance.sockets) {
+      const auto was_replaced = [&](const Returning& one) {
+        return one.replaced && &one.file == &each.file;
+      };
+      const std::vector<int> own = Descriptors::descriptors_of(*each.file);
+      if (!own.empty() && std::ranges::any_of(rest, was_replaced)) {
+        send(std::vector<int>(each.descriptors.size(), own.front()));
+        replaced.insert(replaced.end(), each.descriptors.begin(), each.descriptors.end());
+      }
+    }
+    send(manifest.descriptors);
+  });
+  if (!received) {
+    error_ = EAGAIN;
+    return;
+  }
+  for (size_t i = 0; i < received->size(); ++i) {
+    UniqueFd& descriptor = (*received)[i];
+    if (i < replaced.size()) {
+      put_in_place_of(replaced[i], descriptor.get());
+    } else {
+      fcntl(descriptor.get(), F_SETFD, 0);
+      add(std::move(descriptor));
+    }
+  }
+}
+
+void Handover::cancel() {
+  if (count_ > 0) {
+    enter([&] {
+      std::vector<int> descriptors(count_);
+      std::transform(descriptors_.begin(), descriptors_.begin() + count_, descriptors.begin(),
+                     std::mem_fn(&UniqueFd::get));
+      withdraw_manifest(descriptors);
+    });
+  }
+}
+
+void Handover::receive(std::span<char*> words) {
+  const std::string_view name = "_IBWSD_SOCKETS";
+  const char* const value = getenv(name.data());
+  std::string_view numbers = value != nullptr ? value : "";
+  if (value != nullptr) {
+    unsetenv(name.data());
+  } else if (words.size() >= 3 && words[0] == std::string_view("sh") &&
+             words[1] == std::string_view("-c")) {
+    std::string_view command = words.back();
+    if (command.starts_with('#') && command.substr(1).starts_with(kVariable) &&
+        command.find('\n') != std::string_view::npos) {
+      numbers = take_until(command, '\n').substr(1 + kVariable.size());
+      words.back() = const_cast<char*>(command.data());
+    }
+  }
+  if (numbers.empty() || !Descriptors::take_new()) {
+    return;
+  }
+  enter([&] {
+    std::vector<int> descriptors;
+    while (!numbers.empty()) {
+      const std::string_view number = take_until(numbers, ',');
+      std::from_chars(number.begin(), number.end(), descriptors.emplace_back(-1));
+    }
+    adopt_inherited_sockets(descriptors);
+  });
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,43 @@
+// Finds the sockets that a new program will have. Only inside the library.
+#pragma once
+
+#include <spawn.h>
+
+#include <vector>
+
+#include "preload/descriptors.hpp"
+
+namespace ibwsd {
+
+struct InheritedSocket {
+  Returning returning() const {
+    return {file, renumbered ? Teardown::Use::kMeant : Teardown::Use::kPossible};
+  }
+
+  Pin file;
+  std::vector<int> descriptors;  // In the new program.
+  bool renumbered = false;       // So it is inherited by no oversight.
+};
+
+struct Inheritance {
+  std::vector<InheritedSocket> sockets;
+  // A descriptor with a higher number than this reaches the new program as it is.
+  int highest_touched = STDERR_FILENO;
+  bool changes_directory = false;
+};
+
+// `actions` may be null.
+Inheritance find_inheritance(const posix_spawn_file_actions_t* actions);
+
+// The child of vfork has descriptors that the table knows nothing of, so it names their sockets by
+// inode. Its parent then looks those up.
+struct DescriptorInChild {
+  int fd;
+  uint64_t inode;
+};
+void forget_copies_in_child();
+void note_copy_in_child(int fd);
+std::vector<DescriptorInChild> find_sockets_in_child();
+Inheritance find_inheritance(std::span<const DescriptorInChild> descriptors);
+
+}  // namespace ibwsd

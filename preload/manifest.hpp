@@ -1,0 +1,33 @@
+// What a program that runs this library is told of the sockets that it inherits. It becomes one
+// more holder of each, as the child of fork would, so nothing has to move until it uses one.
+//
+// Only inside the library.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "preload/inherited_sockets.hpp"
+
+namespace ibwsd {
+
+struct Manifest {
+  static constexpr size_t kMostDescriptors = 64;
+
+  // Counts the new program as a holder of the sockets, and writes the list. Those that cannot
+  // be in it are added to `rest`.
+  static Manifest write(std::span<const InheritedSocket> sockets, std::vector<Returning>& rest);
+
+  // The list, the family's event descriptor and the OwnerArenas: the program must have them all.
+  std::vector<int> descriptors;
+  PrivateFd list;
+};
+
+// The program did not start after all, and is no holder of what the manifest lists. It makes no
+// descriptor, so the child of vfork may call it too.
+void withdraw_manifest(std::span<const int> descriptors);
+
+// For the new program, with its copies of those descriptors.
+void adopt_inherited_sockets(std::span<const int> descriptors);
+
+}  // namespace ibwsd

@@ -1,0 +1,85 @@
+#include "provider/socket/owner_arena.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include "provider/support/shared_memory.hpp"
+
+namespace ibwsd {
+namespace {
+
+// Only whole pages can be freed, and no kernel has larger ones.
+uint64_t in_whole_pages(uint64_t size) {
+  constexpr uint64_t kLargestPage = 64 << 10;
+  return (size + kLargestPage - 1) / kLargestPage * kLargestPage;
+}
+
+}  // namespace
+
+std::shared_ptr<OwnerArena> OwnerArena::create(size_t slots) {
+  const size_t size = (slots + 1) * kSlotSize;
+  const std::array<uint64_t, 2> header{size, in_whole_pages(size)};
+  static_assert(sizeof header == sizeof(Header));
+  PrivateFd file(memfd_create("ibwsd-owners", MFD_CLOEXEC));
+  const bool made = SharedMemory::largest_up_to(size) == size &&
+                    ftruncate(file.get(), static_cast<off_t>(size)) == 0 &&
+                    pwrite(file.get(), header.data(), sizeof header, 0) == sizeof header;
+  return made ? open(std::move(file)) : nullptr;
+}
+
+std::shared_ptr<OwnerArena> OwnerArena::open(PrivateFd file) {
+  auto arena = borrow(file.get());
+  if (arena) {
+    bequeath(file.get());
+    arena->file_ = std::move(file);
+  }
+  return arena;
+}
+
+std::shared_ptr<OwnerArena> OwnerArena::borrow(int fd) {
+  uint64_t size = 0;
+  const bool known = pread(fd, &size, sizeof size, 0) == sizeof size && size > kSlotSize;
+  void* address =
+      known ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
+  if (address == MAP_FAILED) {
+    return nullptr;
+  }
+  madvise(address, size, MADV_DONTDUMP);
+  return std::make_shared<OwnerArena>(std::span(static_cast<std::byte*>(address), size));
+}
+
+OwnerArena::~OwnerArena() {
+  munmap(mapped_.data(), mapped_.size());
+}
+
+std::optional<OwnerArena::Extent> OwnerArena::store(std::span<const std::byte> bytes) {
+  const Extent extent{header().end.fetch_add(in_whole_pages(bytes.size())), bytes.size()};
+  const size_t end = extent.offset + extent.size;
+  if (SharedMemory::largest_up_to(end) == end &&
+      pwrite(fd(), bytes.data(), bytes.size(), static_cast<off_t>(extent.offset)) ==
+          std::ssize(bytes)) {
+    return extent;
+  }
+  free(extent);
+  return std::nullopt;
+}
+
+std::vector<std::byte> OwnerArena::load(const Extent& extent) const {
+  std::vector<std::byte> bytes(extent.size);
+  if (pread(fd(), bytes.data(), bytes.size(), static_cast<off_t>(extent.offset)) !=
+      std::ssize(bytes)) {
+    bytes.clear();
+  }
+  return bytes;
+}
+
+void OwnerArena::free(const Extent& extent) {
+  if (extent.size > 0) {
+    fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(extent.offset),
+              static_cast<off_t>(in_whole_pages(extent.size)));
+  }
+}
+
+}  // namespace ibwsd
