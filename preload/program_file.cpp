@@ -102,7 +102,8 @@ std::string search_path(std::string_view name) {
   for (std::string_view rest = directories; !rest.empty();) {
     const std::string_view directory = take_until(rest, ':');
     std::string path = concat(directory.empty() ? "." : directory, "/", name);
-    if (access(path.c_str(), X_OK) == 0) {
+    if (struct stat status{}; access(path.c_str(), X_OK) == 0 && stat(path.c_str(), &status) == 0 &&
+                              S_ISREG(status.st_mode)) {
       return path;
     }
   }
@@ -129,6 +130,10 @@ ProgramKind kind_of(const ProgramFile& program, char* const* environment) {
     // The kernel runs a descriptor's file without /proc.
     const bool is_sure = (errno == ENOENT || errno == ENOTDIR) && *program.path != 0;
     return is_sure ? ProgramKind::kMissing : ProgramKind::kPlain;
+  }
+  if (struct stat status{};
+      fstat(file.get(), &status) == 0 && (status.st_mode & (S_IXUSR | S_IXGRP | S_IXOTH)) == 0) {
+    return ProgramKind::kMissing;
   }
   constexpr int kDeepestScript = 4;
   Dl_info self{};

@@ -210,6 +210,7 @@ void OffloadDriver::on_use() {
 // This is how the end of a non-blocking connect is noticed.
 void OffloadDriver::on_anchor_ready() {
   if (fsm_.state() == OffloadFsm::State::kDeferred && fsm_.awaits_path()) {
+    socket_.find_ends();
     dispatch(&OffloadFsm::on_set_up_now);
     look_if_due(Clock::now());
   }

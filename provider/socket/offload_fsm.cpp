@@ -117,8 +117,14 @@ void OffloadFsm::on_adopted(const Conditions& is, const Start& start) {
   reason_ = IBWSD_REASON_SHARED;
 }
 
-void OffloadFsm::on_set_up_now(const Conditions& /*is*/) {
-  emit(state_ == kDeferred ? kOpenRdma : 0U);
+// The service thread sees a connect end, and it must not be the one to look for a device.
+void OffloadFsm::on_set_up_now(const Conditions& is) {
+  if (state_ == kDeferred && (!awaits_path_ || !no_rdma_)) {
+    emit(kOpenRdma);
+  } else if (state_ == kDeferred && is.ends_known) {
+    const RdmaRefusal refusal = *no_rdma_;
+    rule_out_rdma(is, refusal.reason, refusal.detail);
+  }
 }
 
 void OffloadFsm::on_use(const Conditions& is) {
@@ -162,6 +168,11 @@ void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
                                 bool receives_requests) {
   // The outcome of the kernel's connect comes before that of set-up.
   const bool still_connects = !policy_.allows_kernel() && !is.ends_known;
+  if (awaits_path_) {
+    no_rdma_ = opened
+                   ? std::nullopt
+                   : std::optional(RdmaRefusal{reason_for(opened.error()), opened.error().message});
+  }
   // The socket may have been connected anew while its lock was dropped.
   if (state_ != kDeferred || due_ == kNever || is.closed ||
       ((opened || still_connects) && holds_sends_first(is, kOpenRdma))) {

@@ -95,7 +95,7 @@ linger SocketOptions::lingering() {
 }
 
 bool SocketOptions::set_lingering(const linger& value) {
-  const SocketLock lock(socket_);
+  const SocketUpdate update(socket_);
   socket_.ownership.acquire();
   socket_.anchor.set_lingering(value);
   return socket_.anchor.fd() >= 0;

@@ -290,12 +290,13 @@ void Receiver::read_header() {
     }
   }
   const ReplayHeader header = ReplayHeader::decode(header_);
-  if (header.secret != secret_ || header.epoch <= epoch_ || header.offset > received_ ||
-      header.end < received_) {
-    end_with(EPROTO);
+  const bool replays = header.end != ReplayHeader::kNoReplay;
+  const bool is_peers = header.secret == secret_ && header.epoch > epoch_;
+  if (!is_peers || header.offset > received_ || header.end < received_) {
+    // The second means that bytes were lost with the holder that had them.
+    end_with(replays || !is_peers ? EPROTO : ENODATA);
     return;
   }
-  const bool replays = header.end != ReplayHeader::kNoReplay;
   replay_offset_ = replays ? header.offset : received_;
   replay_end_ = replays ? header.end : received_;
   phase_ = Phase::kSkippingReplay;

@@ -60,7 +60,7 @@ std::optional<Record> record_in(const RecordFrame& frame) {
     case Type::kMove:
       return Move{frame.offset, frame.value};
     case Type::kIdle:
-      return Idle{frame.offset};
+      return Idle{frame.offset, frame.flag};
     case Type::kRndvHint:
       return RndvHint{frame.value};
     case Type::kRndvRts:

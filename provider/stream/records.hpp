@@ -181,8 +181,12 @@ struct Move {
 };
 // Credit that wakes you, as a write's would not.
 struct Idle {
-  RecordFrame frame() const { return {.type = Type::kIdle, .offset = consumed}; }
+  RecordFrame frame() const {
+    return {.type = Type::kIdle, .flag = answers_end, .offset = consumed};
+  }
+
   uint64_t consumed;
+  bool answers_end;  // I have had your Close or your Exiting.
 };
 // The size of my program's blocking reads.
 struct RndvHint {

@@ -515,23 +515,23 @@ void Stream::on_shared(std::atomic<uint64_t>* consumed_word) {
   tell_anchor_length();
 }
 
-// If the peer's process is stopped, another holder goes on, and that needs a replay.
-void Stream::ask_for_sign_of_life() {
-  awaits_idle_ = peer_is_shared_;
-  if (awaits_idle_) {
-    link_->send_record(record::Probe{});
+// The peer keeps what is unread here until it has this answer, since a process that is stopped or
+// killed leaves another holder nothing of its ring.
+void Stream::answer_peers_end() {
+  if (shared_) {
+    link_->send_record(record::Idle{receiver_.consumed(), true});
   }
 }
 
 bool Stream::save_checkpoint(Encoder& encoder) {
+  const bool has_link = link_ != nullptr && (!peer_closed_ || receiver_.on_link());
   // Unless the peer knows that the stream has left the anchor, only a replay can tell it how far.
-  if (link_ != nullptr &&
-      (leaving() || over() || closed() || sender_.fallback_probe_sent() || receiver_.lost_ring() ||
-       (!sender_.confirmed() && sender_.written() > 0))) {
+  if (has_link && (leaving() || over() || closed() || sender_.fallback_probe_sent() ||
+                   receiver_.lost_ring() || (!sender_.confirmed() && sender_.written() > 0))) {
     return false;
   }
   const std::optional<ReplayHeader> header = sender_.takeover_header();
-  encoder(link_ != nullptr, header.has_value(), header.value_or(ReplayHeader{}).encode());
+  encoder(has_link, header.has_value(), header.value_or(ReplayHeader{}).encode());
   fields(encoder, false);
   return encoder.ok();
 }
@@ -545,8 +545,8 @@ void Stream::recover(Decoder& decoder, uint64_t consumed, uint64_t written,
   fields(decoder, false);
   // The guard may have been armed since.
   reset_guard_.set(true);
+  attachment_ = was_attached() ? Attachment::kEnding : attachment_;
   if (had_link) {
-    attachment_ = Attachment::kEnding;
     reason_ = IBWSD_REASON_SHARED;
     receiver_.on_ring_abandoned(consumed);
   } else {
@@ -847,8 +847,10 @@ void Stream::follow_receiver() {
     abort(ECONNRESET, IBWSD_REASON_CLOSING);
   }
   if (const int failure = receiver_.failure(); failure == EPROTO && !reset_) {
-    violation_ = "a replay with a wrong header, or without bytes that are missing";
+    violation_ = "a replay with a wrong header";
     abort(ECONNRESET, IBWSD_REASON_LINK_FAILED);
+  } else if (failure == ENODATA && !reset_) {
+    abort(ECONNRESET, IBWSD_REASON_SHARED);
   } else if (failure != 0) {
     reset_with(failure);
   } else if (receiver_.peer_vanished() && !std::exchange(peer_closed_, true)) {
@@ -1049,14 +1051,14 @@ void Stream::pump_records() {
     link_->send_record(record::Finish{.end = sender_.written()});
   }
   if (take_turn(exit_)) {
-    ask_for_sign_of_life();
+    awaits_answer_ = peer_is_shared_;
     quiet_due_ = false;
     link_->send_record(record::Exiting{ends_by_reset_ || has_unread(), exit_kind_,
                                        sender_.written(), receiver_.consumed()});
   }
   if (closing_ == Closing::kDue) {
     transition(Closing::kSent);
-    ask_for_sign_of_life();
+    awaits_answer_ = peer_is_shared_;
     send_close(ends_by_reset_);
   }
   if (take_turn(leave_)) {
@@ -1194,7 +1196,7 @@ const char* Stream::handle(const record::Open& open) {
 }
 
 const char* Stream::handle(const record::Idle& idle) {
-  awaits_idle_ = false;
+  awaits_answer_ = awaits_answer_ && !idle.answers_end;
   on_data(0, ImmData::of(idle.consumed));
   return nullptr;
 }
@@ -1235,6 +1237,11 @@ const char* Stream::handle(const record::Close& close) {
     return "a close at the wrong offset";
   }
   on_peer_closed(close);
+  // No more will come, and a checkpoint can keep the bytes only once they are out of the ring.
+  if (shared_ && receiver_.reserve_leftover()) {
+    receiver_.on_link_closed(Receiver::LinkEnd::kFinal);
+  }
+  answer_peers_end();
   return nullptr;
 }
 
@@ -1244,6 +1251,9 @@ const char* Stream::handle(const record::Exiting& exiting) {
     return "a close at the wrong offset";
   }
   peer_exit_ = stands ? std::optional(exiting) : std::nullopt;
+  if (stands) {
+    answer_peers_end();
+  }
   return nullptr;
 }
 

@@ -239,8 +239,9 @@ class Stream {
   // The peer has all that was written, and would take the other holder's word that the link is
   // over.
   bool may_be_superseded() const {
-    return link_ == nullptr || (sender_.on_link() && sender_.confirmed() && sender_.unsent() == 0 &&
-                                !sender_.rndv_pending());
+    return link_ == nullptr || peer_closed_ ||
+           (sender_.on_link() && sender_.confirmed() && sender_.unsent() == 0 &&
+            !sender_.rndv_pending());
   }
   // The offsets are the other holder's last, and `leftover` ends as its receiver's did.
   void recover(Decoder& decoder, uint64_t consumed, uint64_t written,
@@ -295,8 +296,8 @@ class Stream {
   bool send_credit(bool quiet);
   void pump_records();
   void tell_buffers();
-  void ask_for_sign_of_life();
-  bool acknowledged() const { return link_->acknowledged() && !awaits_idle_; }
+  void answer_peers_end();
+  bool acknowledged() const { return link_->acknowledged() && !awaits_answer_; }
   void follow_buffers();
   void guard_unread_bytes();
   void send_close(bool reset);
@@ -396,7 +397,7 @@ class Stream {
   bool last_holder_died_ = false;
   bool shared_ = false;
   bool peer_is_shared_ = false;
-  bool awaits_idle_ = false;
+  bool awaits_answer_ = false;  // To our Close or Exiting.
   bool bytes_elsewhere_ = false;
   bool peer_lacked_memory_ = false;
   std::optional<record::Exiting> peer_exit_;

@@ -59,3 +59,7 @@ foreach(case_file IN LISTS case_files)
     add_conformance_test(${case_file} apm ${offload} -- ${ibwsd_run} --apm --)
   endif()
 endforeach()
+
+set(strict_cases ${CMAKE_CURRENT_SOURCE_DIR}/strict.py)
+add_conformance_test(${strict_cases} offload ${offload} -- ${ibwsd_run} --strict --)
+add_conformance_test(${strict_cases} shm --offload -- ${ibwsd_run} --strict --)

@@ -6,13 +6,6 @@ TCP = socket.IPPROTO_TCP
 ESTABLISHED, FIN_WAIT2, CLOSE, CLOSE_WAIT = 1, 5, 7, 8
 
 
-def eventually(condition, what):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline, what
-        time.sleep(0.005)
-
-
 def output_queue(sock):
     return struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0]
 
@@ -157,6 +150,37 @@ def tcp_info_fits_the_callers_buffer():
     assert a.getsockopt(TCP, socket.TCP_INFO, 1) == bytes([ESTABLISHED])
     with socket.socket() as plain:
         assert len(a.getsockopt(TCP, socket.TCP_INFO, 1024)) == len(plain.getsockopt(TCP, socket.TCP_INFO, 1024))
+    return a, b
+
+
+@case()
+def kernel_descriptor_that_was_ready_first_is_reported_first():
+    (a, b), (left, right) = pair(), socket.socketpair()
+    with select.epoll() as waiting:
+        for reader in (b, right):
+            waiting.register(reader, select.EPOLLIN)
+        for _ in range(3):
+            assert waiting.poll(0) == []
+            for writer in (left, a):
+                writer.send(b"x")
+                time.sleep(0.02)
+            await_event(b, select.POLLIN)
+            assert [fd for fd, _ in waiting.poll(1)] == [right.fileno(), b.fileno()]
+            b.recv(1), right.recv(1)
+    return a, b
+
+
+@case()
+def outer_epoll_set_is_quiet_once_the_inner_one_is_drained():
+    a, b = pair()
+    with select.epoll() as outer, select.epoll() as inner:
+        inner.register(b, select.EPOLLIN)
+        outer.register(inner, select.EPOLLIN)
+        for _ in range(3):
+            a.send(b"x")
+            assert outer.poll(5) == [(inner.fileno(), select.EPOLLIN)]
+            assert inner.poll(0) == [(b.fileno(), select.EPOLLIN)] and b.recv(1) == b"x"
+            assert outer.poll(0) == []
     return a, b
 
 

@@ -1,6 +1,7 @@
 /* What cases cannot do in Python: cancel threads, and make calls from signal handlers. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <ibwsd/ibwsd.h>
 #include <linux/io_uring.h>
@@ -20,6 +21,7 @@
 #include <sys/select.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #pragma GCC visibility push(default)
@@ -218,4 +220,22 @@ void jump_out_of_epoll_wait(int set) {
     ualarm(20000, 0);
     epoll_wait(set, &event, 1, -1);
   }
+}
+
+// The child also puts a file in the socket's place, and writes to that.
+int errno_of_failed_exec_after_vfork(int sock) {
+  volatile int failure = 0;
+  const int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
+  // NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+  const pid_t child = vfork();
+  if (child == 0) {
+    dup2(null, sock);
+    execl("/nonexistent", "nothing", NULL);
+    failure = errno;
+    _exit(write(sock, "stray", 5) != 5);
+  }
+  // NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+  waitpid(child, NULL, 0);
+  close(null);
+  return failure;
 }

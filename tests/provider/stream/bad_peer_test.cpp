@@ -120,8 +120,7 @@ TEST_F(BadPeer, WrongReplayHeaderResets) {
     world.client.anchor.send(from, 0);
     world.settle();
     EXPECT_EQ(world.server.read(), -ECONNRESET);
-    EXPECT_EQ(world.server.violation,
-              "a replay with a wrong header, or without bytes that are missing");
+    EXPECT_EQ(world.server.violation, "a replay with a wrong header");
   }
 }
 

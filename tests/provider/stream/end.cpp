@@ -48,6 +48,12 @@ End::End(Wire& wire, End& peer, Role role, const Options& options)
   stream->attach(link, role, secrets_of(role));
 }
 
+End::~End() {
+  drop_stream();
+  stream = stopped_stream_;
+  drop_stream();
+}
+
 Token End::token(uint8_t first) {
   Token made{};
   for (std::byte& byte : made) {
@@ -63,9 +69,12 @@ Secrets End::secrets_of(Role role) {
 
 void End::make_stream() {
   // describe() reads the padding too. The compiler would drop a plain memset before a constructor.
-  explicit_bzero(storage_.data(), storage_.size());
-  stream = new (storage_.data()) Stream(anchor, 0, 0, options_.strict);
+  explicit_bzero(storage().data(), storage().size());
+  stream = new (storage().data()) Stream(anchor, 0, 0, options_.strict);
   stream->set_cork(options_.corked);
+  if (options_.shared) {
+    stream->on_shared(&consumed_word_);
+  }
 }
 
 void End::drop_stream() {
@@ -252,6 +261,41 @@ void End::spill() {
   follow();
 }
 
+bool End::can_be_taken_over(bool killed) const {
+  std::array<std::byte, 1024> checkpoint{};
+  Encoder encoder(checkpoint);
+  // An owner is given time to answer, in which its adapter delivers what it has posted.
+  return stream == nullptr ||
+         (!uses_rndv() && !rndv_receives() && stream->save_checkpoint(encoder) &&
+          (killed || (stream->may_be_superseded() && current->acknowledged())));
+}
+
+void End::take_over(bool killed) {
+  if (stream == nullptr) {
+    return;
+  }
+  std::array<std::byte, 1024> checkpoint{};
+  Encoder encoder(checkpoint);
+  stream->save_checkpoint(encoder);
+  const uint64_t consumed = stream->receiver().consumed();
+  const uint64_t on_link = stream->sender().written();
+  const std::vector leftover(stream->receiver().leftover().begin(),
+                             stream->receiver().leftover().end());
+  if (killed) {
+    std::ranges::for_each(links, &FakeLink::hang_up);
+    drop_stream();
+  } else {
+    stopped_stream_ = stream;
+  }
+  make_stream();
+  Decoder decoder(checkpoint);
+  stream->recover(decoder, consumed, on_link, leftover);
+  stream->leave(IBWSD_REASON_SHARED, true);
+  stream->on_anchor_ready();
+  wakes = kAnyEvent;
+  follow();
+}
+
 bool End::can(Event event) const {
   const bool linked = stream != nullptr && stream->has_link();
   switch (event) {
@@ -412,9 +456,9 @@ void End::describe(Digest& digest) {
   if (stream == nullptr) {
     return;
   }
-  for (size_t at = 0; at < storage_.size(); at += sizeof(uint64_t)) {
+  for (size_t at = 0; at < storage().size(); at += sizeof(uint64_t)) {
     uint64_t word = 0;
-    std::memcpy(&word, &storage_[at], sizeof word);
+    std::memcpy(&word, &storage()[at], sizeof word);
     const bool is_address = word >> 42 != 0 && word >> 48 == 0;
     digest.add(is_address ? 1 : word);
   }

@@ -19,6 +19,7 @@ struct Options {
   bool impatient = true;
   // Writes and reads are large blocking ones: after EAGAIN, the next call is the same one.
   bool uses_rndv = false;
+  bool shared = false;  // Other processes hold both sockets.
   bool corked = false;  // TCP_CORK is on, and stays on.
 };
 
@@ -46,7 +47,7 @@ class End {
 
   End(Wire& wire, End& peer, Role role, const Options& options);
   End(const End&) = delete;
-  ~End() { drop_stream(); }
+  ~End();
 
   static Token token(uint8_t first);
   static Secrets secrets_of(Role role);
@@ -69,6 +70,9 @@ class End {
   void kill();
   // Passes the state to a new stream, as to another process.
   void spill();
+  // A new stream goes on from a checkpoint, as this one's process is killed or stopped.
+  bool can_be_taken_over(bool killed) const;
+  void take_over(bool killed);
 
   bool can(Event event) const;
   void run(Event event, size_t segment = SIZE_MAX);
@@ -107,6 +111,7 @@ class End {
   IoResult rndv_send(size_t size);
   IoResult rndv_receive(size_t size);
   void check_read(std::span<const std::byte> bytes);
+  std::span<std::byte> storage() { return storage_[stopped_stream_ != nullptr ? 1 : 0]; }
   void make_stream();
   void drop_stream();
   void stop_link();
@@ -120,7 +125,9 @@ class End {
   bool fallback_probe_sent_ = false;
   Call rndv_sending_;
   Call rndv_receiving_;
-  alignas(Stream) std::array<std::byte, sizeof(Stream)> storage_;
+  std::atomic<uint64_t> consumed_word_ = 0;
+  Stream* stopped_stream_ = nullptr;  // The peer may still write into its ring.
+  alignas(Stream) std::array<std::array<std::byte, sizeof(Stream)>, 2> storage_;
 };
 
 }  // namespace ibwsd::test

@@ -91,6 +91,41 @@ TEST_F(Data, RingGrowsToItsLimitForAReaderThatHasStopped) {
   EXPECT_EQ(server.received, client.written);
 }
 
+TEST_F(Data, WriterNeedsNoHelpFromAPeerThatIsStopped) {
+  for (int i = 0; i < 10; ++i) {
+    EXPECT_EQ(client.write(End::kLargestCall), End::kLargestCall);
+  }
+  EXPECT_EQ(client.stream->sender().window(), kSmallestRing);
+  EXPECT_EQ(read_all(server), -EAGAIN);
+  EXPECT_EQ(server.received, client.written);
+}
+
+TEST_F(Data, BuffersBoundWhatIsUnread) {
+  for (const uint64_t size : {16 << 10, 6 << 20, 40'000}) {
+    client.stream->set_buffers({.send = size});
+    server.stream->set_buffers({.receive = size});
+    settle();
+    fill(client);
+    const uint64_t unread = client.written - server.received;
+    EXPECT_LE(unread, 2 * size);
+    EXPECT_GT(unread, size);
+    EXPECT_EQ(read_all(server), -EAGAIN);
+    EXPECT_NE(client.stream->events(1) & kWritable, 0);
+  }
+}
+
+TEST_F(Data, ReaderThatIsKilledWithBytesUnreadResets) {
+  client.write(5);
+  pass_ticks(2);
+  EXPECT_TRUE(server.anchor.resets_on_close);
+  EXPECT_EQ(server.read(), 5);
+  EXPECT_FALSE(server.anchor.resets_on_close);
+  client.write(5);
+  pass_ticks(2);
+  server.kill();
+  EXPECT_EQ(read_all(client), -ECONNRESET);
+}
+
 TEST_F(Data, BlockedWriterFallsBackIfItsPeerCannotGrow) {
   server.link.allocations_left = 0;
   fill(client);

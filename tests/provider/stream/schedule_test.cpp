@@ -210,7 +210,23 @@ std::vector<Scenario> small_scenarios() {
         .options = {.hands_over = true, .rails = rails, .impatient = false, .uses_rndv = true},
         .takes_long = true};
   };
+  const auto with_holders = [](const char* name, std::vector<Thread> threads, Ending ending,
+                               bool starts_offloaded = true) {
+    return Scenario{name,
+                    std::move(threads),
+                    ending,
+                    starts_offloaded,
+                    {.hands_over = true, .shared = true},
+                    !starts_offloaded};
+  };
   return {
+      with_holders("OwnerStopped", {asker, answerer, server({{kOwnerStopped}})}, Ending::kClean),
+      with_holders("ReadersOwnerKilled", {writer, reader, server({{kOwnerKilled}})},
+                   Ending::kClean),
+      with_holders("WritersOwnerKilled", {asker, answerer, client({{kOwnerKilled}})},
+                   Ending::kHonest),
+      with_holders("OwnerKilledDuringSetUp", {writer, reader, server({{kOwnerKilled}})},
+                   Ending::kClean, false),
       by_rndv("RndvCancelled", {client({{kRndvCancel}})}),
       by_rndv("RndvGivenUpByItsReader", {server({{kRndvCancel}})}),
       by_rndv("RndvAndAFault", {kCutter}),
@@ -314,6 +330,12 @@ void add_troubles(Scenario& scenario, std::mt19937& random) {
   for (size_t count = random() % 5; count > 0; --count) {
     scenario.threads.push_back(troubles[random() % troubles.size()]);
   }
+  // A stream whose owner is killed may lose the bytes that were on their way.
+  const bool shared = scenario.ending == Ending::kHonest && random() % 2 == 0;
+  if (shared) {
+    scenario.threads.push_back(random() % 2 == 0 ? client({{kOwnerKilled}})
+                                                 : server({{kOwnerKilled}}));
+  }
   scenario.starts_offloaded = random() % 2 == 0;
   const bool splits_sends = random() % 2 == 0;
   scenario.options = {.anchor_buffer = splits_sends ? 5U : 100U,
@@ -321,6 +343,7 @@ void add_troubles(Scenario& scenario, std::mt19937& random) {
                       .hands_over = random() % 4 != 0,
                       .rails = random() % 3,
                       .uses_rndv = random() % 3 == 0,
+                      .shared = shared || random() % 4 == 0,
                       .corked = random() % 4 == 0};
 }
 

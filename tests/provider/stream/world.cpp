@@ -57,6 +57,10 @@ bool World::can_step(const Thread& thread) {
   if (stream != nullptr && awaits_delivery(thread)) {
     return stream->delivered();
   }
+  if (kind == Kind::kOwnerKilled || kind == Kind::kOwnerStopped) {
+    const End& end = end_of(thread.role);
+    return end.closed || end.can_be_taken_over(kind == Kind::kOwnerKilled);
+  }
   return stream == nullptr || kind != Kind::kSpill || !stream->has_link();
 }
 
@@ -126,6 +130,9 @@ void World::step(Thread& thread, size_t amount) {
       return end.move_on();
     case Kind::kSpill:
       return end.spill();
+    case Kind::kOwnerKilled:
+    case Kind::kOwnerStopped:
+      return end.take_over(now.kind == Kind::kOwnerKilled);
     case Kind::kExiting:
       return end.announce_exit();
     case Kind::kExec:
@@ -159,9 +166,10 @@ void World::step(Thread& thread, size_t amount) {
 std::string World::name(Move move) const {
   constexpr std::array kEventNames{"land", "poll", "ack",    "transmit", "ready",
                                    "end",  "fail", "switch", "probe"};
-  constexpr std::array kStepNames{"WRITE", "READ",  "SHUTDOWN",    "CLOSE",  "LEAVE", "REFILL",
-                                  "MOVE",  "SPILL", "EXITING",     "EXEC",   "EXIT",  "TAKE_BACK",
-                                  "KILL",  "CUT",   "RNDV_CANCEL", "STARVE", "PAUSE"};
+  constexpr std::array kStepNames{
+      "WRITE",       "READ",    "SHUTDOWN", "CLOSE",        "LEAVE",        "REFILL", "MOVE",
+      "SPILL",       "EXITING", "EXEC",     "EXIT",         "TAKE_BACK",    "KILL",   "CUT",
+      "RNDV_CANCEL", "STARVE",  "PAUSE",    "OWNER_KILLED", "OWNER_STOPPED"};
   if (move < kEventMoves) {
     return std::string(move % 2 == 0 ? "c." : "s.") + kEventNames[move / 2];
   }

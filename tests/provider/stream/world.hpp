@@ -24,6 +24,9 @@ struct Step {
     kRndvCancel,
     kStarve,  // Each link has memory for only `size` more rings.
     kPause,   // The peer and the network stand still for `size` ticks.
+    // Another holder goes on. These two wait until there is a checkpoint for it.
+    kOwnerKilled,
+    kOwnerStopped,
   };
 
   Kind kind;

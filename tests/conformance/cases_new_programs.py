@@ -1,0 +1,165 @@
+"""Sockets that pass to another program, and are offloaded there. All pass on plain Linux."""
+import ctypes, errno, os, select, socket, subprocess, sys, time
+from harness import *
+
+ECHO = """import socket
+sock = socket.socket(fileno=socket.recv_fds(socket.socket(fileno=0), 1, 1)[1][0])
+while data := sock.recv(65536): sock.sendall(data)"""
+STDIO_ECHO = """import ctypes
+libc, block = ctypes.CDLL(None), ctypes.create_string_buffer(4096)
+stdin, stdout = (ctypes.c_void_p.in_dll(libc, name) for name in ("stdin", "stdout"))
+size = 5
+while size := libc.fread(block, 1, size, stdin):
+    libc.fwrite(block, 1, size, stdout), libc.fflush(stdout)
+    size = len(block)"""
+
+
+def echoes_on_a_link(a, finish):
+    assert read_exactly(a, 5) == b"early"
+    warm(a, a)
+    a.shutdown(socket.SHUT_WR)
+    assert read_to_eof(a) == b""
+    finish()
+
+
+def served_by(start):
+    """`start` gives a program the socket as its standard input and output, and returns its id."""
+    for hands_on_the_client in (False, True):
+        a, b = pair()[::-1 if hands_on_the_client else 1]
+        a.send(b"early")
+        pid = start(b.fileno())
+        b.close()
+        echoes_on_a_link(a, lambda: join(pid))
+
+
+def exec_after_fork(fd, *words):
+    return in_child(lambda: (os.dup2(fd, 0), os.dup2(fd, 1), os.execvp(words[0], words)))
+
+
+@case()
+def after_fork_and_exec():
+    served_by(lambda fd: exec_after_fork(fd, "cat"))
+
+
+@case()
+def after_vfork_and_exec():
+    kept = []
+    served_by(lambda fd: kept.append(subprocess.Popen(["cat"], stdin=fd, stdout=fd)) or kept[-1].pid)
+
+
+@case()
+def after_posix_spawn():
+    served_by(lambda fd: os.posix_spawnp("cat", ["cat"], os.environ,
+                                         file_actions=[(os.POSIX_SPAWN_DUP2, fd, copy) for copy in (0, 1)]))
+
+
+@case()
+def through_a_shell_and_stdio():
+    served_by(lambda fd: exec_after_fork(fd, "sh", "-c", 'exec "$0" -c "$1"', sys.executable, STDIO_ECHO))
+
+
+@case()
+def owner_itself_runs_exec():
+    def become_cat(a):
+        a.send(b"?")
+        select.select([a], [], [])
+        os.dup2(a.fileno(), 0), os.dup2(a.fileno(), 1)
+        fails_with([errno.EACCES], lambda: os.execv("/etc/passwd", ["passwd"]))
+        os.execvp("cat", ["cat"])
+    pid, b = peer_in_child(become_cat)
+    b.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    assert b.recv(1) == b"?"
+    b.send(b"early")
+    echoes_on_a_link(b, lambda: join(pid))
+
+
+@case()
+def output_that_stdio_flushes_at_exit_arrives():
+    a, b = pair()
+    pid = exec_after_fork(b.fileno(), "sh", "-c", "read -r line; exec seq 20000")
+    b.close()
+    a.send(b"go\n")
+    assert read_to_eof(a).split() == [b"%d" % number for number in range(1, 20001)]
+    join(pid)
+
+
+@case()
+def helper_programs_move_nothing():
+    a, b = pair()
+    libc.popen.restype = ctypes.c_void_p
+    for sock in (a, b):
+        os.set_inheritable(sock.fileno(), True)
+    a.send(b"unread")
+    before = kernel_bytes()
+    assert os.system("/bin/true; exit 3") == 3 << 8
+    assert libc.pclose(ctypes.c_void_p(libc.popen(b'test -z "$_IBWSD_SOCKETS"', b"r"))) == 0
+    assert subprocess.run(["sh", "-c", "env"], close_fds=False, stdout=subprocess.PIPE).stdout.count(b"_IBWSD") == 0
+    fails_with([errno.ENOENT], lambda: os.posix_spawn("/nonexistent", ["nothing"], os.environ))
+    assert read_exactly(b, 6) == b"unread"
+    assert not PATIENCE or (bypasses_kernel(a, b) and kernel_bytes() - before < 2048)
+    a.close()
+    assert b.recv(1) == b""
+
+
+@case()
+def helper_program_uses_an_inherited_socket_between_two_uses():
+    a, b = pair()
+    b.set_inheritable(True)
+    a.send(b"one\ntwo\n")
+    b.send(b"<")
+    assert os.system(f"read -r line <&{b.fileno()}; printf $line >&{b.fileno()}") == 0
+    b.send(b">")
+    assert read_exactly(a, 5) == b"<one>" and read_exactly(b, 4) == b"two\n"
+    return a, b
+
+
+@case(stays_offloaded=False)
+def vfork_child_starts_a_plain_program_with_a_peer_that_is_stopped():
+    pid, b = peer_in_child(lambda a: (a.send(b"unread"), time.sleep(60)))
+    await_event(b, select.POLLIN)
+    stop(pid)
+    assert subprocess.run(["/usr/bin/head", "-c", "6"], stdin=b, stdout=subprocess.PIPE, env={}).stdout == b"unread"
+    kill(pid)
+
+
+if not SANITIZED:  # A sanitizer may make a fork of it.
+    @case()
+    def vfork_child_shares_its_parents_memory():
+        a, b = pair()
+        assert native().errno_of_failed_exec_after_vfork(b.fileno()) == errno.ENOENT
+        return a, b
+
+
+def passed_to_a_worker(b):
+    ours, theirs = socket.socketpair()
+    worker = subprocess.Popen([sys.executable, "-c", ECHO], stdin=theirs)
+    socket.send_fds(ours, [b"."], [b.fileno()])
+    return worker
+
+
+@case()
+def after_scm_rights():
+    for passes_the_client in (False, True):
+        a, b = pair()[::-1 if passes_the_client else 1]
+        a.send(b"early")
+        worker = passed_to_a_worker(b)
+        b.close()
+        echoes_on_a_link(a, worker.wait)
+
+
+@case()
+def passed_socket_stays_on_the_kernel_while_its_sender_holds_it():
+    a, b = pair()
+    worker = passed_to_a_worker(b)
+    for _ in range(100):
+        a.send(b"?")
+        assert a.recv(1) == b"?"
+        b.send(b"from the sender")
+        assert read_exactly(a, 15) == b"from the sender"
+        time.sleep(0.002)
+    a.send(b"early")
+    b.close()
+    echoes_on_a_link(a, worker.wait)
+
+
+main()

@@ -1,0 +1,97 @@
+"""Cases for `ibwsd run --strict`, while the link is being set up. All pass on plain Linux."""
+import errno, os, select, socket, time
+from harness import *
+
+DATA = os.urandom(100_000)
+
+
+def arrives_past_the_kernel(send, receive):
+    before = kernel_bytes()
+    send()
+    assert receive() == DATA
+    assert kernel_bytes() - before < len(DATA) // 4 or not PATIENCE
+
+
+@case()
+def writable_socket_takes_a_write():
+    with listener() as server, socket.socket() as a:
+        a.setblocking(False)
+        a.connect_ex(server.getsockname())
+        await_event(a, select.POLLOUT)
+        arrives_past_the_kernel(lambda: a.send(DATA), lambda: read_exactly(server.accept()[0], len(DATA)))
+
+
+@case()
+def closed_port_is_refused():
+    with socket.socket() as unused, socket.socket() as a:
+        unused.bind(("127.0.0.1", 0))
+        a.setblocking(False)
+        assert a.connect_ex(unused.getsockname()) == errno.EINPROGRESS
+        await_event(a, select.POLLOUT)
+        assert a.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNREFUSED
+
+
+@case()
+def connect_that_waits_for_room_in_the_backlog():
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as server, socket.socket() as a:
+        first = socket.create_connection(server.getsockname())
+        a.setblocking(False)
+        assert a.connect_ex(server.getsockname()) == errno.EINPROGRESS
+        assert events_of(a, select.POLLOUT, 0.1) == 0
+        fails_with([errno.EAGAIN], lambda: a.send(b"x"))
+        kept = server.accept()
+        await_event(a, select.POLLOUT)
+        arrives_past_the_kernel(lambda: a.send(DATA), lambda: read_exactly(server.accept()[0], len(DATA)))
+
+
+@case()
+def client_that_only_connects_and_closes():
+    with listener() as server:
+        for _ in range(10):
+            a = socket.create_connection(server.getsockname())
+            with server.accept()[0] as b:
+                a.close()
+                assert b.send(b"greeting") == 8
+                assert read_to_ending(b) in ((b"", 0), (b"", errno.ECONNRESET))
+
+
+@case()
+def deferred_accept():
+    with listener() as server:
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 300)
+        a = socket.create_connection(server.getsockname())
+        arrives_past_the_kernel(lambda: a.sendall(DATA), lambda: read_exactly(server.accept()[0], len(DATA)))
+
+
+@case()
+def early_shutdown():
+    for request in (b"", b"request"):
+        with listener() as server:
+            a = socket.create_connection(server.getsockname())
+            a.send(request)
+            a.shutdown(socket.SHUT_WR)
+            fails_with([errno.EPIPE], lambda: a.send(b"x"))
+            b = server.accept()[0]
+            assert read_to_eof(b) == request
+            arrives_past_the_kernel(lambda: (b.sendall(DATA), b.close()), lambda: read_to_eof(a))
+
+
+@case()
+def close_before_the_server_has_accepted():
+    with listener() as server:
+        a = socket.create_connection(server.getsockname())
+        arrives_past_the_kernel(lambda: (a.sendall(DATA), a.close()), lambda: read_to_eof(server.accept()[0]))
+
+
+@case()
+def exit_right_after_a_write():
+    with listener() as server:
+        kept = []
+        def client():
+            kept.append(socket.create_connection(server.getsockname()))
+            kept[0].sendall(DATA)
+        arrives_past_the_kernel(lambda: kept.append(in_child(client)), lambda: read_to_eof(server.accept()[0]))
+        join(kept[-1])
+
+
+main()
