@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include <sys/auxv.h>
 #include "preload/entry.hpp"
 #include "preload/faults.hpp"
 #include "preload/lifecycle.hpp"
@@ -71,7 +72,7 @@ void Handover::prepare(const ProgramFile& program, char* const* environment) {
   }
   const bool is_known =
       inheritance.highest_touched < INT_MAX &&
-      (!inheritance.changes_directory || (is_readable(program.path, 1) && *program.path == '/'));
+      (!inheritance.changes_directory || (is_path(program.path) && *program.path == '/'));
   const ProgramKind kind = is_known ? kind_of(program, environment) : ProgramKind::kPlain;
   if (kind == ProgramKind::kMissing) {
     return;
@@ -158,7 +159,8 @@ void Handover::receive(std::span<char*> words) {
       words.back() = const_cast<char*>(command.data());
     }
   }
-  if (numbers.empty() || !Descriptors::take_new()) {
+  // A program that has gained privileges must not trust its caller's memory.
+  if (numbers.empty() || getauxval(AT_SECURE) != 0 || !Descriptors::take_new()) {
     return;
   }
   enter([&] {

@@ -14,6 +14,7 @@
 #include "preload/stdio_redirects.hpp"
 #include "preload/vfork_parent.hpp"
 #include "preload/withdrawal.hpp"
+#include "provider/support/finally.hpp"
 #include "provider/support/text.hpp"
 
 extern "C" int __cxa_at_quick_exit(void (*)(void*), void*) noexcept;
@@ -42,7 +43,7 @@ namespace {
 // runs after all of them.
 [[gnu::destructor]] void on_unload() {
   const auto last_step = [](int, void*) {
-    flush_standard_streams();
+    flush_socket_streams();
     before_exit();
   };
   if (Descriptors::any() && on_exit(last_step, nullptr) != 0) {
@@ -90,14 +91,25 @@ int exec_with(const ProgramFile& program, char* const environment[], Exec exec) 
 
 // libc gives the shell this process's own environment, so the variable goes into a comment ahead of
 // the command. The shell's copy of the library takes that off again.
-template <typename Run>
-auto run_shell(const char* command, Run run) {
+template <typename Result, typename Run>
+Result run_shell(const char* command, Result failed, Run run) {
   const Handover handover({_PATH_BSHELL}, environ, nullptr);
   Withdrawal::pass_on();
+  if (handover.error() != 0) {
+    errno = handover.error();
+    return failed;
+  }
   if (*handover.variable() == 0 || is_null(command)) {
     return run(command);
   }
-  return run(concat("#", handover.variable(), "\n", command).c_str());
+  std::string longer;
+  const Finally free_it([&] { enter([&] { std::string().swap(longer); }); });
+  enter([&] { longer = concat("#", handover.variable(), "\n", command); });
+  if (longer.empty()) {
+    errno = ENOMEM;
+    return failed;
+  }
+  return run(longer.c_str());
 }
 
 // The list forms. They allocate on the stack, since they may be called after vfork.
@@ -232,12 +244,12 @@ IBWSD_HOOK int posix_spawnp(pid_t* child, const char* file,
 }
 
 IBWSD_HOOK int system(const char* command) {
-  return run_shell(command, [](const char* given) { return real::system(given); });
+  return run_shell(command, -1, [](const char* given) { return real::system(given); });
 }
 
 IBWSD_HOOK FILE* popen(const char* command, const char* mode) {
-  return forget_stale(
-      run_shell(command, [&](const char* given) { return real::popen(given, mode); }));
+  return forget_stale(run_shell<FILE*>(
+      command, nullptr, [&](const char* given) { return real::popen(given, mode); }));
 }
 
 // A child that could not ask its parent to hand a socket over gets a memory of its own. So does one

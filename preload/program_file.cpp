@@ -13,8 +13,6 @@
 #include <string>
 #include <string_view>
 
-#include "preload/entry.hpp"
-#include "provider/support/guarded_copy.hpp"
 #include "provider/support/proc_files.hpp"
 #include "provider/support/text.hpp"
 #include "provider/support/unique_fd.hpp"
@@ -112,8 +110,13 @@ std::string search_path(std::string_view name) {
 
 }  // namespace
 
+// A guarded copy would take the fault signals, and in the child of vfork only for the child.
+bool is_path(const char* path) {
+  return access(path, F_OK) == 0 || errno != EFAULT;
+}
+
 ProgramKind kind_of(const ProgramFile& program, char* const* environment) {
-  if (!is_readable(program.path, 1)) {
+  if (!is_path(program.path)) {
     return ProgramKind::kMissing;
   }
   std::string path = program.path;

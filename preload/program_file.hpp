@@ -18,7 +18,8 @@ enum class ProgramKind {
   kPreloaded,
 };
 
-// Only inside the library.
+// These two are only for inside the library. The first gives false for a bad address.
+bool is_path(const char* path);
 ProgramKind kind_of(const ProgramFile& program, char* const* environment);
 
 }  // namespace ibwsd

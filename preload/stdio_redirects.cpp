@@ -7,10 +7,22 @@
 #include <cstdio>
 #include <cstring>
 
+#include <pty.h>
+#include <stdio_ext.h>
+#include <utmp.h>
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/loaded_object.hpp"
 
+// glibc exports its list of streams, but no longer declares it.
+extern "C" FILE* _IO_list_all;
+extern "C" void _IO_list_lock();
+extern "C" void _IO_list_unlock();
+
+IBWSD_NEXT(forkpty)
+IBWSD_NEXT(freopen)
+IBWSD_NEXT(freopen64)
+IBWSD_NEXT(login_tty)
 IBWSD_NEXT(perror)
 
 namespace ibwsd {
@@ -81,6 +93,14 @@ void change_tables() {
       });
 }
 
+// For a call that gives 0 where it has put a terminal on them.
+int forget_standard_descriptors(int result) {
+  for (int fd = 0; result == 0 && fd <= STDERR_FILENO; ++fd) {
+    forget_stale(fd);
+  }
+  return result;
+}
+
 }  // namespace
 
 bool redirect_stdio() {
@@ -89,14 +109,42 @@ bool redirect_stdio() {
   return redirected;
 }
 
-// Another thread may hold a stream's lock for ever.
-void flush_standard_streams() {
-  for (FILE* stream : {stdout, stderr}) {
-    if (redirected && Descriptors::concerns_us(stream->_fileno) && ftrylockfile(stream) == 0) {
+void flush_socket_streams() {
+  if (!redirected) {
+    return;
+  }
+  _IO_list_lock();
+  for (FILE* stream = _IO_list_all; stream != nullptr; stream = stream->_chain) {
+    // Another thread may hold a stream's lock for ever.
+    if (Descriptors::concerns_us(stream->_fileno) && __fpending(stream) > 0 &&
+        ftrylockfile(stream) == 0) {
       fflush_unlocked(stream);
       funlockfile(stream);
     }
   }
+  _IO_list_unlock();
+}
+
+// These replace a stream's descriptor past the hooks.
+#define IBWSD_FREOPEN(name)                                                 \
+  IBWSD_HOOK FILE* name(const char* path, const char* mode, FILE* stream) { \
+    if (Descriptors::concerns_us(stream->_fileno)) {                        \
+      fflush(stream);                                                       \
+      before_closing(stream->_fileno);                                      \
+    }                                                                       \
+    return forget_stale(real::name(path, mode, stream));                    \
+  }
+
+IBWSD_FREOPEN(freopen)
+IBWSD_FREOPEN(freopen64)
+
+IBWSD_HOOK int login_tty(int terminal) noexcept {
+  return forget_standard_descriptors(real::login_tty(terminal));
+}
+
+IBWSD_HOOK int forkpty(int* master, char* name, const termios* modes,
+                       const winsize* size) noexcept {
+  return forget_standard_descriptors(real::forkpty(master, name, modes, size));
 }
 
 // libc's own writes to a copy of the descriptor, which it makes past the hooks.

@@ -12,7 +12,7 @@ inline bool stdio_sees_hooks(int fd) {
   return fd > 2 || redirect_stdio();
 }
 
-// libc flushes them after the last exit handler, when the peer has been told of the end.
-void flush_standard_streams();
+// For exit. libc would flush them after the last handler, when the peer has been told of the end.
+void flush_socket_streams();
 
 }  // namespace ibwsd

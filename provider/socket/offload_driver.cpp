@@ -60,6 +60,7 @@ void OffloadDriver::carry_out(OffloadFsm::Action action, const std::string& deta
       return socket_.driver.stop();
     case OffloadFsm::kPassThrough:
       listener_.reset();
+      socket_.held.forget();
       // Another holder must not intercept a socket that this process uses unseen.
       socket_.ownership.set_bar(fsm_.reason());
       return socket_.driver.set_passthrough(true);

@@ -186,7 +186,7 @@ size_t Stream::unsent() const {
   // Bytes that have been read may lack credit for as long as the ring is not a quarter full.
   const size_t unread = sender_.on_link() ? sender_.unread() : 0;
   const size_t at_peer = std::max<size_t>(peer_buffers_.receive, sender_.depth() / 4);
-  return std::max(sender_.unsent(), unread - std::min({unread, at_peer, sender_.depth() / 2}));
+  return std::max(sender_.unsent(), unread - std::min(unread, at_peer));
 }
 
 int Stream::shut_down(int how) {

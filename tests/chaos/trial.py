@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from faults import Fault, Injector
+from holder_trial import run_holder_trial
 from kill_trial import run_kill_trial
 from load import CHURN, ROUND_BYTES, Load, Side
 from support.network import loopback_bytes
@@ -89,7 +90,11 @@ class Trial(abc.ABC):
         kills = run_kill_trial(directory, settings, self.options.seed, self.options.kills,
                                self.options.patience,
                                self.inject_next_fault if self.options.profile != "shm" else None)
-        return f"{summary}\n  {kills}"
+        self.injector.heal_all()
+        self.injector.note("interrupting owners")
+        holders = run_holder_trial(directory, settings, self.options.seed, max(self.options.kills // 3, 15),
+                                   self.options.patience)
+        return f"{summary}\n  {kills}\n  {holders}"
 
     def inject_next_fault(self) -> None:
         self.injector.heal_all()

@@ -84,6 +84,30 @@ def output_that_stdio_flushes_at_exit_arrives():
 
 
 @case()
+def stream_of_the_programs_own_is_flushed_at_exit():
+    def write_and_exit(a):
+        libc.fdopen.restype = ctypes.c_void_p
+        libc.fputs(b"buffered", ctypes.c_void_p(libc.fdopen(a.fileno(), b"w")))
+        libc.exit(0)
+    pid, b = peer_in_child(write_and_exit)
+    assert read_to_ending(b) == (b"buffered", 0)
+    join(pid)
+
+
+@case()
+def libc_replaces_a_standard_descriptor_that_is_a_socket():
+    a, b = pair()
+
+    def reopen():
+        libc.freopen(b"/dev/null", b"w", ctypes.c_void_p.in_dll(libc, "stdout"))
+
+    for replace in (reopen, lambda: os.login_tty(os.openpty()[1])):
+        join(in_child(lambda: (os.dup2(b.fileno(), 1), os.write(1, b"socket"), replace(), os.write(1, b"elsewhere"))))
+    b.close()
+    assert read_to_eof(a) == b"socket" * 2
+
+
+@case()
 def helper_programs_move_nothing():
     a, b = pair()
     libc.popen.restype = ctypes.c_void_p
