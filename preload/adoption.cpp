@@ -34,7 +34,7 @@ void before_passing(int fd) {
   if (Descriptors::may_change(fd)) {
     enter([&] {
       if (const Pin file = Descriptors::pin(fd); file && file->socket) {
-        file->socket->passing.before_sending();
+        file->socket->strangers.before_sending();
         return_to_kernel(file);
       }
     });
@@ -54,7 +54,7 @@ void after_receiving(int fd, bool peeked) {
       load_settings();
       Adoption().adopt(std::span(&fd, 1), ticket->provenance(), [&](Socket& socket) {
         socket.io.set_nonblocking(KernelAnchor(fd).nonblocking());
-        socket.passing.on_received(*ticket);
+        socket.strangers.on_received(*ticket);
       });
     }
   });

@@ -199,6 +199,7 @@ void return_to_kernel(const Pin& file);
 struct Returning {
   const Pin& file;
   Teardown::Use use;
+  std::optional<ProcessStart> until_gone;  // See Teardown::start_return().
   bool replaced = false;  // Set if its descriptors now name another of the kernel's sockets.
 };
 void return_to_kernel(std::span<Returning> sockets);

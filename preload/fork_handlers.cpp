@@ -97,6 +97,7 @@ constexpr std::array kHandlers{
     ForkHandler{.in_child = OwnerRecord::after_fork_in_child},
     ForkHandler{.before = Ticket::on_child_started},
     ForkHandler{.forget = VforkParent::forget_after_fork},
+    ForkHandler{.forget = HolderSearch::forget_after_fork},
     ForkHandler{.in_child = SetWait::forget_after_fork},
     ForkHandler{.forget = StagingPipe::forget_after_fork},
     ForkHandler{.forget = Progress::forget_after_fork},

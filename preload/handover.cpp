@@ -18,7 +18,9 @@ namespace ibwsd {
 namespace {
 
 // Gives the manifest, if there is to be one, once all the other sockets are the kernel's.
-Manifest hand_over(const Inheritance& inheritance, ProgramKind kind, std::vector<Returning>& rest) {
+// `process` is the one that will run the program, or 0 for a child that has yet to begin.
+Manifest hand_over(const Inheritance& inheritance, ProgramKind kind, pid_t process,
+                   std::vector<Returning>& rest) {
   Manifest manifest;
   if (kind == ProgramKind::kPreloaded) {
     manifest = Manifest::write(inheritance.sockets, rest);
@@ -28,6 +30,17 @@ Manifest hand_over(const Inheritance& inheritance, ProgramKind kind, std::vector
     }
   }
 
+  if (!rest.empty()) {
+    const auto start = process != 0 ? ProcessStart::of(process) : ProcessStart::now();
+    // The other holders of a socket do not know that a child is about to begin.
+    const auto own_start = ProcessStart::of(getpid());
+    for (Returning& each : rest) {
+      const bool is_shared = process == 0 && each.file->socket->ownership.is_shared();
+      each.until_gone = each.use == Teardown::Use::kMeant ? std::nullopt
+                        : is_shared                       ? own_start
+                                                          : start;
+    }
+  }
   return_to_kernel(rest);
   return manifest;
 }
@@ -41,9 +54,9 @@ UniqueFd inheritable_copy(int fd, int above) {
 
 }  // namespace
 
-Handover::Handover(const ProgramFile& program, char* const* environment,
+Handover::Handover(Start start, const ProgramFile& program, char* const* environment,
                    const posix_spawn_file_actions_t* actions)
-    : actions_(actions) {
+    : start_(start), actions_(actions) {
   restore_programs_mask();
   Ticket::on_child_started();
   const bool in_child = Descriptors::any() && !this_thread.inside && Descriptors::are_borrowed();
@@ -70,6 +83,7 @@ void Handover::prepare(const ProgramFile& program, char* const* environment) {
   if (inheritance.sockets.empty()) {
     return;
   }
+  spawn_.emplace();
   const bool is_known =
       inheritance.highest_touched < INT_MAX &&
       (!inheritance.changes_directory || (is_path(program.path) && *program.path == '/'));
@@ -78,7 +92,8 @@ void Handover::prepare(const ProgramFile& program, char* const* environment) {
     return;
   }
   std::vector<Returning> rest;
-  const Manifest manifest = hand_over(inheritance, kind, rest);
+  const pid_t process = start_ == Start::kExec ? getpid() : 0;
+  const Manifest manifest = hand_over(inheritance, kind, process, rest);
   for (const int fd : manifest.descriptors) {
     UniqueFd copy = inheritable_copy(fd, inheritance.highest_touched);
     if (!copy) {
@@ -86,7 +101,7 @@ void Handover::prepare(const ProgramFile& program, char* const* environment) {
       descriptors_ = {};
       count_ = variable_[0] = 0;
       rest.clear();
-      hand_over(inheritance, ProgramKind::kPlain, rest);
+      hand_over(inheritance, ProgramKind::kPlain, process, rest);
       return;
     }
     add(std::move(copy));
@@ -101,11 +116,12 @@ void Handover::prepare_in_child(const ProgramFile& program, char* const* environ
   if (kind == ProgramKind::kMissing) {
     return;
   }
+  const pid_t child = getpid();
   std::vector<int> replaced;
   auto received = VforkParent::ask([&](const VforkParent::Send& send) {
     const Inheritance inheritance = find_inheritance(sockets);
     std::vector<Returning> rest;
-    const Manifest manifest = hand_over(inheritance, kind, rest);
+    const Manifest manifest = hand_over(inheritance, kind, child, rest);
     for (const InheritedSocket& each : inheritance.sockets) {
       const auto was_replaced = [&](const Returning& one) {
         return one.replaced && &one.file == &each.file;

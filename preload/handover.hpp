@@ -22,8 +22,10 @@ class Handover {
   // It names the manifest's descriptors, in the environment or ahead of a shell's command.
   static constexpr std::string_view kVariable = "_IBWSD_SOCKETS=";
 
+  enum class Start : uint8_t { kExec, kSpawn };
+
   // `actions` may be null.
-  Handover(const ProgramFile& program, char* const* environment,
+  Handover(Start start, const ProgramFile& program, char* const* environment,
            const posix_spawn_file_actions_t* actions);
   Handover(const Handover&) = delete;
 
@@ -32,8 +34,8 @@ class Handover {
   // Empty if there is no manifest.
   const char* variable() const { return variable_.data(); }
   // Runs `start` with the environment that the program is to get.
-  template <typename Start>
-  auto pass_on(char* const* environment, Start start) const {
+  template <typename Run>
+  auto pass_on(char* const* environment, Run start) const {
     return with_variable(variable(), environment,
                          [&](auto given) { return Withdrawal::pass_on(given, start); });
   }
@@ -48,7 +50,9 @@ class Handover {
   void prepare_in_child(const ProgramFile& program, char* const* environment);
   void add(UniqueFd descriptor);
 
+  Start start_;
   const posix_spawn_file_actions_t* actions_;
+  std::optional<HolderSearch::Spawn> spawn_;
   int error_ = 0;
   size_t count_ = 0;
   std::array<UniqueFd, Manifest::kMostDescriptors> descriptors_;
@@ -59,7 +63,7 @@ class Handover {
 template <typename Spawn>
 int spawn_with(const ProgramFile& program, char* const* environment,
                const posix_spawn_file_actions_t* actions, Spawn spawn) {
-  Handover handover(program, environment, actions);
+  Handover handover(Handover::Start::kSpawn, program, environment, actions);
   const int error = handover.error() != 0 ? handover.error() : handover.pass_on(environment, spawn);
   if (error != 0) {
     handover.cancel();

@@ -15,7 +15,7 @@
 #include "preload/vfork_parent.hpp"
 #include "preload/withdrawal.hpp"
 #include "provider/support/finally.hpp"
-#include "provider/support/text.hpp"
+#include "provider/support/log.hpp"
 
 extern "C" int __cxa_at_quick_exit(void (*)(void*), void*) noexcept;
 extern "C" int __libc_start_main(void*, int, char**, void*, void*, void*, void*);
@@ -72,7 +72,7 @@ void follow_quick_exit() {
 
 template <typename Exec>
 int exec_with(const ProgramFile& program, char* const environment[], Exec exec) {
-  Handover handover(program, environment, nullptr);
+  Handover handover(Handover::Start::kExec, program, environment, nullptr);
   if (handover.error() != 0) {
     return with_errno(-handover.error());
   }
@@ -93,7 +93,7 @@ int exec_with(const ProgramFile& program, char* const environment[], Exec exec) 
 // the command. The shell's copy of the library takes that off again.
 template <typename Result, typename Run>
 Result run_shell(const char* command, Result failed, Run run) {
-  const Handover handover({_PATH_BSHELL}, environ, nullptr);
+  const Handover handover(Handover::Start::kSpawn, {_PATH_BSHELL}, environ, nullptr);
   Withdrawal::pass_on();
   if (handover.error() != 0) {
     errno = handover.error();
@@ -258,6 +258,8 @@ extern "C" [[gnu::used]] void* ibwsd_choose_vfork() {
   if (!this_thread.inside && Descriptors::belong_to_this_process()) {
     enter(Descriptors::before_sharing_memory);
   }
+  // The child would change only its own mask, but this thread's account of it.
+  restore_programs_mask();
   const bool shares_memory = !has_sockets() || enter(false, [] {
     const char* const preloads = getenv("LD_PRELOAD");
     forget_copies_in_child();

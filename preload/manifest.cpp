@@ -37,7 +37,7 @@ bool list_socket(const InheritedSocket& inherited, std::vector<OwnerRecord>& rec
   Socket& socket = *inherited.file->socket;
   const SocketLock lock(socket);
   const std::optional<Provenance> provenance = socket.offload.provenance();
-  if (!provenance || socket.passing.has_strangers() ||
+  if (!provenance || socket.strangers.have_tickets() ||
       descriptors.size() == Manifest::kMostDescriptors) {
     return false;
   }

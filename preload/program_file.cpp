@@ -13,8 +13,8 @@
 #include <string>
 #include <string_view>
 
+#include "provider/support/log.hpp"
 #include "provider/support/proc_files.hpp"
-#include "provider/support/text.hpp"
 #include "provider/support/unique_fd.hpp"
 
 namespace ibwsd {

@@ -14,6 +14,13 @@ namespace {
 constinit Mutex withdrawal_mutex{LockRank::kWithdrawal};
 
 void leave_process() {
+  if (const std::optional<ProcessStart> own = ProcessStart::of(getpid())) {
+    for (const Pin& file : Descriptors::pin_all()) {
+      if (file.tracked_socket() != nullptr) {
+        file->socket->teardown.start_withdrawal(*own);
+      }
+    }
+  }
   return_all_sockets();
   // For the sockets that the program has closed, which may still have bytes to deliver.
   const ProcessExit leaving(ExitKind::kExec);

@@ -61,12 +61,6 @@ AddressRange find_libc_code() {
   return {};
 }
 
-Duration cpu_time_of_thread() {
-  timespec used{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
-  return to_duration(used);
-}
-
 }  // namespace
 
 bool UnhookedWaits::refresh(int rarity) {

@@ -164,7 +164,7 @@ bool LinkBinding::changes_owner(ibwsd_reason obstacle) {
   const SocketLock lock(socket_);
   const bool leaves =
       socket_.ownership.state() != Ownership::State::kOwner || !socket_.teardown.open();
-  return socket_.passing.has_strangers() ||
+  return socket_.strangers.have_tickets() ||
          (!socket_.offload.fsm().barred(socket_.ownership.bar()) &&
           (obstacle == IBWSD_REASON_SHARED || (leaves && socket_.ownership.has_any_holder())));
 }

@@ -201,7 +201,7 @@ void OffloadDriver::on_use() {
     return;
   }
   const Deadline now = Clock::now();
-  socket_.passing.look_for_strangers(now);
+  socket_.strangers.look_for(now);
   if (fsm_.use_is_due(now, socket_.traffic.worth())) {
     dispatch(&OffloadFsm::on_use);
   }

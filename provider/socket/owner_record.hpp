@@ -45,7 +45,7 @@ class OwnerRecord {
     bool owner_waits;
     std::atomic<uint64_t> consumed;
     uint64_t written;
-    std::array<std::byte, 480> state;
+    std::array<std::byte, 464> state;
   };
   // For a program that inherits the socket.
   struct Identity {
@@ -110,6 +110,8 @@ class OwnerRecord {
   bool keep_bytes(std::span<const std::byte> bytes);
   std::vector<std::byte> bytes() const { return arena_->load(record_->bytes); }
 
+  // See Strangers.
+  std::atomic<uint64_t>& strangers_mark() const { return record_->strangers_mark; }
   // Why no holder may offload the socket any more.
   ibwsd_reason bar() const { return record_->bar; }
   void set_bar(ibwsd_reason reason) { record_->bar = reason; }
@@ -129,6 +131,7 @@ class OwnerRecord {
     std::atomic<ibwsd_reason> bar;
     std::atomic<int> waiters;
     std::atomic<bool> relayed;
+    std::atomic<uint64_t> strangers_mark;
     OwnerArena::Extent bytes;
     Identity identity;
     Checkpoint checkpoint;

@@ -31,6 +31,11 @@ bool Ownership::owned_elsewhere() {
   return foreign() && !socket_.passthrough();
 }
 
+bool Ownership::is_shared() {
+  const SocketLock lock(socket_);
+  return has_other_holders();
+}
+
 bool Ownership::needs_record() const {
   return !record_ && !socket_.passthrough();
 }
@@ -44,6 +49,7 @@ OwnerRecord* Ownership::add_holder(std::vector<OwnerRecord>& records) {
   if (needs_record() && !records.empty()) {
     record_ = std::move(records.back());
     records.pop_back();
+    record_->strangers_mark() = own_mark_.load();
     if (socket_.stream() != nullptr) {
       begin_interception();
     }
@@ -74,7 +80,7 @@ void Ownership::before_fork(std::vector<OwnerRecord>& records) {
 }
 
 bool Ownership::others_wait() const {
-  return (record_ && record_->others_wait()) || socket_.passing.has_strangers();
+  return (record_ && record_->others_wait()) || socket_.strangers.any();
 }
 
 void Ownership::after_fork_in_child() {
@@ -86,7 +92,7 @@ void Ownership::after_fork_in_child() {
 }
 
 void Ownership::set_bar(ibwsd_reason reason) {
-  if (record_ && bar() == IBWSD_REASON_NONE) {
+  if (record_ && bar() == IBWSD_REASON_NONE && !is_stranger_) {
     record_->set_bar(reason);
   }
 }

@@ -25,6 +25,7 @@ class Ownership {
   // Makes this process the owner, as any use of the socket does.
   void take();
   bool owned_elsewhere();
+  bool is_shared();
   // For Services, when any holder has asked for any socket.
   void yield_if_wanted();
 
@@ -60,6 +61,11 @@ class Ownership {
   ibwsd_reason bar() const SOCKET_LOCKED { return record_ ? record_->bar() : IBWSD_REASON_NONE; }
   void set_bar(ibwsd_reason reason) SOCKET_LOCKED;
   void set_waiting(bool waiting) SOCKET_LOCKED;
+  std::atomic<uint64_t>& strangers_mark() SOCKET_LOCKED {
+    return record_ ? record_->strangers_mark() : own_mark_;
+  }
+  // This process is a stranger to the others from now on, so its own bar is none of theirs.
+  void become_stranger() SOCKET_LOCKED { is_stranger_ = true; }
 
   // These two may drop the lock. The second keeps a socket that has no stream here for one call to
   // the kernel, and its result must go before the lock does.
@@ -105,6 +111,8 @@ class Ownership {
   State state_ SOCKET_GUARDED = State::kOwner;  // Never kForeign, which only the record can tell.
   bool holding_ SOCKET_GUARDED = true;          // The record counts this process.
   std::optional<OwnerRecord> record_ SOCKET_GUARDED;
+  bool is_stranger_ SOCKET_GUARDED = false;
+  std::atomic<uint64_t> own_mark_ = 0;  // Until there is a record.
   Deadline yield_by_ SOCKET_GUARDED;
   Mutex takeover_mutex_{LockRank::kTakeover};  // One thread at a time takes the socket over.
 };

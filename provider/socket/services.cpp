@@ -110,6 +110,38 @@ void Services::look_at_ignored() {
   }
 }
 
+void Services::search_for_holders(std::weak_ptr<Socket> socket, uint64_t mark) {
+  const Guard guard(mutex_);
+  if (to_search_.empty()) {
+    loop_.post_after(time_left(next_search_), [this] { search_all(); });
+  }
+  to_search_.insert_or_assign(std::move(socket), mark);
+}
+
+void Services::search_all() {
+  constexpr int kRarity = 100;
+  constexpr Duration kShortestPause = std::chrono::milliseconds(100);
+  Lock lock(mutex_);
+  const auto due = std::exchange(to_search_, {});
+  next_search_ = Clock::now() + kShortestPause;
+  lock.unlock();
+  ProcessStart since{UINT64_MAX};
+  for (const auto& [socket, mark] : due) {
+    since = std::min(since, Strangers::start_in(mark));
+  }
+  const Duration cpu_before = cpu_time_of_thread();
+  const HolderSearch search(since);
+  lock.lock();
+  next_search_ =
+      Clock::now() + std::max(kShortestPause, kRarity * (cpu_time_of_thread() - cpu_before));
+  lock.unlock();
+  for (const auto& [listed, mark] : due) {
+    if (const Ref socket = listed.lock()) {
+      socket->strangers.on_search(mark, search);
+    }
+  }
+}
+
 void Services::flush_soon(Socket& socket, Deadline now) {
   constexpr Duration kLongestHold = std::chrono::microseconds(200);
   const Guard guard(mutex_);

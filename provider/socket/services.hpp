@@ -4,6 +4,7 @@
 #include <set>
 #include <unordered_set>
 
+#include <map>
 #include "provider/runtime/event_loop.hpp"
 #include "provider/runtime/unhooked_waits.hpp"
 #include "provider/socket/shrink_throttle.hpp"
@@ -37,6 +38,8 @@ class Services {
   // For the service thread, as is the next.
   void look_for_unhooked_waits(std::weak_ptr<Socket> socket);
   UnhookedWaits& unhooked_waits() { return unhooked_waits_; }
+  // Strangers::on_search() follows, with a search that begins after this call.
+  void search_for_holders(std::weak_ptr<Socket> socket, uint64_t mark);
   // SocketIo::flush() follows soon after `now`, or when any thread reads or waits.
   void flush_soon(Socket& socket, Deadline now);
   // Listens for other processes that ask for a connection. Needs no lock but the caller's.
@@ -57,6 +60,7 @@ class Services {
   void rest_all();
   void flush_all();
   void look_at_ignored();
+  void search_all();
 
   static inline constinit std::atomic<Services*> gathering_ = nullptr;
 
@@ -79,6 +83,8 @@ class Services {
   ShrinkThrottle shrink_throttle_ GUARDED_BY(mutex_);
   std::vector<Ref> to_flush_ GUARDED_BY(mutex_);
   Deadline flush_at_ GUARDED_BY(mutex_);
+  std::map<std::weak_ptr<Socket>, uint64_t, std::owner_less<>> to_search_ GUARDED_BY(mutex_);
+  Deadline next_search_ GUARDED_BY(mutex_);
 };
 
 }  // namespace ibwsd

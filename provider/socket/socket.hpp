@@ -6,13 +6,13 @@
 #include "provider/socket/liveness_monitor.hpp"
 #include "provider/socket/offload_driver.hpp"
 #include "provider/socket/ownership.hpp"
-#include "provider/socket/passing.hpp"
 #include "provider/socket/rendezvous_io.hpp"
 #include "provider/socket/services.hpp"
 #include "provider/socket/short_flow_filter.hpp"
 #include "provider/socket/socket_io.hpp"
 #include "provider/socket/socket_options.hpp"
 #include "provider/socket/socket_stats.hpp"
+#include "provider/socket/strangers.hpp"
 #include "provider/socket/stream_driver.hpp"
 #include "provider/socket/tcp_info.hpp"
 #include "provider/socket/teardown.hpp"
@@ -83,7 +83,7 @@ class Socket final : public std::enable_shared_from_this<Socket> {
   OffloadDriver offload;
   RendezvousIo rendezvous{*this};
   LivenessMonitor liveness{*this};
-  Passing passing{*this};
+  Strangers strangers{*this};
   TcpInfo tcp_info SOCKET_GUARDED;
   // Null until the socket has needed the service thread.
   Services* services SOCKET_GUARDED = nullptr;

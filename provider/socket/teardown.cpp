@@ -55,7 +55,7 @@ void Teardown::begin_close(bool last) {
   socket_.stats.close(last);
   socket_.watchers.close();
   if (last) {
-    socket_.passing.on_last_close();
+    socket_.strangers.on_last_close();
   }
   if (last && socket_.held.size() > 0) {
     socket_.stream()->abort(ECONNRESET, IBWSD_REASON_CLOSING);
@@ -122,18 +122,32 @@ void Teardown::on_disconnect() {
   socket_.offload.on_disconnected();
 }
 
-void Teardown::start_return() {
+void Teardown::start_return(std::optional<ProcessStart> until_gone) {
   Progress::poll();
   const SocketUpdate update(socket_);
   socket_.ownership.acquire();
-  socket_.offload.dispatch(&OffloadFsm::on_unseen_use);
+  if (!until_gone || !socket_.offload.provenance() || socket_.offload.fsm().strict()) {
+    return socket_.offload.dispatch(&OffloadFsm::on_unseen_use);
+  }
+  socket_.strangers.expect(*until_gone);
+  if (Stream* stream = socket_.stream()) {
+    stream->leave(IBWSD_REASON_SHARED, true);
+  }
+}
+
+void Teardown::start_withdrawal(ProcessStart own) {
+  const SocketUpdate update(socket_);
+  if (socket_.offload.provenance() && !socket_.offload.fsm().strict()) {
+    socket_.strangers.expect(own);
+    socket_.ownership.become_stranger();
+  }
 }
 
 void Teardown::finish_return(Use use, const Replace& replace, std::optional<Deadline>& deadline) {
   const SocketUpdate update(socket_);
   // Another holder may have taken the stream since.
-  if (socket_.ownership.foreign() && !socket_.passthrough()) {
-    socket_.ownership.acquire();
+  socket_.ownership.acquire();
+  if (socket_.offload.fsm().barred(IBWSD_REASON_NONE) && !socket_.passthrough()) {
     socket_.offload.dispatch(&OffloadFsm::on_unseen_use);
   }
   if (socket_.stream() == nullptr) {
@@ -150,6 +164,7 @@ void Teardown::finish_return(Use use, const Replace& replace, std::optional<Dead
   if (socket_.stream() == nullptr) {
     return;
   }
+  socket_.offload.dispatch(&OffloadFsm::on_barred, IBWSD_REASON_UNSEEN_IO);
   if (socket_.stream()->ended_as_anchor_did()) {
     socket_.stream()->hand_to_kernel();
     socket_.driver.stop();
@@ -203,7 +218,7 @@ void Teardown::start_exit(ExitKind kind) {
   socket_.offload.dispatch(&OffloadFsm::on_obstacle, IBWSD_REASON_SHARED);
   const bool last = socket_.ownership.stop_holding(false);
   if (last && kind == ExitKind::kExit && !closed()) {
-    socket_.passing.on_last_close();
+    socket_.strangers.on_last_close();
   }
   if (Stream* stream = socket_.stream(); stream != nullptr && !closed()) {
     last ? stream->announce_exit(kind, socket_.anchor.lingers_zero())

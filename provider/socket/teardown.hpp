@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 
+#include "provider/runtime/holder_search.hpp"
 #include "provider/socket/socket_lock.hpp"
 #include "provider/stream/records.hpp"
 #include "provider/support/clock.hpp"
@@ -29,7 +30,11 @@ class Teardown {
   // For a socket that is about to be used past the hooks. Where the kernel's socket cannot take the
   // stream over, a relay does.
   // Call start_return() on all such sockets, and then finish_return() on all.
-  void start_return();
+  // With `until_gone`, the use is by a process that began then or later, and the socket may be
+  // offloaded again once no such process holds it.
+  void start_return(std::optional<ProcessStart> until_gone);
+  // The use is by this process, which can never offload the socket again. Its other holders may.
+  void start_withdrawal(ProcessStart own);
   // The first that has to wait for its peer sets `deadline` for the rest.
   void finish_return(Use use, const Replace& replace, std::optional<Deadline>& deadline);
   // The program cleared close-on-exec, so inheriting the socket is no oversight.

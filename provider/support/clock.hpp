@@ -31,4 +31,10 @@ inline Duration time_left(Deadline deadline) {
   return std::max(deadline - Clock::now(), Duration::zero());
 }
 
+inline Duration cpu_time_of_thread() {
+  timespec used{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+  return to_duration(used);
+}
+
 }  // namespace ibwsd

@@ -137,6 +137,34 @@ def helper_program_uses_an_inherited_socket_between_two_uses():
     return a, b
 
 
+@case()
+def socket_is_offloaded_again_once_a_plain_program_has_gone():
+    a, b = pair()
+    b.set_inheritable(True)
+    line = f"printf plain >&{b.fileno()}"
+    for start in (lambda: subprocess.run(["/bin/sh", "-c", line], env={}, close_fds=False, cwd="/"),
+                  lambda: join(os.posix_spawn("/bin/sh", ["sh", "-c", line], {})),
+                  lambda: os.system(f"env -i /bin/sh -c '{line}'")):
+        start()
+        assert read_exactly(a, 5) == b"plain"
+        warm(a, b)
+
+
+@case()
+def socket_stays_on_the_kernel_while_a_plain_programs_orphan_holds_it():
+    a, b = pair()
+    go, say_go = os.pipe()
+    line = f"(read -r word <&{go}; /usr/bin/head -c 5 <&{b.fileno()} >&{b.fileno()}) &"
+    subprocess.run(["/bin/sh", "-c", line], env={}, pass_fds=[go, b.fileno()])
+    for _ in range(50):
+        assert not bypasses_kernel(a, b)
+        time.sleep(0.01)
+    os.write(say_go, b"\n")
+    a.send(b"hello")
+    assert read_exactly(a, 5) == b"hello"
+    return a, b
+
+
 @case(stays_offloaded=False)
 def vfork_child_starts_a_plain_program_with_a_peer_that_is_stopped():
     pid, b = peer_in_child(lambda a: (a.send(b"unread"), time.sleep(60)))

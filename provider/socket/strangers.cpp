@@ -1,0 +1,70 @@
+#include "provider/socket/strangers.hpp"
+
+#include "provider/socket/socket.hpp"
+
+namespace ibwsd {
+
+// A socket that is on the kernel for another reason may have holders that nobody has counted.
+void Strangers::before_sending() {
+  const SocketLock lock(socket_);
+  const std::optional<Provenance> provenance = socket_.offload.provenance();
+  if (!any() && provenance) {
+    ticket_ = Ticket::take(socket_.anchor.fd(), *provenance);
+  }
+  gives_ticket_back_ = gives_ticket_back_ && ticket_ && ticket_->issue_another(socket_.anchor.fd());
+}
+
+void Strangers::on_received(const Ticket& ticket) {
+  const SocketLock lock(socket_);
+  ticket_ = ticket;
+}
+
+Strangers::Mark Strangers::mark() const {
+  return socket_.ownership.strangers_mark();
+}
+
+void Strangers::expect(ProcessStart since) {
+  std::atomic<Mark>& word = socket_.ownership.strangers_mark();
+  for (Mark old = word;;) {
+    const ProcessStart earliest = old != 0 ? std::min(start_in(old), since) : since;
+    if (word.compare_exchange_weak(
+            old, ((old >> ProcessStart::kBits) + 1) << ProcessStart::kBits | earliest.value)) {
+      return;
+    }
+  }
+}
+
+void Strangers::look_for(Deadline now) {
+  if (!any() || now < next_look_) {
+    return;
+  }
+  next_look_ = now + std::chrono::milliseconds(10);
+  // A stranger may have changed that, and its options.
+  socket_.io.set_nonblocking(socket_.anchor.nonblocking());
+  socket_.options.forget();
+  if (ticket_ && gives_ticket_back_ && ticket_->is_only_one(socket_.anchor.fd())) {
+    std::exchange(ticket_, std::nullopt)->give_back(socket_.anchor.fd());
+    socket_.reread_anchor();
+  }
+  if (mark() != 0 && (socket_.services != nullptr || socket_.offload.start_services())) {
+    socket_.services->search_for_holders(socket_.weak_from_this(), mark());
+  }
+}
+
+void Strangers::on_search(Mark mark, const HolderSearch& search) {
+  const SocketUpdate update(socket_);
+  const bool is_here =
+      socket_.teardown.open() && !socket_.ownership.foreign() && !socket_.passthrough();
+  if (is_here && !search.may_be_held(socket_.anchor.inode(), start_in(mark)) &&
+      socket_.ownership.strangers_mark().compare_exchange_strong(mark, 0)) {
+    socket_.reread_anchor();
+  }
+}
+
+void Strangers::on_last_close() {
+  if (ticket_ && std::exchange(gives_ticket_back_, false)) {
+    ticket_->give_back(socket_.anchor.fd());
+  }
+}
+
+}  // namespace ibwsd

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "provider/runtime/holder_search.hpp"
+#include "provider/socket/socket_lock.hpp"
+#include "provider/socket/ticket.hpp"
+#include "provider/support/clock.hpp"
+
+namespace ibwsd {
+
+// Keeps a socket on the kernel for as long as it may have a holder that no OwnerRecord counts.
+// Those that got it by SCM_RIGHTS have tickets, and those that do not run the library are found in
+// /proc.
+class Strangers {
+ public:
+  explicit Strangers(Socket& socket) : socket_(socket) {}
+
+  // For SCM_RIGHTS. Call the first before the socket returns to the kernel.
+  void before_sending();
+  void on_received(const Ticket& ticket);
+
+  // Says that processes from some start on may hold the socket. It is 0 if none does, and changes
+  // whenever there is one more.
+  using Mark = uint64_t;
+  // For Services: takes the mark away, if it is still there and the search has found no holder.
+  void on_search(Mark mark, const HolderSearch& search);
+  static ProcessStart start_in(Mark mark) {
+    return {mark & ((Mark{1} << ProcessStart::kBits) - 1)};
+  }
+
+  bool any() const SOCKET_LOCKED { return ticket_ || mark() != 0; }
+  bool have_tickets() const SOCKET_LOCKED { return ticket_.has_value(); }
+  // A process that begins at `since` or later is to use the socket without the library.
+  void expect(ProcessStart since) SOCKET_LOCKED;
+  // Call when the socket is used. It may drop the lock.
+  void look_for(Deadline now) SOCKET_LOCKED;
+  // No process that shares an OwnerRecord with this one holds it any more.
+  void on_last_close() SOCKET_LOCKED;
+
+ private:
+  Mark mark() const SOCKET_LOCKED;
+
+  Socket& socket_;
+  std::optional<Ticket> ticket_ SOCKET_GUARDED;
+  bool gives_ticket_back_ SOCKET_GUARDED = true;
+  Deadline next_look_ SOCKET_GUARDED;
+};
+
+}  // namespace ibwsd
