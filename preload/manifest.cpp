@@ -9,6 +9,7 @@
 #include "provider/support/settings.hpp"
 #include "provider/support/shared_memory.hpp"
 #include "provider/support/unique_fd.hpp"
+#include <fcntl.h>
 
 namespace ibwsd {
 namespace {

@@ -10,6 +10,7 @@
 #include "provider/support/local_socket.hpp"
 #include "provider/support/thread_state.hpp"
 #include "provider/support/threads.hpp"
+#include "provider/transport/kernel/anchor_options.hpp"
 
 namespace ibwsd {
 namespace {
