@@ -5,8 +5,10 @@ from functools import partial
 
 import applications
 import crowded_servers
+import memory
 import probes
 import scale
+import spawning
 import streams
 from contenders import Link
 from support.servers import OFFLOADED_BELOW
@@ -55,6 +57,18 @@ def _scale(connections: int, idles: bool = False) -> Test:
                 needs_one_host=True, charted=False)
 
 
+def _weighed(title: str, unit: str, workload: Callable[[Trial], Outcome]) -> Test:
+    return Test(title, unit, workload, ON_ONE_HOST, lower_wins=True, needs_one_host=True,
+                charted=False)
+
+
+def _spawn(way: str, connections: int, inherits: bool) -> tuple[str, Test]:
+    kind = "inheritable" if inherits else "close-on-exec"
+    return f"spawn-{way}-{connections}" + "-inherited" * inherits, _weighed(
+        f"{SPAWNERS[way]}, {connections:,} {kind} connection" + "s" * (connections > 1), "us",
+        partial(spawning.spawn, way, connections, inherits))
+
+
 def _blocks(size: int) -> tuple[str, Test]:
     count, unit = (size // MIB, "M") if size >= MIB else (size // KIB, "K")
     return f"size-{count}{unit.lower()}", Test(
@@ -95,6 +109,19 @@ SERVERS = {**dict(_mariadb(kind, threads) for kind in SYSBENCH_SCRIPTS
 # Each pace takes about a third of what kernel TCP can do.
 PACED = {**dict([_mariadb("rw", 4, 250), _mariadb("select", 64, 5000)]), **_web_servers(True)}
 SWEEP = dict(_blocks(64 * KIB << doublings) for doublings in range(9))
+MEMORY = {
+    "memory-idle": _weighed("address space of an idle connection", "KiB at each end",
+                            memory.address_space),
+    "memory-locked": _weighed("10 idle pairs under mlockall", "MiB", partial(memory.locked, 10)),
+    "memory-full": _weighed("200 full connections with 16 KiB buffers", "MiB",
+                            partial(memory.full, 200, 16 * KIB, 0)),
+    "memory-slow": _weighed("1,000 slow readers", "MiB", partial(memory.full, 1000, 0, 3)),
+    "memory-returned": _weighed("held after a half-closed stream has been read", "KiB each",
+                                memory.half_closed),
+}
+SPAWNERS = {"run": "subprocess.run", "system": "os.system"}
+SPAWNING = {connections: dict(_spawn(way, connections, inherits) for way in SPAWNERS
+                              for inherits in (False, True)) for connections in (1, 1000)}
 TESTS = {
     "latency": Test("sockperf ping-pong, 64 B", "us, median half round trip", streams.latency,
                     (*ON_STREAMS, "ring", "tcp-poll"), lower_wins=True, in_turns=True),
@@ -125,6 +152,9 @@ TESTS = {
     "scale-100": _scale(100),
     "scale-1000": _scale(1000),
     "scale-10000": _scale(10_000, idles=True),
+    **MEMORY,
+    **SPAWNING[1],
+    **SPAWNING[1000],
 }
 STALL = "stall"
 
@@ -136,7 +166,8 @@ class Group:
 
 
 GROUPS = {
-    "same-host": Group([name for name in TESTS if not name.startswith("scale")],
+    "same-host": Group([name for name in TESTS
+                        if not name.startswith(("scale", "memory", "spawn"))],
                        (Link.SHARED_MEMORY, Link.KERNEL)),
     "simulated": Group(("latency", "rate", "bulk", "bulk-1m", *SWEEP, STALL), (Link.RDMA,)),
     "sizes": Group(tuple(SWEEP)),
@@ -146,6 +177,8 @@ GROUPS = {
     "servers": Group(tuple(SERVERS)),
     "paced": Group(tuple(PACED)),
     "overhead": Group(("file", "pipe", "start")),
+    "memory": Group(tuple(MEMORY)),
+    "spawning": Group((*SPAWNING[1], *SPAWNING[1000])),
     "idle": Group(("scale-10000",)),
     "epoll": Group(("scale-100", "scale-10000")),
     "setup": Group(("scale-1000", "scale-10000")),

@@ -4,7 +4,7 @@ import operator
 import statistics
 from collections.abc import Callable
 
-from catalogue import PACED, SERVERS, TESTS
+from catalogue import PACED, SERVERS, SPAWNING, TESTS
 from contenders import CONTENDERS
 from results import FIGURE, Results, Round
 
@@ -12,6 +12,8 @@ SHM, RDMA = "ibwsd-shm", "ibwsd"
 RELATIONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 # "No CPU", as far as it can be measured.
 IDLE_CPU_PERCENT = 0.1
+# What an idle connection may map. Memory counts as returned if less than this is still held.
+IDLE_KIB = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +85,17 @@ def _on_real_servers() -> list[Goal]:
             *(_times(test, SHM, "tcp", "<=", 1) for test in PACED)]
 
 
+def _on_memory() -> list[Goal]:
+    def under(test: str, bound: float) -> Goal:
+        return Goal(TESTS[test].title, SHM, lambda figure: figure(test, SHM), "<", bound, "KiB")
+
+    return [under("memory-idle", IDLE_KIB),
+            _adds_under(TESTS["memory-locked"].title, "memory-locked", 10, "MiB"),
+            _times("memory-full", SHM, "tcp", "<=", 2),
+            _times("memory-slow", SHM, "tcp", "<=", 1),
+            under("memory-returned", IDLE_KIB)]
+
+
 GOALS = [
     _latency_below("tcp", 30),
     _latency_below("tcp-poll", 10),
@@ -100,6 +113,9 @@ GOALS = [
     _times("bulk-1m", RDMA, "verbs", ">=", 0.9),
     *_at_scale(SHM),
     *_at_scale(RDMA),
+    *_on_memory(),
+    *(_times(test, SHM, "tcp", "<=", bound) for connections, bound in {1: 1.3, 1000: 2}.items()
+      for test in SPAWNING[connections]),
 ]
 
 

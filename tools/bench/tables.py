@@ -14,6 +14,9 @@ COLUMNS = {
     "idle_cpu_percent": "idle CPU %", "epoll_ns": "epoll_wait ns", "round_us": "round us",
     "added_ns": "added ns", "idle_own_kib_each": "less simulator, tables",
     "thousands": "thousand/s", "cpu_us_each": "CPU us each",
+    "unconnected_mib": "MiB with none", "first_mib": "MiB for the first",
+    "unread_mib": "MiB unread", "tcp_mib": "TCP MiB", "shared_mib": "Shmem MiB",
+    "full_kib_each": "when full", "at_once_kib_each": "at once",
     "server_cpu_s": "server CPU s", "client_cpu_s": "client CPU s",
 }
 # A contender, the same without one mechanism, and what that is.
