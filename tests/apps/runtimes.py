@@ -3,6 +3,8 @@
 Each program in programs/ takes `server ADDRESS PORT` or `client ADDRESS PORT FILE CONNECTIONS`.
 The client sends the file on all connections at once, and prints the digest of each echo.
 """
+import signal
+
 from stage import MIB, PROGRAMS, SERVER, Stage, require_equal
 from support.process import require, run
 from support.product import BUILD
@@ -13,6 +15,7 @@ CONNECTIONS = 3
 CURRENT_NODE = BUILD / "current-node" / "bin" / "node"
 # All connections flood both ways at once, and take the processors from their own set-up.
 OFFLOADED_BELOW = 0.2
+LEAST_CHILDREN = 10
 
 
 def echo(stage: Stage, what: str, *program: object, offloaded: bool = True) -> None:
@@ -51,6 +54,26 @@ def java(stage: Stage) -> None:
     echo(stage, "NIO selector and transferTo", "java", "-cp", stage.directory, "Echo")
 
 
+def java_spawning(stage: Stage) -> None:
+    """A JVM's sockets are inheritable, and its children close them only after an exec."""
+    run(["javac", "-d", stage.directory, PROGRAMS / "Echo.java", PROGRAMS / "SpawningEcho.java"])
+    sample = stage.sample("sample", 128 * MIB)
+    java_vm = ("java", "-cp", stage.directory)
+    for port, mechanism in enumerate(("POSIX_SPAWN", "VFORK"), PORT):
+        server = stage.serve(*java_vm, f"-Djdk.lang.Process.launchMechanism={mechanism}",
+                             "SpawningEcho", "server", SERVER, port, port=port)
+        with stage.measure(f"ProcessBuilder under load, by {mechanism}",
+                           below=OFFLOADED_BELOW) as traffic:
+            digests = stage.run(*java_vm, "Echo", "client", SERVER, port, sample.path, CONNECTIONS)
+            require_equal(digests.split(), [sample.digest] * CONNECTIONS, "the echoes' digests")
+            traffic.payload = 2 * CONNECTIONS * sample.size
+        server.require_running()
+        require_equal(set(server.lines), {"spawned"}, "the server's output")
+        require(len(server.lines) >= LEAST_CHILDREN,
+                f"only {len(server.lines)} children started while connections were open")
+        stage.stop(server, status=128 + signal.SIGTERM)
+
+
 def go(stage: Stage) -> None:
     program = stage.directory / "echo"
     run(["env", "CGO_ENABLED=0", f"GOCACHE={stage.directory}/cache",
@@ -58,4 +81,4 @@ def go(stage: Stage) -> None:
     echo(stage, "a static binary", program, offloaded=False)
 
 
-APPLICATIONS = (python, node, current_node, grpc, java, go)
+APPLICATIONS = (python, node, current_node, grpc, java, java_spawning, go)

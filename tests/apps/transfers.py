@@ -1,9 +1,10 @@
-"""OpenSSH, vsftpd, rsync and socat: servers that fork for each connection."""
+"""OpenSSH, vsftpd, rsync, socat and git: servers that fork for each connection."""
 import os
 import pwd
+import random
 import signal
 
-from stage import MIB, RATE_LIMIT, SERVER, Stage, require_equal
+from stage import MIB, RATE_LIMIT, SERVER, Sample, Stage, require_equal
 from support.process import run
 from support.workloads import PORT
 
@@ -115,11 +116,11 @@ def rsync(stage: Stage) -> None:
 def socat(stage: Stage) -> None:
     sample = stage.sample("sample", 128 * MIB)
     patient = ("socat", "-t", 120)
-    for port, (what, handler, offloaded) in enumerate((
-            ("fork, with a program behind it", "EXEC:sha256sum", True),
-            ("fork, with the socket as its stdin", "EXEC:sha256sum,nofork", False)), PORT):
+    for port, (what, handler) in enumerate((
+            ("fork, with a program behind it", "EXEC:sha256sum"),
+            ("fork, with the socket as its stdin", "EXEC:sha256sum,nofork")), PORT):
         server = stage.serve(*patient, f"TCP-LISTEN:{port},bind={SERVER},fork", handler, port=port)
-        with stage.measure(what, offloaded) as traffic:
+        with stage.measure(what) as traffic:
             clients = [stage.start(*patient, f"OPEN:{sample.path},rdonly!!STDOUT",
                                    f"TCP:{SERVER}:{port}") for _ in range(3)]
             for client in clients:
@@ -128,4 +129,27 @@ def socat(stage: Stage) -> None:
         stage.stop(server, status=128 + signal.SIGTERM)
 
 
-APPLICATIONS = (openssh, openssh_without_exec, vsftpd, rsync, socat)
+def git(stage: Stage) -> None:
+    """The daemon gives the socket to a new program, which starts upload-pack on it in turn."""
+    os.environ.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_SYSTEM=os.devnull)
+    origin, clone = stage.directory / "origin", stage.directory / "clone"
+    run(["git", "init", "--quiet", "--initial-branch=main", origin])
+    # Unlike a sample, these do not compress, so their size is what has to be sent.
+    files = [origin / str(number) for number in range(64)]
+    for file in files:
+        file.write_bytes(random.Random(file.name).randbytes(MIB))
+    in_origin = ("git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@localhost")
+    run([*in_origin, "add", "."])
+    run([*in_origin, "commit", "--quiet", "--message=files"])
+    server = stage.serve("git", "daemon", "--export-all", f"--base-path={stage.directory}",
+                         f"--listen={SERVER}", f"--port={PORT}")
+    with stage.measure("a clone from the daemon") as traffic:
+        stage.run("git", "clone", "--quiet", f"git://{SERVER}:{PORT}/origin", clone)
+        for file in files:
+            Sample(file, MIB).require_copy(clone / file.name)
+            traffic.payload += MIB
+    server.require_running()
+    require_equal(server.output, "", "the daemon's output")
+
+
+APPLICATIONS = (openssh, openssh_without_exec, vsftpd, rsync, socat, git)

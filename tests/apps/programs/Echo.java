@@ -10,10 +10,12 @@ import java.nio.file.Path;
 import java.security.MessageDigest;
 import java.util.HexFormat;
 import java.util.concurrent.Callable;
+import java.util.concurrent.atomic.AtomicInteger;
 
 /** See ../runtimes.py. */
 public class Echo {
   private static final int PIECE = 1 << 16;
+  static final AtomicInteger openConnections = new AtomicInteger();
 
   public static void main(String[] arguments) throws IOException {
     var address = new InetSocketAddress(arguments[1], Integer.parseInt(arguments[2]));
@@ -37,6 +39,7 @@ public class Echo {
         if (key.isAcceptable()) {
           listener.accept().configureBlocking(false)
               .register(selector, SelectionKey.OP_READ, ByteBuffer.allocateDirect(PIECE));
+          openConnections.incrementAndGet();
         } else {
           echo(key);
         }
@@ -50,6 +53,7 @@ public class Echo {
     var buffer = (ByteBuffer) key.attachment();
     if (key.isReadable() && peer.read(buffer) < 0) {
       peer.close();
+      openConnections.decrementAndGet();
       return;
     }
     peer.write(buffer.flip());
@@ -76,7 +80,7 @@ public class Echo {
     return null;
   }
 
-  private static void start(Callable<Void> task) {
+  static void start(Callable<Void> task) {
     new Thread(() -> {
       try {
         task.call();
