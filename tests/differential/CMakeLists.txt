@@ -1,7 +1,8 @@
-add_executable(differential calls.cpp main.cpp moves.cpp pair.cpp sequence.cpp
-                            steps_calls.cpp steps_moves.cpp steps_waiting.cpp twins.cpp)
-# Its <linux/tcp.h> defines the same structures as libc's <netinet/tcp.h>.
-set_source_files_properties(pair.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+add_executable(differential accounts.cpp calls.cpp heir.cpp main.cpp moves.cpp pair.cpp
+                            sequence.cpp steps_buffers.cpp steps_calls.cpp steps_moves.cpp
+                            steps_waiting.cpp twins.cpp)
+# Their <linux/tcp.h> defines the same structures as libc's <netinet/tcp.h>.
+set_source_files_properties(accounts.cpp pair.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(differential PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(differential PRIVATE CXXOPTS_NO_REGEX
   IBWSD_SIM_PROGRAM="$<TARGET_FILE:ibwsd-sim>")

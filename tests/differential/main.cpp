@@ -8,6 +8,7 @@
 #include <cxxopts.hpp>
 #include <iostream>
 
+#include "tests/differential/heir.hpp"
 #include "tests/differential/moves.hpp"
 #include "tests/differential/report.hpp"
 #include "tests/differential/sequence.hpp"
@@ -66,6 +67,10 @@ bool passes(uint64_t seed, const std::set<std::string>& left_out, std::string& t
 }
 
 int run(int count, char** words) {
+  if (count == 3 && words[1] == kHeirFlag) {
+    run_errand(words[2]);
+    return 0;
+  }
   cxxopts::Options options("differential",
                            "Compares ibwsd with kernel TCP on random sequences of socket calls.\n"
                            "Start it by: ibwsd-sim run -- ibwsd run -- differential");
@@ -101,7 +106,7 @@ int run(int count, char** words) {
   setenv("IBWSD_HOLD_DOWN", "1", 0);
   // A sequence may go on in an orphan.
   must(prctl(PR_SET_CHILD_SUBREAPER, 1), "prctl");
-  pattern(0, 0);  // Made once, for all the children.
+  pattern(0, kLargestCall);  // Made once, for all the children.
 
   const auto first = given["seed"].as<uint64_t>();
   const auto sequences = given["count"].as<uint64_t>();

@@ -13,14 +13,6 @@
 namespace differential {
 namespace {
 
-void await_success(pid_t child, const char* name) {
-  int status = 0;
-  must(waitpid(child, &status, 0), "waitpid");
-  if (status != 0) {
-    fail(name, " ended with wait status ", status);
-  }
-}
-
 bool byte_skips_kernel(End& from, End& to) {
   const uint64_t before = bytes_through_kernel(to.fd());
   if (send_all(from, {.size = 1}).result != 1 || receive_all(to, {.size = 1}).result != 1) {
@@ -31,16 +23,19 @@ bool byte_skips_kernel(End& from, End& to) {
 
 }  // namespace
 
+void await_success(pid_t child, const char* name) {
+  int status = 0;
+  must(waitpid(child, &status, 0), "waitpid");
+  if (status != 0) {
+    fail(name, " ended with wait status ", status);
+  }
+}
+
 Outcome in_child(End& end, bool closes, const std::function<Outcome(End&)>& call) {
-  struct Report {
-    Outcome outcome;
-    uint64_t sent;
-    uint64_t received;
-  };
   static void* const page =
-      mmap(nullptr, sizeof(Report), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+      mmap(nullptr, sizeof(ChildReport), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   must(page != MAP_FAILED ? 0 : -1, "mmap");
-  auto& report = *static_cast<Report*>(page);
+  auto& report = *static_cast<ChildReport*>(page);
 
   const pid_t child = must(fork(), "fork");
   if (child == 0) {
@@ -51,9 +46,7 @@ Outcome in_child(End& end, bool closes, const std::function<Outcome(End&)>& call
     _exit(0);
   }
   await_success(child, "the child");
-  end.sent = report.sent;
-  end.received = report.received;
-  return report.outcome;
+  return report.apply_to(end);
 }
 
 void daemonise() {

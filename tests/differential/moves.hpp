@@ -1,12 +1,28 @@
 // Ordinary things for a program to do that make ibwsd move a stream, and that TCP does not notice.
 #pragma once
 
+#include <sys/types.h>
+
 #include <functional>
 
 #include "tests/differential/calls.hpp"
 
 namespace differential {
 
+// What a child did with an end.
+struct ChildReport {
+  Outcome apply_to(End& end) const {
+    end.sent = sent;
+    end.received = received;
+    return outcome;
+  }
+
+  Outcome outcome;
+  uint64_t sent;
+  uint64_t received;
+};
+
+void await_success(pid_t child, const char* name);
 // Runs the call in a child, which then exits, with or without closing the socket.
 Outcome in_child(End& end, bool closes, const std::function<Outcome(End&)>& call);
 // The parent exits, and the caller goes on in the child.

@@ -13,6 +13,17 @@
 namespace differential {
 namespace {
 
+constexpr size_t kPeriod = 65521;  // A prime, so that no ring's size is a multiple.
+
+std::vector<std::byte> pattern_table(size_t largest_call) {
+  std::vector<std::byte> bytes(kPeriod + largest_call);
+  std::minstd_rand generator;
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    bytes[i] = i < kPeriod ? static_cast<std::byte>(generator() >> 8) : bytes[i - kPeriod];
+  }
+  return bytes;
+}
+
 template <typename Function>
 Function* in_libc(Function* /*hooked*/, const char* name) {
   // The symbols of the process's own libc lead to the hooks, so this is a second copy.
@@ -50,15 +61,12 @@ Pair connect_pair(const char* name, auto make_socket, auto accept_socket, auto m
 }  // namespace
 
 std::span<const std::byte> pattern(uint64_t offset, size_t size) {
-  constexpr size_t kPeriod = 65521;  // A prime, so that no ring's size is a multiple.
-  static const std::vector<std::byte> table = [] {
-    std::vector<std::byte> bytes(kPeriod + kLargestCall);
-    std::minstd_rand generator;
-    for (size_t i = 0; i < bytes.size(); ++i) {
-      bytes[i] = i < kPeriod ? static_cast<std::byte>(generator() >> 8) : bytes[i - kPeriod];
-    }
-    return bytes;
-  }();
+  // A new program moves few bytes, and the long table would take most of its time.
+  if (size <= kPeriod) {
+    static const std::vector<std::byte> short_table = pattern_table(kPeriod);
+    return std::span(short_table).subspan(offset % kPeriod, size);
+  }
+  static const std::vector<std::byte> table = pattern_table(kLargestCall);
   return std::span(table).subspan(offset % kPeriod, size);
 }
 

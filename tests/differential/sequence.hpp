@@ -77,12 +77,22 @@ class Sequence {
   // The other steps look at a socket until it is ready, which would hide a lost wake-up.
   void wake(Side side);
 
+  // ---- Buffers, and what Linux tells of them (steps_buffers.cpp).
+  void set_buffer(Side side, int option, size_t bytes);
+  void resize_buffer(Side side);
+  // A flood through a small send buffer, which is then made roomy again.
+  void squeeze(Side side);
+  void compare_state(Side side);
+  void compare_received(Side side);
+  void compare_output_queue(Side side);
+
   // ---- What makes a stream move (steps_moves.cpp).
   // One that can be made while other threads are in calls.
   Move choose_move();
   void offload(Side side);
   void idle_child(Side side);
   void busy_child(Side side);
+  void new_program(Side side);
   void go_on_in_child(Side side);
   void use_stdio(Side side);
   void pass_on(Side side);

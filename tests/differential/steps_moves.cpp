@@ -1,3 +1,4 @@
+#include "tests/differential/heir.hpp"
 #include "tests/differential/moves.hpp"
 #include "tests/differential/report.hpp"
 #include "tests/differential/sequence.hpp"
@@ -62,6 +63,18 @@ void Sequence::busy_child(Side side) {
       return sends ? send_all(end, transfer) : receive_once(end, transfer);
     });
   });
+}
+
+void Sequence::new_program(Side side) {
+  Errand errand{static_cast<Errand::Start>(below(3)), static_cast<Errand::Task>(below(3)),
+                one_in(2), one_in(2)};
+  if (errand.task != Errand::Task::kExit) {
+    errand.transfer = errand.task == Errand::Task::kSend ? choose_send(side) : choose_receive(side);
+    ++handovers_;
+  }
+  note(side, ": ", errand);
+  twins_.on_both(
+      [&](Pair& pair) { return in_new_program(pair[side], errand, &pair == &twins_.ibwsd()); });
 }
 
 void Sequence::go_on_in_child(Side /*both*/) {

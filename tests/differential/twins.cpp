@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include "tests/differential/accounts.hpp"
 #include "tests/differential/report.hpp"
 
 namespace differential {
@@ -55,6 +56,24 @@ void Twins::settle() {
                            (now.unread > before[side].unread ? now.events & POLLIN : 0);
     Registration& registration = registrations_[side];
     registration.edge_due |= (risen & (registration.events | kAlwaysReported)) != 0;
+  }
+}
+
+void Twins::await_same(Side side, const std::function<int64_t(const End&)>& figure) {
+  if (is_open(other(side))) {
+    acknowledge_now(kernel_[other(side)]);
+    acknowledge_now(ibwsd_[other(side)]);
+  }
+  int64_t expected = 0;
+  int64_t found = 0;
+  const bool same = eventually([&] {
+    expected = figure(kernel_[side]);
+    found = figure(ibwsd_[side]);
+    return found == expected;
+  });
+  note("      kernel: ", expected);
+  if (!same) {
+    fail("ibwsd: ", found);
   }
 }
 

@@ -21,6 +21,8 @@ class Twins {
   Outcome on_both(const std::function<Outcome(Pair&)>& action);
   // Waits until both pairs look the same. TCP may take its time, so only this state is compared.
   void settle();
+  // Likewise for a figure of one end, which may have to wait for an acknowledgement.
+  void await_same(Side side, const std::function<int64_t(const End&)>& figure);
 
   const Look& look(Side side) const { return looks_.at(side); }
   bool is_open(Side side) const { return !kernel_.ends.at(side).descriptors.empty(); }
