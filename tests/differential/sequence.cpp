@@ -25,6 +25,7 @@ const std::vector<Sequence::Step> Sequence::kSteps = {
     {"buffer", 5, &Sequence::resize_buffer},
     {"squeeze", 1, &Sequence::squeeze},
     {"state", 5, &Sequence::compare_state},
+    {"received", 5, &Sequence::compare_received},
     {"output-queue", 5, &Sequence::compare_output_queue},
     {"nonblocking", 5, &Sequence::toggle_blocking},
     {"dup", 3, &Sequence::duplicate},
