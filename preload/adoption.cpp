@@ -36,6 +36,7 @@ void before_passing(int fd) {
       if (const Pin file = Descriptors::pin(fd); file && file->socket) {
         file->socket->strangers.before_sending();
         return_to_kernel(file);
+        file->socket->strangers.on_returned_for_sending();
       }
     });
   }

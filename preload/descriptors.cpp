@@ -226,6 +226,16 @@ void Descriptors::remove_range(unsigned first, unsigned last) {
   }
 }
 
+void Descriptors::unlock_unused_memory() {
+  const Guard guard(table_mutex);
+  const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  const uintptr_t first = (reinterpret_cast<uintptr_t>(slots_.data() + end_) / page + 1) * page;
+  const uintptr_t end = reinterpret_cast<uintptr_t>(slots_.data() + slots_.size()) / page * page;
+  if (first < end && munlock(reinterpret_cast<void*>(first), end - first) == 0) {
+    madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+  }
+}
+
 // The sets go first, so that none takes a socket's removal for its closing.
 void Descriptors::clear() {
   for (const Pin& file : pin_all()) {

@@ -153,6 +153,8 @@ class Descriptors {
   // The file's descriptors now name another of the kernel's sockets.
   static void follow_substitute(OpenFile& file);
 
+  // After mlockall: frees the part of the table that no descriptor has used.
+  static void unlock_unused_memory();
   // Forgets every descriptor, though the program keeps them. No connection may be intercepted.
   static void clear();
 

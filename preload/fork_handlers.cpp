@@ -86,6 +86,7 @@ struct ForkHandler {
 // and the others run from the first row down.
 constexpr std::array kHandlers{
     ForkHandler{.before = note_mappings_before_fork, .after = reserve_mappings_after_fork},
+    ForkHandler{.before = ProcessStart::before_fork, .in_child = ProcessStart::after_fork_in_child},
     ForkHandler{.before = stats::before_fork,
                 .after = stats::after_fork,
                 .forget = stats::forget_after_fork},

@@ -33,7 +33,7 @@ Manifest hand_over(const Inheritance& inheritance, ProgramKind kind, pid_t proce
   if (!rest.empty()) {
     const auto start = process != 0 ? ProcessStart::of(process) : ProcessStart::now();
     // The other holders of a socket do not know that a child is about to begin.
-    const auto own_start = ProcessStart::of(getpid());
+    const auto own_start = ProcessStart::own();
     for (Returning& each : rest) {
       const bool is_shared = process == 0 && each.file->socket->ownership.is_shared();
       each.until_gone = each.use == Teardown::Use::kMeant ? std::nullopt

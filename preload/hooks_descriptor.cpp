@@ -5,6 +5,7 @@
 #include <cstdarg>
 
 #include <stdio_ext.h>
+#include <sys/mman.h>
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/inherited_sockets.hpp"
@@ -22,6 +23,7 @@ IBWSD_NEXT(dup3)
 IBWSD_NEXT(fdopen)
 IBWSD_NEXT(fclose)
 IBWSD_NEXT(ioctl)
+IBWSD_NEXT(mlockall)
 
 namespace ibwsd {
 namespace {
@@ -224,6 +226,15 @@ IBWSD_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {
     }
   });
   return 0;
+}
+
+// The descriptor table has room for a million, and would take 8 MiB.
+IBWSD_HOOK int mlockall(int flags) noexcept {
+  const int result = real::mlockall(flags);
+  if (result == 0 && !this_thread.inside && Descriptors::belong_to_this_process()) {
+    enter(Descriptors::unlock_unused_memory);
+  }
+  return result;
 }
 
 IBWSD_HOOK FILE* fdopen(int fd, const char* mode) noexcept {

@@ -14,7 +14,7 @@ namespace {
 constinit Mutex withdrawal_mutex{LockRank::kWithdrawal};
 
 void leave_process() {
-  if (const std::optional<ProcessStart> own = ProcessStart::of(getpid())) {
+  if (const std::optional<ProcessStart> own = ProcessStart::own()) {
     for (const Pin& file : Descriptors::pin_all()) {
       if (file.tracked_socket() != nullptr) {
         file->socket->teardown.start_withdrawal(*own);

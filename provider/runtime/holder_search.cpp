@@ -19,6 +19,9 @@ namespace {
 
 constexpr int kProcessIdBits = 22;
 
+constinit ProcessStart last_fork;
+constinit std::optional<ProcessStart> own_start;
+
 uint64_t number_in(std::string_view text) {
   uint64_t number = 0;
   std::from_chars(text.begin(), text.end(), number);
@@ -44,6 +47,18 @@ std::optional<ProcessStart> ProcessStart::of(pid_t process) {
   }
   return rest.empty() ? std::nullopt
                       : std::optional(ProcessStart{number_in(rest) << kProcessIdBits | process});
+}
+
+std::optional<ProcessStart> ProcessStart::own() {
+  return own_start ? own_start : of(getpid());
+}
+
+void ProcessStart::before_fork() {
+  last_fork = now();
+}
+
+void ProcessStart::after_fork_in_child() {
+  own_start = {last_fork.value | getpid()};
 }
 
 ProcessStart ProcessStart::now() {

@@ -18,6 +18,10 @@ struct ProcessStart {
 
   // Empty without /proc.
   static std::optional<ProcessStart> of(pid_t process);
+  // No later than this process's. A child of fork knows it even behind chroot.
+  static std::optional<ProcessStart> own();
+  static void before_fork();
+  static void after_fork_in_child();
   // No later than that of any process which has yet to begin.
   static ProcessStart now();
   auto operator<=>(const ProcessStart&) const = default;

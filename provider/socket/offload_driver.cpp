@@ -345,6 +345,7 @@ void OffloadDriver::on_disconnected() {
     socket_.ends.reset();
     socket_.traffic = {};
     socket_.tcp_info = {};
+    socket_.ownership.common().surplus = {};
     socket_.driver.set_passthrough(false);
   }
   dispatch(&OffloadFsm::on_disconnected);

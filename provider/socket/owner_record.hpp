@@ -12,6 +12,7 @@
 #include "ibwsd/ibwsd.h"
 #include "provider/socket/owner_arena.hpp"
 #include "provider/socket/provenance.hpp"
+#include "provider/socket/tcp_info.hpp"
 #include "provider/support/clock.hpp"
 
 namespace ibwsd {
@@ -45,7 +46,12 @@ class OwnerRecord {
     bool owner_waits;
     std::atomic<uint64_t> consumed;
     uint64_t written;
-    std::array<std::byte, 464> state;
+    std::array<std::byte, 448> state;
+  };
+  // What the socket's other parts keep for all its holders.
+  struct Common {
+    std::atomic<uint64_t> strangers_mark = 0;
+    TcpInfo::Surplus surplus;
   };
   // For a program that inherits the socket.
   struct Identity {
@@ -110,8 +116,7 @@ class OwnerRecord {
   bool keep_bytes(std::span<const std::byte> bytes);
   std::vector<std::byte> bytes() const { return arena_->load(record_->bytes); }
 
-  // See Strangers.
-  std::atomic<uint64_t>& strangers_mark() const { return record_->strangers_mark; }
+  Common& common() const { return record_->common; }
   // Why no holder may offload the socket any more.
   ibwsd_reason bar() const { return record_->bar; }
   void set_bar(ibwsd_reason reason) { record_->bar = reason; }
@@ -131,7 +136,7 @@ class OwnerRecord {
     std::atomic<ibwsd_reason> bar;
     std::atomic<int> waiters;
     std::atomic<bool> relayed;
-    std::atomic<uint64_t> strangers_mark;
+    Common common;
     OwnerArena::Extent bytes;
     Identity identity;
     Checkpoint checkpoint;

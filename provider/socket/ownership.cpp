@@ -49,7 +49,8 @@ OwnerRecord* Ownership::add_holder(std::vector<OwnerRecord>& records) {
   if (needs_record() && !records.empty()) {
     record_ = std::move(records.back());
     records.pop_back();
-    record_->strangers_mark() = own_mark_.load();
+    record_->common().strangers_mark = own_common_.strangers_mark.load();
+    record_->common().surplus = own_common_.surplus;
     if (socket_.stream() != nullptr) {
       begin_interception();
     }
@@ -210,11 +211,7 @@ bool Ownership::take_over(Deadline deadline) {
 
 void Ownership::resume_stream(Found found, bool has_services) {
   if (!has_services || !socket_.driver.start()) {
-    log(Level::kError, Part::kSocket, socket_.label(),
-        ": reset, as this process cannot take it over");
-    socket_.anchor.reset();
-    end_interception();
-    return socket_.offload.dispatch(&OffloadFsm::on_handed_over, IBWSD_REASON_NO_RESOURCES);
+    return return_without_service_thread(found);
   }
   Stream& stream = *socket_.stream();
   if (found == Found::kRelayed) {
@@ -225,21 +222,34 @@ void Ownership::resume_stream(Found found, bool has_services) {
     stream.abort(ECONNRESET, IBWSD_REASON_SHARED);
     return;
   }
-  if (found == Found::kCheckpoint) {
-    socket_.checkpointer.recover(*record_);
-  } else if (const auto bytes =
-                 found == Found::kSpilled ? record_->bytes() : std::vector<std::byte>();
-             !bytes.empty()) {
-    load_stream(bytes);
-  } else {
+  if (!load_stream(found)) {
     log(Level::kWarning, Part::kSocket, socket_.label(),
         ": reset, as its stream was lost with the process that had it");
-    return stream.abort(ECONNRESET, IBWSD_REASON_SHARED);
+    stream.abort(ECONNRESET, IBWSD_REASON_SHARED);
   }
-  record_->keep_bytes({});
-  socket_.tcp_info.on_stream_resumed(stream);
-  stream.leave(IBWSD_REASON_SHARED, true);
-  stream.on_anchor_ready();
+}
+
+// A sandbox may have no thread and no descriptor to spare. The kernel can still take the stream
+// over, unless the peer is stopped or gone.
+void Ownership::return_without_service_thread(Found found) {
+  const Deadline deadline = Clock::now() + std::chrono::seconds(1);
+  Stream& stream = socket_.driver.start_unwatched();
+  bool returned = found != Found::kRelayed && load_stream(found);
+  while (returned && !stream.on_kernel() && !stream.ended_as_anchor_did()) {
+    returned = stream.may_return_to_kernel() && Clock::now() < deadline;
+    const NoCancellation no_cancellation;
+    poll(nullptr, 0, 1);
+    stream.on_anchor_ready();
+  }
+  if (returned) {
+    stream.hand_to_kernel();
+  } else {
+    log(Level::kError, Part::kSocket, socket_.label(),
+        ": reset, as this process cannot take it over");
+    socket_.anchor.reset();
+  }
+  socket_.driver.stop_unwatched();
+  socket_.offload.dispatch(&OffloadFsm::on_handed_over, IBWSD_REASON_NO_RESOURCES);
 }
 
 // False if there is no memory for it.
@@ -258,9 +268,24 @@ bool Ownership::store_stream() {
   }
 }
 
-void Ownership::load_stream(std::span<const std::byte> bytes) {
-  Decoder decoder(bytes);
-  spilled_fields(socket_, decoder);
+bool Ownership::load_stream(Found found) {
+  Stream& stream = *socket_.stream();
+  if (found == Found::kCheckpoint) {
+    socket_.checkpointer.recover(*record_);
+    common().surplus.sent += static_cast<int64_t>(record_->checkpoint().written);
+  } else if (const auto bytes =
+                 found == Found::kSpilled ? record_->bytes() : std::vector<std::byte>();
+             !bytes.empty()) {
+    Decoder decoder(bytes);
+    spilled_fields(socket_, decoder);
+    socket_.tcp_info.on_stream_resumed(stream, common().surplus);
+  } else {
+    return false;
+  }
+  record_->keep_bytes({});
+  stream.leave(IBWSD_REASON_SHARED, true);
+  stream.on_anchor_ready();
+  return true;
 }
 
 void Ownership::yield_if_wanted() {
@@ -301,6 +326,7 @@ void Ownership::finish_yielding() {
 void Ownership::spill() {
   socket_.offload.dispatch(&OffloadFsm::on_yielded);
   socket_.checkpointer.stop();
+  socket_.tcp_info.on_stream_stopped(*socket_.stream(), Clock::now(), common().surplus);
   if (Stream& stream = *socket_.stream();
       stream.on_kernel() && !stream.shut() && !socket_.held.any()) {
     socket_.anchor.reset_on_close(false);

@@ -61,9 +61,8 @@ class Ownership {
   ibwsd_reason bar() const SOCKET_LOCKED { return record_ ? record_->bar() : IBWSD_REASON_NONE; }
   void set_bar(ibwsd_reason reason) SOCKET_LOCKED;
   void set_waiting(bool waiting) SOCKET_LOCKED;
-  std::atomic<uint64_t>& strangers_mark() SOCKET_LOCKED {
-    return record_ ? record_->strangers_mark() : own_mark_;
-  }
+  OwnerRecord::Common& common() SOCKET_LOCKED { return record_ ? record_->common() : own_common_; }
+
   // This process is a stranger to the others from now on, so its own bar is none of theirs.
   void become_stranger() SOCKET_LOCKED { is_stranger_ = true; }
 
@@ -104,7 +103,9 @@ class Ownership {
   void transition(State to) SOCKET_LOCKED;
   bool take_over(Deadline deadline = kNever) SOCKET_LOCKED;
   bool store_stream() SOCKET_LOCKED;
-  void load_stream(std::span<const std::byte> bytes) SOCKET_LOCKED;
+  // False if the stream is lost.
+  bool load_stream(OwnerRecord::Found found) SOCKET_LOCKED;
+  void return_without_service_thread(OwnerRecord::Found found) SOCKET_LOCKED;
   void resume_stream(OwnerRecord::Found found, bool has_services) SOCKET_LOCKED;
 
   Socket& socket_;
@@ -112,7 +113,7 @@ class Ownership {
   bool holding_ SOCKET_GUARDED = true;          // The record counts this process.
   std::optional<OwnerRecord> record_ SOCKET_GUARDED;
   bool is_stranger_ SOCKET_GUARDED = false;
-  std::atomic<uint64_t> own_mark_ = 0;  // Until there is a record.
+  OwnerRecord::Common own_common_ SOCKET_GUARDED;  // Until there is a record.
   Deadline yield_by_ SOCKET_GUARDED;
   Mutex takeover_mutex_{LockRank::kTakeover};  // One thread at a time takes the socket over.
 };

@@ -146,8 +146,10 @@ std::optional<size_t> SocketOptions::get_tcp_info(std::span<std::byte> into) {
   if (socket_.intercepted()) {
     Progress::poll();
   }
-  const SocketLock lock(socket_);
-  const auto correction = socket_.tcp_info.correction(socket_.stream(), Clock::now());
+  const SocketUpdate update(socket_);
+  socket_.ownership.acquire();
+  const auto correction = socket_.tcp_info.correction(socket_.stream(), Clock::now(),
+                                                      socket_.ownership.common().surplus);
   return correction ? std::optional(socket_.anchor.read_info(into, *correction)) : std::nullopt;
 }
 

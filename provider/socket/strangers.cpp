@@ -14,17 +14,25 @@ void Strangers::before_sending() {
   gives_ticket_back_ = gives_ticket_back_ && ticket_ && ticket_->issue_another(socket_.anchor.fd());
 }
 
+void Strangers::on_returned_for_sending() {
+  const SocketLock lock(socket_);
+  if (ticket_) {
+    Ticket::write_surplus(socket_.anchor.fd(), socket_.ownership.common().surplus);
+  }
+}
+
 void Strangers::on_received(const Ticket& ticket) {
   const SocketLock lock(socket_);
+  socket_.ownership.common().surplus = Ticket::read_surplus(socket_.anchor.fd());
   ticket_ = ticket;
 }
 
 Strangers::Mark Strangers::mark() const {
-  return socket_.ownership.strangers_mark();
+  return socket_.ownership.common().strangers_mark;
 }
 
 void Strangers::expect(ProcessStart since) {
-  std::atomic<Mark>& word = socket_.ownership.strangers_mark();
+  std::atomic<Mark>& word = socket_.ownership.common().strangers_mark;
   for (Mark old = word;;) {
     const ProcessStart earliest = old != 0 ? std::min(start_in(old), since) : since;
     if (word.compare_exchange_weak(
@@ -56,7 +64,7 @@ void Strangers::on_search(Mark mark, const HolderSearch& search) {
   const bool is_here =
       socket_.teardown.open() && !socket_.ownership.foreign() && !socket_.passthrough();
   if (is_here && !search.may_be_held(socket_.anchor.inode(), start_in(mark)) &&
-      socket_.ownership.strangers_mark().compare_exchange_strong(mark, 0)) {
+      socket_.ownership.common().strangers_mark.compare_exchange_strong(mark, 0)) {
     socket_.reread_anchor();
   }
 }

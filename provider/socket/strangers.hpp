@@ -17,8 +17,9 @@ class Strangers {
  public:
   explicit Strangers(Socket& socket) : socket_(socket) {}
 
-  // For SCM_RIGHTS. Call the first before the socket returns to the kernel.
+  // For SCM_RIGHTS. Call the first two before and after the socket returns to the kernel.
   void before_sending();
+  void on_returned_for_sending();
   void on_received(const Ticket& ticket);
 
   // Says that processes from some start on may hold the socket. It is 0 if none does, and changes

@@ -14,8 +14,7 @@ bool StreamDriver::start() {
     socket_.ownership.end_interception();
     return false;
   }
-  stream_ = std::make_unique<Stream>(socket_.anchor, socket_.traffic.sent, socket_.traffic.read,
-                                     socket_.offload.fsm().strict());
+  start_unwatched();
   socket_.ownership.on_stream_started();
   set_mode(Mode::kKernel, Mode::kIntercepted);
   // From here on the hook passes changes on, so none is missed.
@@ -26,21 +25,34 @@ bool StreamDriver::start() {
   return true;
 }
 
-void StreamDriver::stop() {
-  socket_.checkpointer.stop();
+Stream& StreamDriver::start_unwatched() {
+  stream_ = std::make_unique<Stream>(socket_.anchor, socket_.traffic.sent, socket_.traffic.read,
+                                     socket_.offload.fsm().strict());
+  return *stream_;
+}
+
+void StreamDriver::stop_unwatched() {
   socket_.traffic.sent = stream_->sender().anchor_length();
   socket_.traffic.read = stream_->receiver().anchor_position();
-  socket_.tcp_info.on_stream_stopped(*stream_, Clock::now());
+  // A holder that has let go has counted the stream's bytes already.
+  if (!socket_.ownership.foreign()) {
+    socket_.tcp_info.on_stream_stopped(*stream_, Clock::now(), socket_.ownership.common().surplus);
+  }
   stream_.reset();
   socket_.anchor.reset_on_close(false);
   socket_.anchor.forget_options();
+  socket_.ownership.end_interception();
+}
+
+void StreamDriver::stop() {
+  socket_.checkpointer.stop();
+  stop_unwatched();
   socket_.liveness.reset();
   anchor_watch_.reset();
   interest_.reset();
   set_mode(Mode::kIntercepted, Mode::kKernel);
   steady_ = reader_waits_ = false;
   unread_in_ring_ = 0;
-  socket_.ownership.end_interception();
   socket_.services->delist(socket_.shared_from_this());
   socket_.watchers.on_interception(false);
 }

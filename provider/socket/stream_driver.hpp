@@ -41,6 +41,9 @@ class StreamDriver {
   // False if another process has taken the socket, or if a descriptor or the thread is lacking.
   bool start() SOCKET_LOCKED;
   void stop() SOCKET_LOCKED;
+  // The same for a stream that its caller runs to the end, without dropping the lock.
+  Stream& start_unwatched() SOCKET_LOCKED;
+  void stop_unwatched() SOCKET_LOCKED;
   void set_passthrough(bool passthrough) SOCKET_LOCKED;
   // Passes the stream's changes on. Unless `all`, a steady stream is spared most of the checks.
   [[gnu::always_inline]] inline void follow(bool all = false) SOCKET_LOCKED;

@@ -20,22 +20,32 @@ std::optional<uint8_t> tcp_state_of(Stream& stream) {
 
 }  // namespace
 
-void TcpInfo::on_stream_stopped(const Stream& stream, Deadline now) {
+void TcpInfo::on_stream_stopped(const Stream& stream, Deadline now, Surplus& past) {
   look_at(stream, now);
-  sent_.surplus += stream.sender().surplus();
-  received_.surplus += stream.receiver().surplus();
+  past.sent += stream.sender().surplus();
+  past.received += stream.receiver().surplus();
   sent_.seen = received_.seen = 0;
 }
 
-void TcpInfo::on_stream_resumed(const Stream& stream) {
-  received_.surplus -= stream.receiver().surplus();
+void TcpInfo::on_stream_resumed(const Stream& stream, Surplus& past) {
+  past.sent -= stream.sender().surplus();
+  past.received -= stream.receiver().surplus();
   received_.seen = stream.receiver().received();
 }
 
-std::optional<KernelAnchor::InfoCorrection> TcpInfo::correction(Stream* stream, Deadline now) {
-  KernelAnchor::InfoCorrection made{.sent = sent_.surplus, .received = received_.surplus};
+std::optional<KernelAnchor::InfoCorrection> TcpInfo::correction(Stream* stream, Deadline now,
+                                                                const Surplus& past) {
+  KernelAnchor::InfoCorrection made{.sent = past.sent, .received = past.received};
   if (stream != nullptr && stream->was_attached()) {
+    // This takes the protocol's bytes off the anchor, where they would count as the program's.
+    if (!stream->receiver().on_anchor_only()) {
+      stream->available(kMostStaged);
+    }
     made.state = tcp_state_of(*stream);
+    if (const std::optional<bool> fin = stream->got_fin()) {
+      made.anchor_read = stream->receiver().anchor_position();
+      made.received += *fin ? 1 : 0;
+    }
     look_at(*stream, now);
     made.sent += stream->sender().surplus();
     made.received += stream->receiver().surplus();

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "provider/stream/stream.hpp"
+#include "provider/support/clock.hpp"
 #include "provider/transport/kernel/kernel_anchor.hpp"
 
 namespace ibwsd {
@@ -13,15 +14,23 @@ namespace ibwsd {
 // stream's rest period.
 class TcpInfo {
  public:
+  // What the streams that have ended add to the kernel's counts; see Sender::surplus(). It belongs
+  // to the socket, and so passes from holder to holder.
+  struct Surplus {
+    int64_t sent = 0;
+    int64_t received = 0;
+  };
+
   void look_at(const Stream& stream, Deadline now) {
     sent_.look_at(stream.sender().written(), now);
     received_.look_at(stream.receiver().received(), now);
   }
-  void on_stream_stopped(const Stream& stream, Deadline now);
-  // The stream has come from another process, which has counted its bytes so far.
-  void on_stream_resumed(const Stream& stream);
+  void on_stream_stopped(const Stream& stream, Deadline now, Surplus& past);
+  // The stream has been spilled by another process, which has counted its bytes so far.
+  void on_stream_resumed(const Stream& stream, Surplus& past);
   // Empty if the kernel's answer is right as it is.
-  std::optional<KernelAnchor::InfoCorrection> correction(Stream* stream, Deadline now);
+  std::optional<KernelAnchor::InfoCorrection> correction(Stream* stream, Deadline now,
+                                                         const Surplus& past);
 
  private:
   struct Direction {
@@ -29,7 +38,7 @@ class TcpInfo {
       last_traffic = offset > seen ? now : last_traffic;
       seen = offset;
     }
-    int64_t surplus = 0;  // Of the streams that have ended; see Sender::surplus().
+
     uint64_t seen = 0;
     std::optional<Deadline> last_traffic;
   };

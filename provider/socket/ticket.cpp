@@ -17,6 +17,10 @@ constexpr off_t kAnyAddress = off_t{1} << 57;
 constexpr off_t kIpv6 = off_t{1} << 58;
 constexpr off_t kIpv6Only = off_t{1} << 59;
 constexpr off_t kUnclaimed = off_t{1} << 60;
+// Above the tickets, a count is a lock at that distance from the middle of its range.
+constexpr off_t kCountRange = off_t{1} << 61;
+constexpr off_t kSentCount = kCountRange;
+constexpr off_t kReceivedCount = 2 * kCountRange;
 
 struct flock byte_range(short type, off_t start, off_t length) {
   return {.l_type = type, .l_whence = SEEK_SET, .l_start = start, .l_len = length};
@@ -35,8 +39,8 @@ std::optional<off_t> add_lock(int fd, off_t bits) {
   return random && set_lock(fd, F_RDLCK, place) ? std::optional(place) : std::nullopt;
 }
 
-// Asked in the name of the process, the kernel shows the locks of the open file. A length of 0 has
-// no end. If it cannot tell, the answer is `start`.
+// Asked in the name of the process, the kernel shows the locks of the open file. If it cannot tell,
+// the answer is `start`.
 std::optional<off_t> find_lock(int fd, off_t start, off_t length) {
   struct flock range = byte_range(F_WRLCK, start, length);
   fcntl(fd, F_GETLK, &range);
@@ -76,8 +80,23 @@ std::optional<Ticket> Ticket::claim(int fd) {
   return ticket;
 }
 
+void Ticket::write_surplus(int fd, const TcpInfo::Surplus& surplus) {
+  struct flock earlier = byte_range(F_UNLCK, kSentCount, 2 * kCountRange);
+  fcntl(fd, F_OFD_SETLK, &earlier);
+  set_lock(fd, F_RDLCK, kSentCount + kCountRange / 2 + surplus.sent);
+  set_lock(fd, F_RDLCK, kReceivedCount + kCountRange / 2 + surplus.received);
+}
+
+TcpInfo::Surplus Ticket::read_surplus(int fd) {
+  const auto count_in = [&](off_t range) {
+    const off_t middle = range + kCountRange / 2;
+    return find_lock(fd, range, kCountRange).value_or(middle) - middle;
+  };
+  return {count_in(kSentCount), count_in(kReceivedCount)};
+}
+
 bool Ticket::is_only_one(int fd) const {
-  return !find_lock(fd, 0, place_) && !find_lock(fd, place_ + 1, 0);
+  return !find_lock(fd, 0, place_) && !find_lock(fd, place_ + 1, kSentCount - place_ - 1);
 }
 
 void Ticket::give_back(int fd) const {

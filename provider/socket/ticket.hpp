@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "provider/socket/provenance.hpp"
+#include "provider/socket/tcp_info.hpp"
 
 namespace ibwsd {
 
@@ -20,6 +21,10 @@ class Ticket {
   static std::optional<Ticket> claim(int fd);
   // A child gets copies of the descriptors, but no tickets.
   static void on_child_started() { ++children_; }
+
+  // The sender's correction of TCP_INFO travels in the same way.
+  static void write_surplus(int fd, const TcpInfo::Surplus& surplus);
+  static TcpInfo::Surplus read_surplus(int fd);
 
   const Provenance& provenance() const { return provenance_; }
   // For a copy that is about to be sent. Returns false if there can be none.

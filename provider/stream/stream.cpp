@@ -808,6 +808,7 @@ void Stream::abort(int error, ibwsd_reason reason) {
 void Stream::reset_with(int error) {
   receiver_.on_error(error);
   if (!std::exchange(reset_, true)) {
+    fin_before_reset_ = error == EPIPE || receiver_.has_end();
     error_ = error;
     changes_ = kAnyEvent;
   }
@@ -1348,6 +1349,7 @@ void Stream::on_peer_closed(const record::Close& close) {
       !(had_end && sender_.finished())) {
     // The link stays until the peer ends it, so that the peer gets its acknowledgement.
     reset_ = true;
+    fin_before_reset_ = had_end || !close.reset;
     error_ = close.reset && !had_end ? ECONNRESET : error_after_peers_end();
   }
   sender_.abandon();

@@ -79,6 +79,13 @@ class Stream {
   // It was reset, or the peer has closed.
   bool over() const { return reset_ || peer_closed_; }
   bool was_reset() const { return reset_; }
+  // Whether Linux would have had a FIN. Empty where the anchor has the answer.
+  std::optional<bool> got_fin() const {
+    if (reset_) {
+      return fin_before_reset_;
+    }
+    return receiver_.has_end() ? std::optional(true) : std::nullopt;
+  }
   // The peer ended its stream, and then reset the connection.
   bool reset_after_end() const { return error_ == EPIPE; }
   int take_error() { return std::exchange(error_, 0); }
@@ -234,7 +241,7 @@ class Stream {
   bool save_checkpoint(Encoder& encoder);
   // The last checkpoint stays true while the program only moves bytes on the link.
   bool is_settled() const {
-    return receiver_.on_ring() && can_move() && !moving() && exit_ == Queued::kNo;
+    return receiver_.on_ring() && can_move() && !moving() && exit_ == Queued::kNo && !last_unread_;
   }
   // The peer has all that was written, and would take the other holder's word that the link is
   // over.
@@ -252,7 +259,10 @@ class Stream {
   // The state that is left once there is no link, for another process to go on from.
   template <typename Codec>
   void fields(Codec& codec, bool with_leftover = true) {
-    codec(attachment_, read_shut_, peer_closed_, reset_, error_, reason_);
+    uint64_t last_unread = last_unread_.value_or(UINT64_MAX);
+    codec(attachment_, read_shut_, peer_closed_, reset_, error_, reason_, fin_before_reset_,
+          last_unread);
+    last_unread_ = last_unread != UINT64_MAX ? std::optional<size_t>(last_unread) : std::nullopt;
     reset_guard_.fields(codec);
     sender_.fields(codec);
     receiver_.fields(codec, with_leftover);
@@ -372,6 +382,7 @@ class Stream {
   bool read_shut_ = false;
   bool peer_closed_ = false;
   bool reset_ = false;
+  bool fin_before_reset_ = false;
   int error_ = 0;
   // Once both directions are shut down, a byte beyond those that were unread draws a reset.
   std::optional<size_t> last_unread_;

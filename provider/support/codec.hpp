@@ -41,7 +41,7 @@ class Encoder {
   }
   void put(const std::vector<std::byte>& bytes) {
     put(uint64_t{bytes.size()});
-    if (size_ + bytes.size() <= into_.size()) {
+    if (ok() && bytes.size() <= into_.size() - size_) {
       std::copy(bytes.begin(), bytes.end(), into_.begin() + size_);
     }
     size_ += bytes.size();

@@ -1,5 +1,5 @@
 """Sockets whose last user is killed or stopped while others hold them. All pass on plain Linux."""
-import errno, os, select, signal, socket, struct, time
+import errno, os, resource, select, signal, socket, struct, time
 from harness import *
 
 
@@ -110,6 +110,18 @@ def options_outlive_the_owner():
     assert b.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 54321
     assert b.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, 8) == struct.pack("ii", 1, 7)
     return a, b
+
+
+@case(stays_offloaded=False)
+def holder_that_can_open_no_descriptor_goes_on():
+    a, b = pair()
+    a.send(b"unread")
+
+    def in_a_sandbox():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        b.sendall(read_exactly(b, 6))
+    join(in_child(in_a_sandbox))
+    assert read_exactly(a, 6) == b"unread"
 
 
 @case()

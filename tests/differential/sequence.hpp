@@ -35,6 +35,7 @@ class Sequence {
     bool read_shut = false;
     bool write_shut = false;
     bool first_descriptor_closed = false;
+    bool passed_on = false;
     size_t low_water = 1;
   };
   using Move = std::function<void(Pair&)>;

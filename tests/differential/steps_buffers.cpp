@@ -47,7 +47,11 @@ void Sequence::compare_state(Side side) {
   twins_.await_same(side, tcp_state);
 }
 
+// A relay may stand in for a socket that has been passed on, and has counts of its own.
 void Sequence::compare_received(Side side) {
+  if (models_[side].passed_on) {
+    return;
+  }
   note(side, ": TCP_INFO's bytes received, less those read or readable");
   twins_.await_same(side, surplus_received);
 }

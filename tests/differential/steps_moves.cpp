@@ -91,6 +91,7 @@ void Sequence::use_stdio(Side side) {
 
 void Sequence::pass_on(Side side) {
   note(side, ": SCM_RIGHTS");
+  models_[side].passed_on = true;
   may_offload_ = false;
   twins_.on_both([&](Pair& pair) {
     pair[side].descriptors.push_back(pass_over_unix_socket(pair[side]));

@@ -160,7 +160,7 @@ size_t KernelAnchor::room_when_writable() const {
   return std::max(unsent > 0 ? std::min(buffer, unsent) : buffer, 1);
 }
 
-size_t KernelAnchor::queued(unsigned long request) {
+size_t KernelAnchor::queued(unsigned long request) const {
   int bytes = 0;
   return ioctl(fd_, request, &bytes) == 0 ? bytes : 0;
 }
@@ -219,6 +219,9 @@ size_t KernelAnchor::read_info(std::span<std::byte> into, const InfoCorrection& 
   info.tcpi_state = correction.state.value_or(info.tcpi_state);
   add(info.tcpi_bytes_sent, correction.sent - static_cast<int64_t>(correction.unsent));
   add(info.tcpi_bytes_acked, correction.sent - static_cast<int64_t>(correction.unsent));
+  if (correction.anchor_read) {
+    info.tcpi_bytes_received = *correction.anchor_read + queued(SIOCINQ);
+  }
   add(info.tcpi_bytes_received, correction.received);
   info.tcpi_notsent_bytes += static_cast<__u32>(correction.unsent);
   shorten(info.tcpi_last_data_sent, correction.since_sent);

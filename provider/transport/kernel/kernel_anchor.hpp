@@ -48,6 +48,8 @@ class KernelAnchor final : public Anchor {
     int64_t sent = 0;  // These two are added to the kernel's counts.
     int64_t received = 0;
     size_t unsent = 0;  // A part of `sent`.
+    // If this is known, the kernel's count is taken without its FIN, which may not be the stream's.
+    std::optional<uint64_t> anchor_read;
     std::optional<uint8_t> state;
     Duration since_sent{};
     Duration since_received{};
@@ -91,7 +93,7 @@ class KernelAnchor final : public Anchor {
   void forget_options() { options_ = {}; }
 
  private:
-  size_t queued(unsigned long request);
+  size_t queued(unsigned long request) const;
 
   int fd_;
   bool accepted_ = false;
