@@ -1,4 +1,6 @@
+#include <poll.h>
 #include "provider/socket/socket.hpp"
+#include "provider/support/cancellation.hpp"
 #include "provider/support/codec.hpp"
 #include "provider/support/log.hpp"
 

@@ -11,7 +11,7 @@ std::optional<uint8_t> tcp_state_of(Stream& stream) {
   if (stream.was_reset() || (finished && stream.input_ended())) {
     return TCP_CLOSE;
   }
-  if (stream.input_ended()) {
+  if (stream.input_ended() && (stream.has_link() || stream.over())) {
     return TCP_CLOSE_WAIT;
   }
   return finished && stream.sender().on_link() ? std::optional<uint8_t>(TCP_FIN_WAIT2)

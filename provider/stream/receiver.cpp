@@ -204,6 +204,7 @@ bool Receiver::cut_off_after(size_t size) {
   if (available(size + 1) <= size || reached_ring()) {
     return false;
   }
+  skipped_ += staged_.size() - size;
   ByteQueue kept;
   kept.push(staged_.front().first(size));
   staged_ = std::move(kept);

@@ -284,7 +284,7 @@ class Receiver {
   Outlook header_outlook_ = Outlook::kUnknown;
   uint64_t replay_offset_ = 0;
   uint64_t replay_end_ = 0;
-  uint64_t skipped_ = 0;  // Of the replay, since the ring had them.
+  uint64_t skipped_ = 0;  // Of the replay, since the ring had them, or cut off.
 };
 
 }  // namespace ibwsd

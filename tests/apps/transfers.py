@@ -36,7 +36,7 @@ def check_openssh(stage: Stage, *sshd_options: str) -> None:
         BatchMode yes\n""")
     server = stage.serve(*(WITH_PRIVATE_RUN if os.geteuid() == 0 else ()),
                          "/usr/sbin/sshd", *sshd_options, "-D", "-e", "-f", server_options)
-    with stage.measure("scp up and down", offloaded=False) as traffic:
+    with stage.measure("scp up and down") as traffic:
         for ends in ((sample.path, f"{SERVER}:{copy}"), (f"{SERVER}:{sample.path}", copy)):
             stage.run("scp", "-F", client_options, *ends)
             sample.require_copy(copy)
