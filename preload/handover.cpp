@@ -99,7 +99,8 @@ void Handover::prepare(const ProgramFile& program, char* const* environment) {
     if (!copy) {
       withdraw_manifest(manifest.descriptors);
       descriptors_ = {};
-      count_ = variable_[0] = 0;
+      count_ = 0;
+      variable_ = {};
       rest.clear();
       hand_over(inheritance, ProgramKind::kPlain, process, rest);
       return;

@@ -5,11 +5,11 @@
 
 #include <algorithm>
 
+#include <fcntl.h>
 #include "preload/adoption.hpp"
 #include "provider/support/settings.hpp"
 #include "provider/support/shared_memory.hpp"
 #include "provider/support/unique_fd.hpp"
-#include <fcntl.h>
 
 namespace ibwsd {
 namespace {

@@ -178,12 +178,10 @@ void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
       ((opened || still_connects) && holds_sends_first(is, kOpenRdma))) {
     return;
   }
-  if (still_connects) {
-    due_ = is.now + kShortWait;
-  } else if (!opened && opened.error().code == EAGAIN && policy_.allows_kernel()) {
+  if (!opened && opened.error().code == EAGAIN && policy_.allows_kernel()) {
     reason_ = IBWSD_REASON_NO_DEVICE;
     due_ = is.now + policy_.hold_down;
-  } else if (!opened) {
+  } else if (!opened && !still_connects) {
     rule_out_rdma(is, reason_for(opened.error()), opened.error().message);
   } else if (must_wait(is)) {
     due_ = is.now + kShortWait;
@@ -306,7 +304,8 @@ void OffloadFsm::on_setup_failed(const Conditions& is, const SetupFailed& failur
     return;
   }
   if (failure.retries) {
-    actions_ = {std::exchange(reason_, reason) != reason ? kLogFallback : 0U, failure.detail};
+    actions_.detail = failure.detail;
+    emit(std::exchange(reason_, reason) != reason ? kLogFallback : 0U);
   } else if (reason == IBWSD_REASON_SHARED && (is.leaves_owner || !barred(is.shared_bar))) {
     transition(kDeferred);
   } else if ((reason == IBWSD_REASON_NO_ROUTE || reason == IBWSD_REASON_PLAIN_PEER) &&
@@ -359,7 +358,8 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed, 
   if (!policy_.allows_kernel() && closed.fault && !is.closed && reason_ != IBWSD_REASON_CLOSING) {
     give_up(is, reason_, closed.detail);
   } else {
-    actions_ = {kLogFallback, closed.detail};
+    actions_.detail = closed.detail;
+    emit(kLogFallback);
   }
 }
 
