@@ -49,7 +49,7 @@ class Collector {
       }
       InheritedSocket& socket = sockets_[place->second];
       socket.descriptors.push_back(fd_in_program);
-      socket.renumbered = socket.renumbered || fd_in_program != own_fd;
+      socket.renumbered = socket.renumbered || fd_in_program != own_fd || own_fd <= STDERR_FILENO;
     }
   }
 

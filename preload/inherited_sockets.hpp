@@ -16,7 +16,7 @@ struct InheritedSocket {
 
   Pin file;
   std::vector<int> descriptors;  // In the new program.
-  bool renumbered = false;       // So it is inherited by no oversight.
+  bool renumbered = false;       // Or a standard descriptor, and so inherited by no oversight.
 };
 
 struct Inheritance {

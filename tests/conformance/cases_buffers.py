@@ -124,54 +124,56 @@ def reader_that_is_killed_with_all_read_ends_cleanly():
     assert read_to_ending(b) == (b"", 0)
 
 
-if not SANITIZED:
-    @case()
-    def idle_connections_and_forks_take_little_address_space():
-        first = pair()
-        join(in_child(lambda: None))
-        before = memory()[0]
+@case(sanitized=False)
+def idle_connections_and_forks_take_little_address_space():
+    first = pair()
+    join(in_child(lambda: None))
+    before = memory()[0]
+    pairs = [pair() for _ in range(10)]
+    join(in_child(lambda: None))
+    # The simulator's wire takes more than the link.
+    assert memory()[0] - before < 20 * (MIB if ON_RDMA else 256 * KIB), memory()[0] - before
+    return first
+
+
+@case(sanitized=False)
+def locked_memory_stays_small():
+    first = pair()
+    if libc.mlockall(2) == 0:  # MCL_FUTURE
+        before = memory()[1]
         pairs = [pair() for _ in range(10)]
         join(in_child(lambda: None))
-        # The simulator's wire takes more than the link.
-        assert memory()[0] - before < 20 * (MIB if ON_RDMA else 256 * KIB), memory()[0] - before
-        return first
+        assert memory()[1] - before < 10 * MIB, memory()[1] - before
 
-    @case()
-    def locked_memory_stays_small():
-        first = pair()
-        if libc.mlockall(2) == 0:  # MCL_FUTURE
-            before = memory()[1]
-            pairs = [pair() for _ in range(10)]
-            join(in_child(lambda: None))
-            assert memory()[1] - before < 10 * MIB, memory()[1] - before
 
-    @case(stays_offloaded=False)
-    def reader_with_little_address_space_gets_every_byte():
-        data = os.urandom(2 * MIB)
+@case(stays_offloaded=False, sanitized=False)
+def reader_with_little_address_space_gets_every_byte():
+    data = os.urandom(2 * MIB)
 
-        def read_under_a_limit(a):
-            into = memoryview(bytearray(len(data)))
-            resource.setrlimit(resource.RLIMIT_AS, (memory()[0] + 3 * MIB, resource.RLIM_INFINITY))
-            a.send(b"?")
-            assert a.recv_into(into, 0, socket.MSG_WAITALL) == len(data) and into == data and a.recv(1) == b""
-        pid, b = peer_in_child(read_under_a_limit)
-        assert b.recv(1) == b"?"
-        b.sendall(data)
-        b.close()
-        join(pid)
+    def read_under_a_limit(a):
+        into = memoryview(bytearray(len(data)))
+        resource.setrlimit(resource.RLIMIT_AS, (memory()[0] + 3 * MIB, resource.RLIM_INFINITY))
+        a.send(b"?")
+        assert a.recv_into(into, 0, socket.MSG_WAITALL) == len(data) and into == data and a.recv(1) == b""
+    pid, b = peer_in_child(read_under_a_limit)
+    assert b.recv(1) == b"?"
+    b.sendall(data)
+    b.close()
+    join(pid)
 
-    @case()
-    def memory_returns_once_a_half_closed_stream_is_read():
-        go, start = os.pipe()
-        peers = [peer_in_child(lambda a: (os.read(go, 1), read_to_eof(a), signal.pause())) for _ in range(4)]
-        before = memory()[1]
-        for _, b in peers:
-            fill(b)
-            b.shutdown(socket.SHUT_WR)
-        os.write(start, bytes(len(peers)))
-        eventually(lambda: memory()[1] < before + 4 * MIB, "the memory is still held")
-        for pid, _ in peers:
-            kill(pid)
+
+@case(sanitized=False)
+def memory_returns_once_a_half_closed_stream_is_read():
+    go, start = os.pipe()
+    peers = [peer_in_child(lambda a: (os.read(go, 1), read_to_eof(a), signal.pause())) for _ in range(4)]
+    before = memory()[1]
+    for _, b in peers:
+        fill(b)
+        b.shutdown(socket.SHUT_WR)
+    os.write(start, bytes(len(peers)))
+    eventually(lambda: memory()[1] < before + 4 * MIB, "the memory is still held")
+    for pid, _ in peers:
+        kill(pid)
 
 
 main()

@@ -174,12 +174,11 @@ def vfork_child_starts_a_plain_program_with_a_peer_that_is_stopped():
     kill(pid)
 
 
-if not SANITIZED:  # A sanitizer may make a fork of it.
-    @case()
-    def vfork_child_shares_its_parents_memory():
-        a, b = pair()
-        assert native().errno_of_failed_exec_after_vfork(b.fileno()) == errno.ENOENT
-        return a, b
+@case(sanitized=False)
+def vfork_child_shares_its_parents_memory():
+    a, b = pair()
+    assert native().errno_of_failed_exec_after_vfork(b.fileno()) == errno.ENOENT
+    return a, b
 
 
 def passed_to_a_worker(b):
