@@ -305,7 +305,7 @@ void return_to_kernel(std::span<Returning> sockets) {
   for (Returning& each : sockets) {
     if (Socket* socket = each.file.tracked_socket()) {
       started.push_back(&each);
-      socket->teardown.start_return(each.until_gone);
+      socket->teardown.start_return(each.use, each.until_gone);
     }
   }
   std::optional<Deadline> deadline;

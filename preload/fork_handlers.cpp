@@ -120,6 +120,20 @@ void call(auto* handler, auto... arguments) {
   }
 }
 
+// A shell's child may start any program. If that needed a relay, the shell would lose the stream.
+void relay_standard_streams() {
+  for (int fd = 0; fd <= STDERR_FILENO; ++fd) {
+    try {
+      if (const Pin file = Descriptors::pin(fd);
+          file.tracked_socket() != nullptr && file->socket->teardown.needs_relay()) {
+        return_to_kernel(file);
+      }
+    } catch (const std::bad_alloc&) {
+      return;
+    }
+  }
+}
+
 void lock_all() {
   const RankCheck::Fork holds_many_of_a_rank;
   std::for_each(kHandlers.rbegin(), kHandlers.rend(), [](const auto& row) { call(row.before); });
@@ -143,6 +157,7 @@ void before_fork() {
   if (program_forks) {
     this_thread.inside = true;
     on_own_stack([] {
+      relay_standard_streams();
       last_try = false;
       lock_all();
       if (records_are_lacking) {

@@ -162,11 +162,19 @@ void Handover::cancel() {
 }
 
 void Handover::receive(std::span<char*> words) {
-  const std::string_view name = "_IBWSD_SOCKETS";
-  const char* const value = getenv(name.data());
-  std::string_view numbers = value != nullptr ? value : "";
-  if (value != nullptr) {
-    unsetenv(name.data());
+  // A shell has a getenv and an unsetenv of its own, which do not work yet.
+  std::string_view numbers;
+  char** variable = environ;
+  while (variable != nullptr && *variable != nullptr &&
+         std::strncmp(*variable, kVariable.data(), kVariable.size()) != 0) {
+    ++variable;
+  }
+  if (variable != nullptr && *variable != nullptr) {
+    numbers = *variable + kVariable.size();
+    for (; *variable != nullptr; ++variable) {
+      variable[0] = variable[1];
+    }
+
   } else if (words.size() >= 3 && words[0] == std::string_view("sh") &&
              words[1] == std::string_view("-c")) {
     std::string_view command = words.back();

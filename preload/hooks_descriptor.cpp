@@ -10,6 +10,7 @@
 #include "preload/entry.hpp"
 #include "preload/inherited_sockets.hpp"
 #include "preload/stdio_redirects.hpp"
+#include "preload/vfork_parent.hpp"
 #include "provider/engine.hpp"
 
 extern "C" int __vdprintf_chk(int, int, const char*, va_list);
@@ -33,6 +34,17 @@ bool is_ours(int fd) {
   return is_private(fd) && !this_thread.inside;
 }
 
+// The child of vfork uses its copies past the hooks, as when it reports that exec has failed.
+void before_use_by_child(int fd) {
+  const Pin file = Descriptors::pin(fd);
+  if (file && file->socket && file->socket->intercepted()) {
+    VforkParent::ask([&](const VforkParent::Send& /*send*/) {
+      Returning brief{file, Teardown::Use::kBrief};
+      return_to_kernel(std::span(&brief, 1));
+    });
+  }
+}
+
 int track_copy(int fd, int copy) {
   if (copy >= 0 && copy != fd && Descriptors::may_change(fd)) {
     enter([&] {
@@ -45,6 +57,9 @@ int track_copy(int fd, int copy) {
   } else if (copy >= 0 && Descriptors::any() && !this_thread.inside &&
              Descriptors::are_borrowed()) {
     note_copy_in_child(copy);
+    if (Descriptors::concerns_us(fd)) {
+      enter([&] { before_use_by_child(fd); });
+    }
   } else if (copy != fd) {
     forget_stale(copy);
   }

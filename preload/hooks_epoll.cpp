@@ -2,6 +2,7 @@
 #include "preload/entry.hpp"
 #include "preload/epoll_set.hpp"
 #include "preload/listeners.hpp"
+#include "preload/manifest.hpp"
 #include "preload/set_wait.hpp"
 
 IBWSD_NEXT(epoll_create)
@@ -23,8 +24,11 @@ int track_epoll(int fd) {
 template <typename Kernel>
 int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duration> timeout,
                     const sigset_t* mask, Kernel kernel) {
-  if (!Descriptors::concerns_us(fd) || is_null(events) || most <= 0 ||
-      !TemporaryMask::is_usable(mask)) {
+  if (!Descriptors::concerns_us(fd)) {
+    before_wait_on_unknown_set();
+    return kernel(fd, timeout);
+  }
+  if (is_null(events) || most <= 0 || !TemporaryMask::is_usable(mask)) {
     return kernel(fd, timeout);
   }
   pthread_testcancel();
@@ -131,8 +135,11 @@ IBWSD_HOOK int epoll_wait(int fd, epoll_event* events, int most, int timeout_ms)
 
 IBWSD_HOOK int epoll_pwait2(int fd, epoll_event* events, int most, const timespec* limit,
                             const sigset_t* mask) {
-  if (!Descriptors::concerns_us(fd) ||
-      (limit != nullptr && !(is_readable(limit, sizeof *limit) && is_valid(*limit)))) {
+  if (!Descriptors::concerns_us(fd)) {
+    before_wait_on_unknown_set();
+    return real::epoll_pwait2(fd, events, most, limit, mask);
+  }
+  if (limit != nullptr && !(is_readable(limit, sizeof *limit) && is_valid(*limit))) {
     return real::epoll_pwait2(fd, events, most, limit, mask);
   }
   const auto timeout = limit != nullptr ? std::optional(to_duration(*limit)) : std::nullopt;

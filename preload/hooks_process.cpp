@@ -4,7 +4,6 @@
 
 #include <cstdarg>
 
-#include <paths.h>
 #include <cstring>
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
@@ -14,8 +13,6 @@
 #include "preload/stdio_redirects.hpp"
 #include "preload/vfork_parent.hpp"
 #include "preload/withdrawal.hpp"
-#include "provider/support/finally.hpp"
-#include "provider/support/log.hpp"
 
 extern "C" int __cxa_at_quick_exit(void (*)(void*), void*) noexcept;
 extern "C" int __libc_start_main(void*, int, char**, void*, void*, void*, void*);
@@ -28,12 +25,10 @@ IBWSD_NEXT(execve)
 IBWSD_NEXT(execveat)
 IBWSD_NEXT(execvpe)
 IBWSD_NEXT(fexecve)
-IBWSD_NEXT(popen)
 IBWSD_NEXT(posix_spawn)
 
 IBWSD_NEXT(posix_spawnp)
 IBWSD_NEXT(quick_exit)
-IBWSD_NEXT(system)
 IBWSD_NEXT(vfork)
 
 namespace ibwsd {
@@ -87,29 +82,6 @@ int exec_with(const ProgramFile& program, char* const environment[], Exec exec) 
   }
   handover.cancel();
   return result;
-}
-
-// libc gives the shell this process's own environment, so the variable goes into a comment ahead of
-// the command. The shell's copy of the library takes that off again.
-template <typename Result, typename Run>
-Result run_shell(const char* command, Result failed, Run run) {
-  const Handover handover(Handover::Start::kSpawn, {_PATH_BSHELL}, environ, nullptr);
-  Withdrawal::pass_on();
-  if (handover.error() != 0) {
-    errno = handover.error();
-    return failed;
-  }
-  if (*handover.variable() == 0 || is_null(command)) {
-    return run(command);
-  }
-  std::string longer;
-  const Finally free_it([&] { enter([&] { std::string().swap(longer); }); });
-  enter([&] { longer = concat("#", handover.variable(), "\n", command); });
-  if (longer.empty()) {
-    errno = ENOMEM;
-    return failed;
-  }
-  return run(longer.c_str());
 }
 
 // The list forms. They allocate on the stack, since they may be called after vfork.
@@ -241,15 +213,6 @@ IBWSD_HOOK int posix_spawnp(pid_t* child, const char* file,
   return spawn_with({.path = file, .searches = true}, environment, actions, [&](auto given) {
     return real::posix_spawnp(child, file, actions, attributes, words, given);
   });
-}
-
-IBWSD_HOOK int system(const char* command) {
-  return run_shell(command, -1, [](const char* given) { return real::system(given); });
-}
-
-IBWSD_HOOK FILE* popen(const char* command, const char* mode) {
-  return forget_stale(run_shell<FILE*>(
-      command, nullptr, [&](const char* given) { return real::popen(given, mode); }));
 }
 
 // A child that could not ask its parent to hand a socket over gets a memory of its own. So does one

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include <algorithm>
 #include "preload/descriptors.hpp"
 
 namespace ibwsd {
@@ -13,6 +14,8 @@ struct InheritedSocket {
   Returning returning() const {
     return {file, renumbered ? Teardown::Use::kMeant : Teardown::Use::kPossible};
   }
+
+  bool is_standard() const { return std::ranges::min(descriptors) <= STDERR_FILENO; }
 
   Pin file;
   std::vector<int> descriptors;  // In the new program.

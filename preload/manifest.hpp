@@ -14,8 +14,8 @@ namespace ibwsd {
 struct Manifest {
   static constexpr size_t kMostDescriptors = 64;
 
-  // Counts the new program as a holder of the sockets, and writes the list. Those that cannot
-  // be in it are added to `rest`.
+  // Counts the new program as a holder of the sockets, and writes the list. Those that must
+  // return to the kernel are added to `rest`.
   static Manifest write(std::span<const InheritedSocket> sockets, std::vector<Returning>& rest);
 
   // The list, the family's event descriptor and the OwnerArenas: the program must have them all.
@@ -29,5 +29,8 @@ void withdraw_manifest(std::span<const int> descriptors);
 
 // For the new program, with its copies of those descriptors.
 void adopt_inherited_sockets(std::span<const int> descriptors);
+
+// An epoll set that came with the sockets may name them, and its waits cannot be followed.
+void before_wait_on_unknown_set();
 
 }  // namespace ibwsd

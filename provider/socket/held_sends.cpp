@@ -8,9 +8,13 @@
 
 namespace ibwsd {
 
-// Until its connect has finished, a socket takes nothing.
+// Until its connect has finished, a socket takes nothing. Nor does it between two links, where it
+// is the program's next call that starts the set-up.
 size_t HeldSends::room() const {
-  const size_t limit = socket_.offload.fsm().awaits_path() ? 0 : socket_.stream()->sender().limit();
+  const Stream& stream = *socket_.stream();
+  const bool is_between_links = stream.was_attached() && socket_.link.get() == nullptr;
+  const size_t limit =
+      socket_.offload.fsm().awaits_path() || is_between_links ? 0 : stream.sender().limit();
   return limit - std::min(limit, size());
 }
 

@@ -371,7 +371,7 @@ void OffloadFsm::on_stream_back(const Conditions& is) {
     transition(kDeferred);
     // Memory that was lacking is likely to be so again.
     const bool pauses = reason_ == IBWSD_REASON_NO_RESOURCES && policy_.allows_kernel();
-    due_ = is.now + (pauses ? policy_.hold_down : policy_.offload_after);
+    due_ = is.now + (pauses ? policy_.hold_down : policy_.first_delay());
     discovery_.put_off(due_);
     emit(kDropStream | (policy_.allows_kernel() ? 0 : kHoldSends | kSetLookTimer));
   } else if (policy_.allows_kernel() || is.sends_finished) {
@@ -449,7 +449,7 @@ void OffloadFsm::on_acquired(const Conditions& is, bool has_stream) {
     threshold_ = 0;
     on_yielded(is);
   }
-  due_ = is_client() && is_earning() ? kNever : is.now + policy_.offload_after;
+  due_ = is_client() && is_earning() ? kNever : is.now + policy_.first_delay();
   if (state_ != kIdle) {
     open_discovery(due_);
     reason_ = IBWSD_REASON_SHARED;

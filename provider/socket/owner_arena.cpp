@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstring>
 #include "provider/support/shared_memory.hpp"
 
 namespace ibwsd {
@@ -23,8 +24,9 @@ std::shared_ptr<OwnerArena> OwnerArena::create(size_t slots) {
   const std::array<uint64_t, 2> header{size, in_whole_pages(size)};
   static_assert(sizeof header == sizeof(Header));
   PrivateFd file(memfd_create("ibwsd-owners", MFD_CLOEXEC));
-  const bool made = SharedMemory::largest_up_to(size) == size &&
-                    ftruncate(file.get(), static_cast<off_t>(size)) == 0 &&
+  // A later holder may not be allowed to make the file any longer, and its holes cost nothing.
+  const size_t length = SharedMemory::largest_up_to(size_t{1} << 50);
+  const bool made = length >= size && ftruncate(file.get(), static_cast<off_t>(length)) == 0 &&
                     pwrite(file.get(), header.data(), sizeof header, 0) == sizeof header;
   return made ? open(std::move(file)) : nullptr;
 }
@@ -56,14 +58,21 @@ OwnerArena::~OwnerArena() {
 
 std::optional<OwnerArena::Extent> OwnerArena::store(std::span<const std::byte> bytes) {
   const Extent extent{header().end.fetch_add(in_whole_pages(bytes.size())), bytes.size()};
-  const size_t end = extent.offset + extent.size;
-  if (SharedMemory::largest_up_to(end) == end &&
-      pwrite(fd(), bytes.data(), bytes.size(), static_cast<off_t>(extent.offset)) ==
-          std::ssize(bytes)) {
-    return extent;
+  const auto offset = static_cast<off_t>(extent.offset);
+  const auto size = static_cast<off_t>(extent.size);
+  // Unlike a write, a mapping is not subject to the limit on a file's size.
+  void* const place =
+      offset + size <= lseek(fd(), 0, SEEK_END) &&
+              fallocate(fd(), FALLOC_FL_KEEP_SIZE, offset, size) == 0
+          ? mmap(nullptr, bytes.size(), PROT_READ | PROT_WRITE, MAP_SHARED, fd(), offset)
+          : MAP_FAILED;
+  if (place == MAP_FAILED) {
+    free(extent);
+    return std::nullopt;
   }
-  free(extent);
-  return std::nullopt;
+  std::memcpy(place, bytes.data(), bytes.size());
+  munmap(place, bytes.size());
+  return extent;
 }
 
 std::vector<std::byte> OwnerArena::load(const Extent& extent) const {

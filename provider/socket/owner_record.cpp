@@ -113,6 +113,12 @@ void OwnerRecord::release_spilled() {
   publish(kSpilled);
 }
 
+bool OwnerRecord::claim_spilled() {
+  self_ = getpid();
+  uint32_t expected = kSpilled;
+  return record_->word.compare_exchange_strong(expected, self_ | kIntercepted);
+}
+
 bool OwnerRecord::keep_bytes(std::span<const std::byte> bytes) {
   arena_->free(std::exchange(record_->bytes, {}));
   const auto extent = bytes.empty() ? OwnerArena::Extent{} : arena_->store(bytes);

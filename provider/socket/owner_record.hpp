@@ -46,11 +46,12 @@ class OwnerRecord {
     bool owner_waits;
     std::atomic<uint64_t> consumed;
     uint64_t written;
-    std::array<std::byte, 448> state;
+    std::array<std::byte, 440> state;
   };
   // What the socket's other parts keep for all its holders.
   struct Common {
     std::atomic<uint64_t> strangers_mark = 0;
+    std::atomic<bool> nonblocking = false;
     TcpInfo::Surplus surplus;
   };
   // For a program that inherits the socket.
@@ -87,6 +88,8 @@ class OwnerRecord {
       record_->waiters += waiting ? 1 : -1;
     }
   }
+  // For a holder that does not know yet that it is one.
+  void count_waiter(int change) { record_->waiters += change; }
   bool waiting() const { return waiting_; }
   void forget_waiting() { waiting_ = false; }
   bool others_wait() const { return record_->waiters > (waiting_ ? 1 : 0); }
@@ -94,6 +97,7 @@ class OwnerRecord {
   bool mine() const { return (record_->word.load(std::memory_order_acquire) & kOwner) == self_; }
   bool wanted() const { return (record_->word & kWanted) != 0; }
   bool spilled() const { return (record_->word & kSpilled) != 0; }
+  bool has_stream() const { return (record_->word & (kSpilled | kIntercepted)) != 0; }
   // A process that has ended had the stream.
   bool orphaned() const;
   // These two fail if another process has taken the socket meanwhile.
@@ -110,6 +114,8 @@ class OwnerRecord {
   void release() { publish(0); }
   void release_spilled();
   void release_to_relay() { record_->relayed = true; }
+  // For a process that is no holder. False unless the stream was spilled, and is now its own.
+  bool claim_spilled();
   // Blocks while the owner ends its link.
   Found take_over(Deadline deadline = kNever);
   // For the owner. The first replaces what was there, and gives false if it can keep nothing.

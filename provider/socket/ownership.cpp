@@ -3,6 +3,7 @@
 #include "provider/support/cancellation.hpp"
 #include "provider/support/codec.hpp"
 #include "provider/support/log.hpp"
+#include "provider/transport/kernel/relay.hpp"
 
 namespace ibwsd {
 
@@ -45,6 +46,7 @@ bool Ownership::needs_record() const {
 void Ownership::inherit(OwnerRecord record) {
   const SocketLock lock(socket_);
   record_ = std::move(record);
+  socket_.io.keep_nonblocking_in(&record_->common().nonblocking);
 }
 
 OwnerRecord* Ownership::add_holder(std::vector<OwnerRecord>& records) {
@@ -53,6 +55,8 @@ OwnerRecord* Ownership::add_holder(std::vector<OwnerRecord>& records) {
     records.pop_back();
     record_->common().strangers_mark = own_common_.strangers_mark.load();
     record_->common().surplus = own_common_.surplus;
+    record_->common().nonblocking = socket_.io.nonblocking();
+    socket_.io.keep_nonblocking_in(&record_->common().nonblocking);
     if (socket_.stream() != nullptr) {
       begin_interception();
     }
@@ -151,14 +155,14 @@ void Ownership::end_interception() {
   }
 }
 
-bool Ownership::stop_holding(bool closes) {
+bool Ownership::stop_holding() {
   // Only a holder that has the stream can end it properly, and the dead one is still counted.
   if (foreign() && record_->orphaned()) {
     take_over();
   }
   const bool last =
       !record_ || (std::exchange(holding_, false) ? record_->drop_holder() : !yielding());
-  if (last && closes && foreign() && record_->spilled()) {
+  if (last && foreign() && record_->spilled()) {
     take_over();
   }
   return last;
@@ -167,6 +171,7 @@ bool Ownership::stop_holding(bool closes) {
 // The child of fork keeps its parent's Socket for ever, and must not keep the arena too.
 void Ownership::drop_record() {
   if (socket_.services == nullptr && state_ == State::kOwner) {
+    socket_.io.keep_nonblocking_in(nullptr);
     record_.reset();
   }
 }
@@ -327,7 +332,50 @@ void Ownership::finish_yielding() {
 
 void Ownership::spill() {
   socket_.offload.dispatch(&OffloadFsm::on_yielded);
+  const bool leaves_backlog = !socket_.stream()->sender().drained() && !record_->wanted();
   socket_.checkpointer.stop();
+  let_go_of_stream();
+  socket_.driver.stop();
+  if (leaves_backlog) {
+    std::ignore = start_detached(socket_.anchor.fd(), record_->arena().fd(),
+                                 [&]() SOCKET_LOCKED { deliver_backlog(); });
+  }
+  if (socket_.teardown.closed()) {
+    socket_.anchor.release();
+  }
+}
+
+// Runs in a process of its own, since no other holder may ever use the socket.
+void Ownership::deliver_backlog() {
+  constexpr int kLookAgainMs = 20;
+  if (!record_->claim_spilled()) {
+    return;
+  }
+  Stream& stream = socket_.driver.start_unwatched();
+  size_t least_left = SIZE_MAX;
+  Deadline give_up_at = kNever;
+  for (const bool loaded = load_stream(Found::kSpilled);
+       loaded && !stream.delivered() && !record_->wanted() && Clock::now() < give_up_at;) {
+    if (stream.sender().unsent() < least_left) {
+      least_left = stream.sender().unsent();
+      give_up_at = Clock::now() + kRelayPatience;
+    }
+    pollfd entry{socket_.anchor.fd(), static_cast<short>(stream.sender().drained() ? 0 : POLLOUT),
+                 0};
+    poll(&entry, 1, kLookAgainMs);
+    stream.on_anchor_ready();
+  }
+  let_go_of_stream();
+  // The last holder may have let go while the stream was here, and so could not end it.
+  if (Clock::now() < give_up_at && record_->abandoned() && record_->claim_spilled()) {
+    Stream& rest = socket_.driver.start_unwatched();
+    if (load_stream(Found::kSpilled)) {
+      deliver_and_close(rest, socket_.anchor);
+    }
+  }
+}
+
+void Ownership::let_go_of_stream() {
   socket_.tcp_info.on_stream_stopped(*socket_.stream(), Clock::now(), common().surplus);
   if (Stream& stream = *socket_.stream();
       stream.on_kernel() && !stream.shut() && !socket_.held.any()) {
@@ -336,17 +384,12 @@ void Ownership::spill() {
   } else {
     if (!store_stream()) {
       log(Level::kError, Part::kSocket, socket_.label(),
-          ": reset, as this process is out of memory");
+          ": reset, as there is no memory to hand it over");
       socket_.anchor.reset();
     }
     socket_.anchor.forget_options();
     socket_.held.forget();
     record_->release_spilled();
-  }
-
-  socket_.driver.stop();
-  if (socket_.teardown.closed()) {
-    socket_.anchor.release();
   }
 }
 

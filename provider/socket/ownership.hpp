@@ -52,6 +52,8 @@ class Ownership {
   bool yielding() const SOCKET_LOCKED { return state_ == State::kYielding; }
   // Another process would not see the bytes of a link.
   bool others_wait() const SOCKET_LOCKED;
+  bool stream_is_elsewhere() const SOCKET_LOCKED { return foreign() && record_->has_stream(); }
+
   bool holding() const SOCKET_LOCKED { return holding_; }
   bool has_any_holder() const SOCKET_LOCKED { return record_ && !record_->abandoned(); }
   bool has_other_holders() const SOCKET_LOCKED {
@@ -88,8 +90,8 @@ class Ownership {
   // Another holder has taken the stream from its checkpoint.
   void on_superseded() SOCKET_LOCKED;
 
-  // True if no other process holds the socket. A last one that closes it gets the stream.
-  bool stop_holding(bool closes) SOCKET_LOCKED;
+  // True if no other process holds the socket. The last one gets a stream that was left.
+  bool stop_holding() SOCKET_LOCKED;
   void hold_again() SOCKET_LOCKED;
   // For a closed socket that has no stream.
   void drop_record() SOCKET_LOCKED;
@@ -103,6 +105,8 @@ class Ownership {
   void transition(State to) SOCKET_LOCKED;
   bool take_over(Deadline deadline = kNever) SOCKET_LOCKED;
   bool store_stream() SOCKET_LOCKED;
+  void let_go_of_stream() SOCKET_LOCKED;
+  void deliver_backlog() SOCKET_LOCKED;
   // False if the stream is lost.
   bool load_stream(OwnerRecord::Found found) SOCKET_LOCKED;
   void return_without_service_thread(OwnerRecord::Found found) SOCKET_LOCKED;

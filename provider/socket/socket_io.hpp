@@ -19,7 +19,7 @@ inline constexpr IoResult kRestart = -1001;    // A signal came first; SA_RESTAR
 // Serves the program's I/O calls on a socket, blocking as Linux would.
 class SocketIo {
  public:
-  SocketIo(Socket& socket, bool nonblocking) : socket_(socket), nonblocking_(nonblocking) {}
+  SocketIo(Socket& socket, bool nonblocking) : socket_(socket), own_nonblocking_(nonblocking) {}
 
   IoResult send(IoCursor& from, int flags);
   IoResult receive(IoCursor& into, int flags);
@@ -34,8 +34,12 @@ class SocketIo {
   std::optional<int> shut_down(int how);
   std::optional<size_t> unread();
   std::optional<size_t> unsent();
-  void set_nonblocking(bool nonblocking) { nonblocking_ = nonblocking; }
-  bool nonblocking() const { return nonblocking_; }
+  void set_nonblocking(bool nonblocking) { *nonblocking_ = nonblocking; }
+  bool nonblocking() const { return *nonblocking_; }
+  // Any holder of a shared socket may change it for all. With null it is this process's own again.
+  void keep_nonblocking_in(std::atomic<bool>* flag) {
+    nonblocking_ = flag != nullptr ? flag : &own_nonblocking_;
+  }
   // For Services: posts what the autocork has gathered.
   void flush();
 
@@ -74,7 +78,8 @@ class SocketIo {
   bool reads_from_ring() const SOCKET_LOCKED;
 
   Socket& socket_;
-  std::atomic<bool> nonblocking_;
+  std::atomic<bool> own_nonblocking_;
+  std::atomic<std::atomic<bool>*> nonblocking_ = &own_nonblocking_;
 
   Autocork autocork_ SOCKET_GUARDED;
 };

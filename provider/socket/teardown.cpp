@@ -12,7 +12,7 @@ void Teardown::close() {
   }
   const SocketUpdate update(socket_);
   KernelAnchor& anchor = socket_.anchor;
-  const bool last = socket_.ownership.stop_holding(true);
+  const bool last = socket_.ownership.stop_holding();
   if (last && socket_.held.size() > 0 && !anchor.lingers_zero() &&
       !await_held_sends(milliseconds(100)) && socket_.driver.keep_anchor_open()) {
     socket_.watchers.close();
@@ -62,10 +62,15 @@ void Teardown::begin_close(bool last) {
   }
 }
 
+// The program makes no more calls that could take the steps of set-up.
 bool Teardown::await_held_sends(Duration longest) {
-  return socket_.held.size() == 0 ||
-         socket_.watchers.await(Clock::now() + longest,
-                                [&]() SOCKET_LOCKED { return socket_.held.size() == 0; });
+  const auto sent = [&]() SOCKET_LOCKED { return socket_.held.size() == 0; };
+  const Deadline deadline = sent() ? Deadline() : Clock::now() + longest;
+  while (!sent() && Clock::now() < deadline) {
+    socket_.offload.on_use();
+    socket_.watchers.await(std::min(deadline, Clock::now() + Stream::kTick), sent);
+  }
+  return sent();
 }
 
 void Teardown::follow_held_sends() {
@@ -122,17 +127,37 @@ void Teardown::on_disconnect() {
   socket_.offload.on_disconnected();
 }
 
-void Teardown::start_return(std::optional<ProcessStart> until_gone) {
+void Teardown::start_return(Use use, std::optional<ProcessStart> until_gone) {
   Progress::poll();
   const SocketUpdate update(socket_);
+  if (has_no_brief_return(use)) {
+    return;
+  }
   socket_.ownership.acquire();
-  if (!until_gone || !socket_.offload.provenance() || socket_.offload.fsm().strict()) {
+  if (use != Use::kBrief && until_gone && socket_.offload.provenance() &&
+      !socket_.offload.fsm().strict()) {
+    socket_.strangers.expect(*until_gone);
+  } else if (use != Use::kBrief) {
     return socket_.offload.dispatch(&OffloadFsm::on_unseen_use);
   }
-  socket_.strangers.expect(*until_gone);
   if (Stream* stream = socket_.stream()) {
     stream->leave(IBWSD_REASON_SHARED, true);
   }
+}
+
+bool Teardown::has_no_brief_return(Use use) const {
+  return use == Use::kBrief &&
+         (socket_.offload.fsm().strict() ||
+          (socket_.stream() == nullptr && !socket_.ownership.stream_is_elsewhere()));
+}
+
+bool Teardown::needs_relay() {
+  Progress::poll();
+  const SocketUpdate update(socket_);
+  if (socket_.ownership.stream_is_elsewhere() && (socket_.anchor.events() & POLLRDHUP) != 0) {
+    socket_.ownership.acquire();
+  }
+  return socket_.stream() != nullptr && !socket_.offload.fsm().strict() && socket_.stream()->over();
 }
 
 void Teardown::start_withdrawal(ProcessStart own) {
@@ -145,6 +170,9 @@ void Teardown::start_withdrawal(ProcessStart own) {
 
 void Teardown::finish_return(Use use, const Replace& replace, std::optional<Deadline>& deadline) {
   const SocketUpdate update(socket_);
+  if (has_no_brief_return(use)) {
+    return;
+  }
   // Another holder may have taken the stream since.
   socket_.ownership.acquire();
   if (socket_.offload.fsm().barred(IBWSD_REASON_NONE) && !socket_.passthrough()) {
@@ -161,7 +189,7 @@ void Teardown::finish_return(Use use, const Replace& replace, std::optional<Dead
     return stream == nullptr || !stream->may_return_to_kernel() ||
            (stream->receiver().on_anchor_only() && (socket_.anchor.events() & POLLOUT) == 0);
   });
-  if (socket_.stream() == nullptr) {
+  if (socket_.stream() == nullptr || use == Use::kBrief) {
     return;
   }
   socket_.offload.dispatch(&OffloadFsm::on_barred, IBWSD_REASON_UNSEEN_IO);
@@ -216,7 +244,7 @@ void Teardown::start_exit(ExitKind kind) {
   transition(State::kExiting);
   socket_.watchers.announce();
   socket_.offload.dispatch(&OffloadFsm::on_obstacle, IBWSD_REASON_SHARED);
-  const bool last = socket_.ownership.stop_holding(false);
+  const bool last = socket_.ownership.stop_holding();
   if (last && kind == ExitKind::kExit && !closed()) {
     socket_.strangers.on_last_close();
   }
@@ -243,7 +271,7 @@ void Teardown::finish_exit(Deadline deadline) {
   if (!await_link_end(Clock::now() + milliseconds(1000)) || done()) {
     return;
   }
-  if (socket_.ownership.yielding() && !closed()) {
+  if (socket_.ownership.yielding()) {
     socket_.ownership.spill();
   } else {
     hand_to_relay({});

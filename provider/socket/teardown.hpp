@@ -16,6 +16,7 @@ class Teardown {
   enum class Use {
     kMeant,
     kPossible,  // Another program inherits the socket, perhaps by oversight.
+    kBrief,     // Its caller keeps new links away meanwhile. A stream that cannot return stays.
 
   };
   // Puts a local connection in the place of each of the program's descriptors.
@@ -32,7 +33,9 @@ class Teardown {
   // Call start_return() on all such sockets, and then finish_return() on all.
   // With `until_gone`, the use is by a process that began then or later, and the socket may be
   // offloaded again once no such process holds it.
-  void start_return(std::optional<ProcessStart> until_gone);
+  void start_return(Use use, std::optional<ProcessStart> until_gone);
+  // Whether the kernel's socket lacks bytes that it can never be given.
+  bool needs_relay();
   // The use is by this process, which can never offload the socket again. Its other holders may.
   void start_withdrawal(ProcessStart own);
   // The first that has to wait for its peer sets `deadline` for the rest.
@@ -65,6 +68,7 @@ class Teardown {
   void transition(State to) SOCKET_LOCKED {
     state_ = to == State::kClosed || state_ < State::kAwaitingLink ? to : state_;
   }
+  bool has_no_brief_return(Use use) const SOCKET_LOCKED;
   bool await_held_sends(Duration longest) SOCKET_LOCKED;
   void begin_close(bool last) SOCKET_LOCKED;
   void await_handover(bool last) SOCKET_LOCKED;

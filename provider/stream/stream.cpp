@@ -943,6 +943,10 @@ void Stream::on_link_closed(bool fault) {
     abort(ETIMEDOUT, reason_);
   }
   follow_receiver();
+  // All that preceded our kLeave has reached a peer that answered it.
+  if (strict_ && link_end == LinkEnd::kAgreed && peer_left_ && leave_ == Queued::kSent) {
+    sender_.skip_replay_to(sender_.written());
+  }
   if (close_delivered() || last_holder_died_) {
     peer_closed_ = peer_closed_ || (last_holder_died_ && sender_.on_link());
     sender_.abandon();

@@ -1,5 +1,5 @@
 """Sockets that pass to another program, and are offloaded there. All pass on plain Linux."""
-import ctypes, errno, os, select, socket, subprocess, sys, time
+import ctypes, errno, os, select, signal, socket, subprocess, sys, time
 from harness import *
 
 ECHO = """import socket
@@ -211,6 +211,82 @@ def passed_socket_stays_on_the_kernel_while_its_sender_holds_it():
     a.send(b"early")
     b.close()
     echoes_on_a_link(a, worker.wait)
+
+
+def shell(line, sock):
+    return subprocess.run(["bash", "-c", line], stdin=sock, stdout=subprocess.PIPE, check=True).stdout
+
+
+@case(stays_offloaded=False)
+def shell_keeps_its_own_descriptors_and_environment():
+    a, b = pair()
+    line = "env | grep -c ^_IBWSD_S; exec 0</dev/null 3< <(echo three) 5< <(echo five); sh -c 'cat <&3; cat <&5'"
+    assert shell(line, b) == b"0\nthree\nfive\n"
+
+
+@case(stays_offloaded=False)
+def shell_reads_on_after_a_plain_child_when_the_peer_has_closed():
+    a, b = pair()
+    a.sendall(b"one\ntwo\n")
+    a.close()
+    await_event(b, select.POLLRDHUP)
+    assert shell("env -i /bin/true; cat", b) == b"one\ntwo\n"
+
+
+@case(stays_offloaded=False)
+def limit_on_file_size_loses_no_byte():
+    a, b = pair()
+    a.sendall(bytes(100_000))
+    a.close()
+    assert shell("ulimit -f 0; wc -c | cat", b) == b"100000\n"
+
+
+@case(stays_offloaded=False)
+def blocking_mode_is_shared_with_a_new_program():
+    a, b = pair()
+    subprocess.run([sys.executable, "-c", "import os; os.set_blocking(0, False)"], stdin=b, check=True)
+    fails_with([errno.EAGAIN], lambda: os.read(b.fileno(), 1))
+
+
+@case(stays_offloaded=False)
+def inherited_epoll_set_reports_an_inherited_socket():
+    a, b = pair()
+    with select.epoll() as events:
+        events.register(b, select.EPOLLIN)
+        a.send(b"x")
+        wait = f"import select; assert select.epoll.fromfd({events.fileno()}).poll() == [({b.fileno()}, 1)]"
+        subprocess.run([sys.executable, "-c", wait], pass_fds=[events.fileno(), b.fileno()], check=True)
+
+
+@case(stays_offloaded=False)
+def last_holder_exits_after_exec_with_a_peer_that_is_stopped():
+    data = os.urandom(1 << 20)
+    go, say_go = os.pipe()
+
+    def read(b):
+        b.send(b"!")
+        assert read_to_ending(b) == (data, 0)
+
+    with listener() as server:
+        reader = in_child(lambda: (lambda b: (warm(b, b), read(b)))(server.accept()[0]))
+
+        def write():
+            a = socket.create_connection(server.getsockname())
+            echo_until_told(a)
+            os.write(say_go, b".")
+            os.read(stopped, 1)
+            a.sendall(data)
+            a.set_inheritable(True)
+            os.execv("/bin/true", ["true"])
+
+        stopped, say_stopped = os.pipe()
+        writer = in_child(write)
+    os.read(go, 1)
+    stop(reader)
+    os.write(say_stopped, b".")
+    join(writer)
+    os.kill(reader, signal.SIGCONT)
+    join(reader)
 
 
 main()

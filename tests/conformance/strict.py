@@ -1,5 +1,5 @@
 """Cases for `ibwsd run --strict`, while the link is being set up. All pass on plain Linux."""
-import errno, os, select, socket, time
+import errno, os, select, socket, subprocess, time
 from harness import *
 
 DATA = os.urandom(100_000)
@@ -92,6 +92,15 @@ def exit_right_after_a_write():
             kept[0].sendall(DATA)
         arrives_past_the_kernel(lambda: kept.append(in_child(client)), lambda: read_to_eof(server.accept()[0]))
         join(kept[-1])
+
+
+@case()
+def shell_redirects_programs_to_a_new_connection():
+    for line in ("exec 3<>{}; (echo a >&3); /bin/echo b >&3; true", "exec >{}; /bin/echo a; echo b"):
+        with listener() as server:
+            shell = subprocess.Popen(["bash", "-c", line.format(f"/dev/tcp/127.0.0.1/{server.getsockname()[1]}")])
+            assert read_to_ending(server.accept()[0]) == (b"a\nb\n", 0)
+            assert shell.wait() == 0
 
 
 main()

@@ -83,8 +83,6 @@ class Relay {
   }
 
   void finish(bool abortive) {
-    // About as long as Linux keeps a closed socket whose peer does not read.
-    constexpr Duration kPatience = std::chrono::minutes(5);
     constexpr int kLookAgainMs = 20;  // No event tells that the last byte is acknowledged.
     stream_.close(abortive);
     anchor_.set_lingering({});
@@ -93,7 +91,7 @@ class Relay {
       if (const size_t left = stream_.sender().unsent() + anchor_.unacknowledged();
           left < least_left) {
         least_left = left;
-        give_up_at = Clock::now() + kPatience;
+        give_up_at = Clock::now() + kRelayPatience;
       } else if (Clock::now() >= give_up_at) {
         return anchor_.reset();
       }
@@ -238,7 +236,7 @@ void close_all_but(int first, int second) {
   }
 }
 
-[[noreturn]] void run_detached(Stream& stream, KernelAnchor& anchor, int local) {
+[[noreturn]] void run_detached(int first, int second, const std::function<void()>& body) {
   // The first child only exists so that the program does not have the relay as its child.
   if (const pid_t relay = _Fork(); relay != 0) {
     _exit(relay < 0 ? 1 : 0);
@@ -251,17 +249,37 @@ void close_all_but(int first, int second) {
   sigprocmask(SIG_SETMASK, &all, nullptr);
   setsid();
   prctl(PR_SET_NAME, "ibwsd-relay");
-  close_all_but(anchor.fd(), local);
-  Relay relay(stream, anchor, local);
-  if (local >= 0) {
-    relay.serve_program();
-  } else {
-    relay.finish(false);
+  close_all_but(first, second);
+  try {
+    body();
+  } catch (const std::bad_alloc&) {
+    _exit(1);
   }
   _exit(0);
 }
 
 }  // namespace
+
+Status start_detached(int first, int second, const std::function<void()>& body) {
+  const NoCancellation no_cancellation;
+  // Unlike fork this takes none of malloc's locks and runs none of the program's fork handlers,
+  // and the child's end raises no SIGCHLD.
+  const auto child = static_cast<pid_t>(syscall(SYS_clone, 0L, 0L, 0L, 0L, 0L));
+  if (child == 0) {
+    run_detached(first, second, body);
+  }
+  int status = 0;
+  while (child > 0 && waitpid(child, &status, __WALL) < 0 && errno == EINTR) {
+  }
+  if (child < 0 || status != 0) {
+    return make_error(EAGAIN, "no process could be started to deliver its last bytes");
+  }
+  return {};
+}
+
+void deliver_and_close(Stream& stream, KernelAnchor& anchor) {
+  Relay(stream, anchor, -1).finish(false);
+}
 
 Result<PrivateFd> start_relay(Stream& stream, KernelAnchor& anchor, bool for_program) {
   const NoCancellation no_cancellation;
@@ -274,17 +292,12 @@ Result<PrivateFd> start_relay(Stream& stream, KernelAnchor& anchor, bool for_pro
   }
   // The relay may be killed before its first step, and that must not look like the stream's end.
   KernelAnchor(pair.relay.get()).set_lingering({1, 0});
-  // Unlike fork this takes none of malloc's locks and runs none of the program's fork handlers,
-  // and the child's end raises no SIGCHLD.
-  const auto child = static_cast<pid_t>(syscall(SYS_clone, 0L, 0L, 0L, 0L, 0L));
-  if (child == 0) {
-    run_detached(stream, anchor, pair.relay.get());
-  }
-  int status = 0;
-  while (child > 0 && waitpid(child, &status, __WALL) < 0 && errno == EINTR) {
-  }
-  if (child < 0 || status != 0) {
-    return make_error(EAGAIN, "no process could be started to deliver its last bytes");
+  const int local = pair.relay.get();
+  const Status started = start_detached(anchor.fd(), local, [&] {
+    local >= 0 ? Relay(stream, anchor, local).serve_program() : deliver_and_close(stream, anchor);
+  });
+  if (!started) {
+    return Failure(started.error());
   }
   return std::move(pair.program);
 }

@@ -1,11 +1,21 @@
 #pragma once
 
+#include <functional>
 #include "provider/stream/stream.hpp"
 #include "provider/support/private_fd.hpp"
 #include "provider/support/result.hpp"
 #include "provider/transport/kernel/kernel_anchor.hpp"
 
 namespace ibwsd {
+
+// About as long as Linux keeps a closed socket whose peer does not read.
+inline constexpr Duration kRelayPatience = std::chrono::minutes(5);
+
+// Runs `body` in a copy of this process that is no child of it, and has only these two descriptors.
+Status start_detached(int first, int second, const std::function<void()>& body);
+
+// Closes a stream that has no link, and waits until the anchor may be closed too.
+void deliver_and_close(Stream& stream, KernelAnchor& anchor);
 
 // The last resort for a stream that must leave this process, has no link any more, and still holds
 // bytes that cannot be put into the kernel's socket `anchor`. A detached process takes a copy of
