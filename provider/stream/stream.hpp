@@ -262,7 +262,9 @@ class Stream {
     uint64_t last_unread = last_unread_.value_or(UINT64_MAX);
     codec(attachment_, read_shut_, peer_closed_, reset_, error_, reason_, fin_before_reset_,
           last_unread);
-    last_unread_ = last_unread != UINT64_MAX ? std::optional<size_t>(last_unread) : std::nullopt;
+    if (last_unread != UINT64_MAX) {
+      last_unread_ = last_unread;
+    }
     reset_guard_.fields(codec);
     sender_.fields(codec);
     receiver_.fields(codec, with_leftover);

@@ -322,8 +322,10 @@ class Strict : public StreamTest {
 
   void TearDown() override {
     StreamTest::TearDown();
-    EXPECT_EQ(client.anchor.sent, kTokenSize);
+    EXPECT_EQ(client.anchor.sent, kTokenSize + headers_ * ReplayHeader::kSize);
   }
+
+  size_t headers_ = 0;
 };
 
 TEST_F(Strict, SendsWaitForTheLinkHoweverLongItTakes) {
@@ -345,12 +347,15 @@ TEST_F(Strict, FaultFailsTheConnectionInsteadOfReplaying) {
   EXPECT_EQ(read_all(server), -ECONNRESET);
 }
 
-TEST_F(Strict, MoveThatWouldReplayResets) {
+TEST_F(Strict, AgreedMoveKeepsEveryByteWithoutAReplay) {
   offload();
   client.write(5);
   server.leave(true);
   settle();
-  EXPECT_EQ(client.write(5), -ECONNRESET);
+  EXPECT_EQ(read_all(server), -EAGAIN);
+  EXPECT_EQ(server.received, 5);
+  EXPECT_EQ(client.write(5), -EAGAIN);
+  headers_ = 1;
 }
 
 }  // namespace
