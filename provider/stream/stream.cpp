@@ -1300,8 +1300,10 @@ const char* Stream::handle(const record::RingOffer& ring) {
   if (!proof_->token_written()) {
     return "a ring before the proof";
   }
-  // Field by field, since the tests tell states apart by their bytes, padding included.
-  first_ring_ = record::RingOffer{false, ring.key, ring.address, ring.size, ring.move_secret};
+  // Member by member: the explorer tells states apart by their bytes, so no padding is copied.
+  record::RingOffer& first = first_ring_.emplace();
+  std::tie(first.key, first.address, first.size, first.move_secret) =
+      std::tie(ring.key, ring.address, ring.size, ring.move_secret);
   follow_receiver();
   return nullptr;
 }
