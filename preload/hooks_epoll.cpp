@@ -20,10 +20,13 @@ int track_epoll(int fd) {
   return fd;
 }
 
-// `kernel` waits on a set for as long as it is given; no time at all means for ever.
+// Not an empty optional: the compiler may compare its unset value, which valgrind reports.
+constexpr Duration kForever = Duration::max();
+
+// `kernel` waits on a set for as long as it is given.
 template <typename Kernel>
-int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duration> timeout,
-                    const sigset_t* mask, Kernel kernel) {
+int wait_for_events(int fd, epoll_event* events, int most, Duration timeout, const sigset_t* mask,
+                    Kernel kernel) {
   if (!Descriptors::concerns_us(fd)) {
     before_wait_on_unknown_set();
     return kernel(fd, timeout);
@@ -32,8 +35,9 @@ int wait_for_events(int fd, epoll_event* events, int most, std::optional<Duratio
     return kernel(fd, timeout);
   }
   pthread_testcancel();
-  const bool is_timed = timeout > Duration::zero();
-  const Deadline deadline = is_timed ? Clock::now() + *timeout : (timeout ? Deadline() : kNever);
+  const bool is_timed = timeout > Duration::zero() && timeout != kForever;
+  const Deadline deadline =
+      is_timed ? Clock::now() + timeout : (timeout == kForever ? kNever : Deadline());
   const uint32_t handled = this_thread_signals.handled;
   const auto interrupted = [&] { return this_thread_signals.handled != handled; };
   SetWait wait(fd, std::span(events, most));
@@ -70,13 +74,12 @@ template <typename Kernel>
 int wait_in_milliseconds(int fd, epoll_event* events, int most, int timeout_ms,
                          const sigset_t* mask, Kernel kernel) {
   using std::chrono::milliseconds;
-  const auto timeout =
-      timeout_ms >= 0 ? std::optional<Duration>(milliseconds(timeout_ms)) : std::nullopt;
-  return wait_for_events(
-      fd, events, most, timeout, mask, [&](int set, std::optional<Duration> left) {
-        return kernel(set,
-                      left ? static_cast<int>(std::chrono::ceil<milliseconds>(*left).count()) : -1);
-      });
+  const Duration timeout = timeout_ms >= 0 ? milliseconds(timeout_ms) : kForever;
+  return wait_for_events(fd, events, most, timeout, mask, [&](int set, Duration left) {
+    return kernel(set, left != kForever
+                           ? static_cast<int>(std::chrono::ceil<milliseconds>(left).count())
+                           : -1);
+  });
 }
 
 }  // namespace
@@ -142,12 +145,11 @@ IBWSD_HOOK int epoll_pwait2(int fd, epoll_event* events, int most, const timespe
   if (limit != nullptr && !(is_readable(limit, sizeof *limit) && is_valid(*limit))) {
     return real::epoll_pwait2(fd, events, most, limit, mask);
   }
-  const auto timeout = limit != nullptr ? std::optional(to_duration(*limit)) : std::nullopt;
-  return wait_for_events(
-      fd, events, most, timeout, mask, [&](int set, std::optional<Duration> left) {
-        const timespec span = to_timespec(left.value_or(Duration::zero()));
-        return real::epoll_pwait2(set, events, most, left ? &span : nullptr, mask);
-      });
+  const Duration timeout = limit != nullptr ? to_duration(*limit) : kForever;
+  return wait_for_events(fd, events, most, timeout, mask, [&](int set, Duration left) {
+    const timespec span = to_timespec(left);
+    return real::epoll_pwait2(set, events, most, left != kForever ? &span : nullptr, mask);
+  });
 }
 
 }  // namespace ibwsd
