@@ -23,6 +23,7 @@ Test = Callable[..., None]
 NEVER = "3600s"
 # An ack time-out of hours, so that only a port event can end the wait.
 NEVER_TIMES_OUT = {"PKT_LIFE": 31}
+RECEIVE_QUEUE_DEPTH = 1024
 
 
 class Program(Process):

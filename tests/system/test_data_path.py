@@ -2,14 +2,13 @@
 import collections
 import signal
 
-from fabric_fixture import FabricTest, main, ping_pong, total
+from fabric_fixture import RECEIVE_QUEUE_DEPTH, FabricTest, main, ping_pong, total
 from fixture import MIB
 from support.network import loopback_bytes
 from support.process import until
 from support.product import fabric_status
 
 ROUNDS = 320
-RECEIVE_QUEUE_DEPTH = 1024
 
 
 def totals():

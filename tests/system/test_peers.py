@@ -3,8 +3,8 @@ import errno
 import signal
 import socket
 
-from fabric_fixture import (NEVER_TIMES_OUT, FabricTest, fabric, main, on_fabric, ping_pong,
-                            queue_pairs, tcp_blocked, total)
+from fabric_fixture import (NEVER_TIMES_OUT, RECEIVE_QUEUE_DEPTH, FabricTest, fabric, main,
+                            on_fabric, ping_pong, queue_pairs, tcp_blocked, total)
 from fixture import MIB
 from support.network import loopback_bytes
 from support.process import Process, until
@@ -18,9 +18,11 @@ class Tests(FabricTest):
         before = server.bytes_received_by_tcp()
         server.program.signal(signal.SIGSTOP)
         # One write each, which is more than the peer has receives for.
+        for _ in range(2 * RECEIVE_QUEUE_DEPTH):
+            client.send(10, 10, socket.MSG_DONTWAIT)
         with self.assert_errno(errno.EAGAIN):
             for _ in range(100_000):
-                client.send(100, 100, socket.MSG_DONTWAIT)
+                client.send(1000, 1000, socket.MSG_DONTWAIT)
         self.assertGreater(total("rnr_waits"), 0)
         server.program.signal(signal.SIGCONT)
         server.receive(client.progress()[0])
