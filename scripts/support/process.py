@@ -83,6 +83,11 @@ class Process:
     def signal(self, number: int) -> None:
         self._child.send_signal(number)
 
+    def suspend(self) -> None:
+        """Returns once every thread has stopped, which is some time after the signal is sent."""
+        self.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
     def require_running(self) -> None:
         if self._output_ended:
             raise self.failure(f"ended early, with status {self.wait()}")

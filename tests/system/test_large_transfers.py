@@ -75,7 +75,7 @@ class Tests(FabricTest):
             client.send(PERIOD, 1000)
             server.receive(PERIOD)
         ping_pong(client, server)
-        server.program.signal(signal.SIGSTOP)
+        server.program.suspend()
         before = fabric_bytes()
         client.send_from_fresh_pages(1)
         self.assertLess(fabric_bytes() - before, 1000, "it was not lent")
