@@ -142,12 +142,19 @@ void Ownership::end_interception() {
 }
 
 bool Ownership::stop_holding() {
+  if (!record_) {
+    return true;
+  }
+  // A close may be followed by the exit, or the other way round. The anchor may be gone by then, so
+  // the second must take nothing over.
+  if (!holding_) {
+    return record_->abandoned() && !yielding();
+  }
   // Only a holder that has the stream can end it properly, and the dead one is still counted.
   if (foreign() && record_->orphaned()) {
     take_over();
   }
-  const bool last =
-      !record_ || (std::exchange(holding_, false) ? record_->drop_holder() : !yielding());
+  const bool last = std::exchange(holding_, false) ? record_->drop_holder() : record_->abandoned();
   if (last && foreign() && record_->spilled()) {
     take_over();
   }

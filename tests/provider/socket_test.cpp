@@ -129,6 +129,23 @@ TEST_F(SocketWithoutLink, AWritePastTheHooksIsAnObstacle) {
   EXPECT_EQ(user().obstacle(), IBWSD_REASON_UNSEEN_IO);
 }
 
+TEST_F(SocketWithoutLink, AnExitAfterTheCloseLeavesTheStreamToTheOtherHolder) {
+  connect_socket();
+  std::vector<OwnerRecord> records = OwnerRecord::create(1, 1);
+  ASSERT_EQ(records.size(), 1);
+  OwnerRecord record = records.front();
+  {
+    const SocketLock lock(*socket_);
+    socket_->ownership.add_holder(records);
+  }
+  socket_->teardown.close();
+  record.release_spilled();
+  socket_->teardown.start_exit(ExitKind::kExit);
+  EXPECT_TRUE(record.spilled());
+  EXPECT_EQ(record.holders(), 1);
+  EXPECT_EQ(record.bar(), IBWSD_REASON_NONE);
+}
+
 TEST_F(SocketWithoutLink, StrictHoldsSendsAndThenFails) {
   loaded_settings.strict = true;
   socket_ = std::make_shared<Socket>(*this, client_.get(), true);
