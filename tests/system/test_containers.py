@@ -214,6 +214,8 @@ class Tests(FabricTest):
     @without_device
     def test_replaced_socket_is_not_called(self):
         client, server = self.advertised_client()
+        # At its next look the client would make a new socket, which the server could call.
+        client.program.suspend()
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as other:
             other.bind(str(self.bridge.directory / "other"))
             other.listen()
@@ -227,6 +229,7 @@ class Tests(FabricTest):
                 path.unlink()
             self.assertRaises(BlockingIOError, other.accept)
         original.unlink()
+        client.program.signal(signal.SIGCONT)
         client.receive(server.progress()[0])
         server.receive(client.progress()[0])
         self.assert_gets_offloaded(client, server)

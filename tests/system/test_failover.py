@@ -82,7 +82,7 @@ class Tests(FabricTest):
         client, server = self.pair("--apm", **NEVER_TIMES_OUT)
         await_armed(client, server)
         fabric("port a 2 down")
-        self.assertEqual(client.apm(), Apm.MIGRATED)
+        until(lambda: client.apm() == Apm.MIGRATED, "the client to have its port's event")
         self.assert_on_rdma(client, server)
         fabric("port a 2 up")
         await_armed(client, server)
