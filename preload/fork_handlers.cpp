@@ -104,6 +104,7 @@ constexpr std::array kHandlers{
     ForkHandler{.forget = StagingPipe::forget_after_fork},
     ForkHandler{.forget = Progress::forget_after_fork},
     ForkHandler{.forget = Services::forget_after_fork},
+    ForkHandler{.forget = KernelTrials::forget_after_fork},
     ForkHandler{.forget = Waiter::forget_after_fork},
     ForkHandler{.forget = WakeSocket::forget_after_fork},
     ForkHandler{.forget = PeerWaker::forget_after_fork},

@@ -78,7 +78,7 @@ void KernelTrials::on_period(size_t links) {
 }
 
 void KernelTrials::time_links() {
-  samples_.clear();
+  samples_.clear();  // A lack of memory may have cut the last call short.
   for (const Services::Ref& socket : services_.intercepted()) {
     if (may_leave_link(*socket)) {
       take_gain(samples_.emplace_back(Sample{socket}), kSampleTime);

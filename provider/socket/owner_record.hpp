@@ -111,10 +111,10 @@ class OwnerRecord {
   // It is this process's, and was left so.
   bool resumable() const { return (record_->word & (kOwner | kResumable)) == (self_ | kResumable); }
   CheckpointStore checkpoints() const { return {*arena_, record_->checkpoint}; }
-  // Says in which counts the owner is, for the holder that finds it dead. Others have no effect.
   bool owner_is_noted(bool holds, bool waits) const {
     return record_->owner_holds == holds && record_->owner_waits == waits;
   }
+  // Says in which counts the owner is, for the holder that finds it dead. Others have no effect.
   void note_owner(bool holds, bool waits) {
     if (mine()) {
       record_->owner_holds.store(holds, std::memory_order_relaxed);

@@ -54,10 +54,7 @@ class Services {
     }
   }
   static bool must_flush() { return gathering_.load(std::memory_order_relaxed) != nullptr; }
-  static void forget_after_fork() {
-    gathering_ = nullptr;
-    KernelTrials::forget_after_fork();
-  }
+  static void forget_after_fork() { gathering_ = nullptr; }
 
  private:
   void tick_all();

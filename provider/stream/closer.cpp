@@ -236,7 +236,7 @@ const char* Closer::handle(const record::Idle& idle) {
 // The peer keeps what is unread here until it has this answer, since a process that is stopped or
 // killed leaves another holder nothing of its ring.
 void Closer::answer_peers_end() {
-  if (stream_.shared_) {
+  if (stream_.is_shared()) {
     anchor_.commit();
     stream_.link_->send_record(record::Idle{receiver_.consumed(), true});
   }

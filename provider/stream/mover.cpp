@@ -28,7 +28,7 @@ void Mover::attach(Link& link, Role role, const Secrets& secrets) {
   if (link.shares_rings()) {
     receiver_.defer_reset();
   }
-  if (!stream_.shared_) {
+  if (!stream_.is_shared()) {
     receiver_.mirror_consumed(link.consumed_word());
   }
   stream_.tell_anchor_length();
@@ -305,7 +305,7 @@ void Mover::on_link_closed(bool fault) {
   link_ticks_left_ = 0;
   stream_.rndv_.reset();
   receiver_.on_link_closed(link_end);
-  if (!stream_.shared_) {
+  if (!stream_.is_shared()) {
     receiver_.mirror_consumed(nullptr);
   }
   stream_.guard_unread_bytes();

@@ -51,6 +51,7 @@ class Sender {
   bool shares_ring() const { return shares_ring_; }
   // Other processes may hold the socket.
   void on_shared() { shared_ = true; }
+  bool is_shared() const { return shared_; }
   // The peer knows that the stream has left the anchor.
   void confirm() {
     confirmed_ = true;

@@ -52,7 +52,7 @@ IoResult Stream::write_to_link(IoCursor& from, int flags, bool gather) {
       total += static_cast<IoResult>(accepted);
     }
   }
-  if (!gather && !shared_ && write_inline(from.contiguous())) {
+  if (!gather && !is_shared() && write_inline(from.contiguous())) {
     total = static_cast<IoResult>(from.remaining());
     from.skip(total);
   }
@@ -130,7 +130,7 @@ IoResult Stream::read(IoCursor& into, bool peek) {
   const bool moving = !receiver_.on_ring();
   const IoCursor start = into;
   const IoResult got = peek ? receiver_.peek(into) : receiver_.read(into);
-  if (shared_ && got > 0 && !peek && !anchor_.commit_read()) [[unlikely]] {
+  if (is_shared() && got > 0 && !peek && !anchor_.commit_read()) [[unlikely]] {
     receiver_.unread_last(got);
     into = start;
     return -EAGAIN;
@@ -242,7 +242,7 @@ void Stream::follow_buffers() {
 void Stream::tell_buffers() {
   if (link_ != nullptr && !moving() && buffers_record_.take_turn()) {
     link_->send_record(
-        record::Buffers{shared_, buffers_.send, buffers_.receive, may_use_anchor() ? 0U : 1U});
+        record::Buffers{is_shared(), buffers_.send, buffers_.receive, may_use_anchor() ? 0U : 1U});
   }
 }
 
@@ -472,7 +472,7 @@ void Stream::abort_for_lack_of_memory() {
 
 void Stream::tell_anchor_length() {
   if (link_ != nullptr) {
-    const bool believe_reset = shared_ || reset_ || closer_.ends_by_reset() || bytes_elsewhere_;
+    const bool believe_reset = is_shared() || reset_ || closer_.ends_by_reset() || bytes_elsewhere_;
     link_->on_anchor_length(believe_reset ? std::nullopt : std::optional(sender_.anchor_length()));
   }
 }
@@ -486,7 +486,6 @@ void Stream::on_closed_before_link() {
 void Stream::on_shared() {
   receiver_.mirror_consumed(nullptr);
   sender_.on_shared();
-  shared_ = true;
   buffers_record_.queue();
   follow_buffers();
   tell_anchor_length();

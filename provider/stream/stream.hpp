@@ -257,6 +257,7 @@ class Stream {
   friend class StreamCheckpoint;
 
   bool may_use_anchor() const { return carriers_ == Carriers::kAny; }
+  bool is_shared() const { return sender_.is_shared(); }
   bool carries_records() const { return offloaded() && !moving() && mover_.stays_on_link(); }
   // As if the socket's buffer were full.
   bool blocks_sends() const { return !may_use_anchor() || mover_.paces_sends(); }
@@ -335,7 +336,6 @@ class Stream {
   SocketBuffers buffers_;
   SocketBuffers peer_buffers_;
   Queued buffers_record_;
-  bool shared_ = false;
   bool peer_is_shared_ = false;
   Carriers peer_carriers_ = Carriers::kAny;
   bool bytes_elsewhere_ = false;
