@@ -16,8 +16,8 @@ DeferredWake::Held* DeferredWake::of_this_thread() {
 }
 
 void DeferredWake::wake(std::atomic<uint32_t>* futex) {
-  if (Held* held = of_this_thread(); held != nullptr && held->futex == nullptr) {
-    held->futex = futex;
+  if (Held* held = of_this_thread(); held != nullptr && held->futex_count < held->futexes.size()) {
+    held->futexes[held->futex_count++] = futex;
   } else {
     futex_wake_all(futex);
   }
@@ -42,8 +42,11 @@ void DeferredWake::signal(const std::shared_ptr<const PrivateFd>& event_fd) {
 }
 
 void DeferredWake::wake_now() {
-  if (held_->futex != nullptr) {
-    futex_wake_all(held_->futex);
+  if (held_->task) {
+    held_->task->run();
+  }
+  for (std::atomic<uint32_t>* futex : std::span(held_->futexes).first(held_->futex_count)) {
+    futex_wake_all(futex);
   }
   if (held_->waker) {
     held_->waker->wake(held_->whom);

@@ -14,6 +14,15 @@ namespace ibwsd {
 // CPU at once, and whoever then needs one of those locks would have to sleep as well.
 class DeferredWake {
  public:
+  // Any other step that may wake a thread.
+  class Task {
+   public:
+    virtual void run() = 0;
+
+   protected:
+    ~Task() = default;
+  };
+
   explicit DeferredWake(bool defers = true) { this_thread.deferred_wake = defers ? this : nullptr; }
   DeferredWake(const DeferredWake&) = delete;
   [[gnu::always_inline]] ~DeferredWake() { finish(); }
@@ -29,10 +38,21 @@ class DeferredWake {
   static void wake(std::atomic<uint32_t>* futex);
   static void wake(const std::shared_ptr<PeerWaker>& waker, WakeMask whom);
   static void signal(const std::shared_ptr<const PrivateFd>& event_fd);
+  // False, with nothing done, unless the thread has one with room.
+  template <typename Derived>
+  static bool defer(const std::shared_ptr<Derived>& task) {
+    Held* held = of_this_thread();
+    if (held != nullptr && !held->task) {
+      held->task = task;
+    }
+    return held != nullptr && held->task == task;
+  }
 
  private:
   struct Held {
-    std::atomic<uint32_t>* futex = nullptr;
+    std::shared_ptr<Task> task;
+    std::array<std::atomic<uint32_t>*, 8> futexes;
+    size_t futex_count = 0;
     std::shared_ptr<PeerWaker> waker;
     WakeMask whom = 0;
     std::array<std::shared_ptr<const PrivateFd>, 8> event_fds;

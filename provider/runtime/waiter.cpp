@@ -95,6 +95,11 @@ void Waiter::wake() {
     if (event_fd_) {
       is_own ? signal_event_fd(event_fd_->get()) : DeferredWake::signal(event_fd_);
     }
+  } else if (before == State::kFollowing) {
+    ++wakes_;
+    if (!is_own) {
+      DeferredWake::wake(&wakes_);
+    }
   } else if (before == State::kOnFutex && (by_peer & kWakeFutex) == 0) {
     futex_->wake();
   }
@@ -198,8 +203,9 @@ Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, const Opti
     pollfd& socket = storage[count] = {socket_.fd(), POLLIN, 0};
     {
       const Progress::Sleeper sleeper(options.socket.value_or(socket_.mask()), options.queues);
-      outcome = sleep(descriptors, std::span(storage).first(count + (on_own_socket ? 1 : 0)),
-                      options.deadline);
+      const auto own = std::span(storage).first(count + (on_own_socket ? 1 : 0));
+      outcome = descriptors.empty() && own.empty() ? follow(options.deadline)
+                                                   : sleep(descriptors, own, options.deadline);
     }
     lead.take_events(queues);
     if (socket.revents != 0) {
@@ -207,6 +213,20 @@ Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, const Opti
     }
   } while (outcome == Outcome::kWoken && !woken());
   return outcome;
+}
+
+// With no descriptor to watch, a futex spares the thread a poll and the reading of its eventfd.
+Waiter::Outcome Waiter::follow(Deadline deadline) {
+  const uint32_t wakes = wakes_;
+  if (!fall_asleep(State::kFollowing)) {
+    return Outcome::kWoken;
+  }
+  const Finally awake([this] { get_up(State::kFollowing); });
+  const Duration longest = std::min<Duration>(time_left(deadline), std::chrono::hours(24));
+  if (!futex_wait(wakes_, wakes, longest)) {
+    return Outcome::kInterrupted;
+  }
+  return !woken() && Clock::now() >= deadline ? Outcome::kTimedOut : Outcome::kWoken;
 }
 
 Waiter::Outcome Waiter::sleep(std::span<pollfd> descriptors, std::span<pollfd> queues,

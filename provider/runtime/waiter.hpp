@@ -98,6 +98,7 @@ class Waiter final : public Watcher {
   enum class State {
     kRunning,
     kOnFutex,
+    kFollowing,  // Asleep on `wakes_`, while another thread takes the events.
     kSleeping,
     kWokenByPeer,  // Still asleep, but a peer is waking it, unless that is stopped or killed first.
     kWoken,
@@ -116,9 +117,11 @@ class Waiter final : public Watcher {
   std::optional<Outcome> spin(std::span<pollfd> descriptors, const Options& options);
   Outcome sleep_on_futex(Deadline deadline);
   Outcome sleep_on_links(std::span<pollfd> descriptors, const Options& options);
+  Outcome follow(Deadline deadline);
   Outcome sleep(std::span<pollfd> descriptors, std::span<pollfd> queues, Deadline deadline);
 
   std::atomic<State> state_ = State::kRunning;
+  std::atomic<uint32_t> wakes_ = 0;
   ShmFutex* futex_ = nullptr;
   WakeSocket socket_;
   Deadline next_try_for_socket_;

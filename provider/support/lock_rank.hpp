@@ -24,6 +24,7 @@ enum class LockRank : uint8_t {
   kSocket,
   kEpollSet,
   kServices,
+  kDoorbell,
   kSendQueue,
   kTransport,
   kStatsTable,

@@ -90,7 +90,7 @@ void QueuePair::drop_qp() {
   if (!qp_) {
     return;
   }
-  sends_.stop();
+  sends_.leave_queue_pair();
   // A number that the device gives to another queue pair must have no completions left.
   drain();
   completions_.remove(qp_->qp_num);

@@ -18,27 +18,14 @@ ibv_send_wr message_request(ibv_sge& piece, unsigned flags) {
           .send_flags = IBV_SEND_INLINE | flags};
 }
 
-// For one write with data, which is what the data path posts.
-[[gnu::always_inline]] inline int post_extended(ibv_qp_ex* qp, const ibv_send_wr& write) {
-  const ibv_sge& piece = *write.sg_list;
-  ibv_wr_start(qp);
-  qp->wr_id = write.wr_id;
-  qp->wr_flags = write.send_flags & ~unsigned{IBV_SEND_INLINE};
-  ibv_wr_rdma_write_imm(qp, write.wr.rdma.rkey, write.wr.rdma.remote_addr, write.imm_data);
-  if ((write.send_flags & IBV_SEND_INLINE) != 0) {
-    ibv_wr_set_inline_data(qp, std::bit_cast<void*>(uintptr_t{piece.addr}), piece.length);
-  } else {
-    ibv_wr_set_sge(qp, piece.lkey, piece.addr, piece.length);
-  }
-  return ibv_wr_complete(qp);
-}
-
 }  // namespace
 
 void SendQueue::start(ibv_qp* qp, ibv_qp_ex* extended, size_t inline_limit) {
-  qp_ = qp;
-  extended_ = extended;
-  inline_limit_ = inline_limit;
+  doorbell_ = std::make_shared<Doorbell>(qp, extended, [this](int failure) {
+    const Guard guard(mutex_);
+    fail_to_post(failure);
+  });
+  inline_limit_ = std::min(inline_limit, Doorbell::kMostInline);
 }
 
 void SendQueue::stop() {
@@ -48,6 +35,13 @@ void SendQueue::stop() {
   fences_.clear();
   blocked_.clear();
   interest_.reset();
+}
+
+void SendQueue::leave_queue_pair() {
+  stop();
+  if (doorbell_) {
+    doorbell_->close();
+  }
 }
 
 void SendQueue::release_blocks() {
@@ -129,15 +123,21 @@ void SendQueue::enlist(ibv_send_wr& request) {
 }
 
 bool SendQueue::post(ibv_send_wr& first) {
-  const bool is_data = first.opcode == IBV_WR_RDMA_WRITE_WITH_IMM && first.num_sge == 1;
-  ibv_send_wr* refused = nullptr;
-  if (const int failure = extended_ != nullptr && is_data ? post_extended(extended_, first)
-                                                          : ibv_post_send(qp_, &first, &refused))
-      [[unlikely]] {
-    fail(error_text("posting a send", failure));
+  if (accounts_ > 1 && is_shared_by_threads() && DeferredWake::defer(doorbell_)) {
+    doorbell_->hold(first);
+  } else if (const int failure = doorbell_->post(first)) [[unlikely]] {
+    fail_to_post(failure);
     return false;
   }
   return true;
+}
+
+bool SendQueue::is_shared_by_threads() {
+  constexpr uint64_t kRunOfOneThread = 64;
+  if (const uint32_t thread = this_threads_number(); std::exchange(poster_, thread) != thread) {
+    shared_until_ = posted_ + kRunOfOneThread;
+  }
+  return posted_ < shared_until_;
 }
 
 void SendQueue::charge(Account& account, const ibv_send_wr& request) {
@@ -347,6 +347,10 @@ std::optional<StreamId> SendQueue::next_ready() {
     interest_.reset();
   }
   return std::nullopt;
+}
+
+void SendQueue::fail_to_post(int failure) {
+  fail(error_text("posting a send", failure));
 }
 
 void SendQueue::fail(std::string detail) {

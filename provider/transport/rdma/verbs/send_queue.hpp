@@ -6,6 +6,7 @@
 #include "provider/runtime/progress.hpp"
 #include "provider/stream/carriers.hpp"
 #include "provider/support/settings.hpp"
+#include "provider/transport/rdma/verbs/doorbell.hpp"
 #include "provider/transport/rdma/verbs/link_messages.hpp"
 #include "provider/transport/rdma/verbs/receive_queue.hpp"
 
@@ -71,6 +72,8 @@ class SendQueue {
   void start(ibv_qp* qp, ibv_qp_ex* extended, size_t inline_limit);
   // Nothing is posted any more.
   void stop();
+  // The same, and no thread touches the queue pair from now on.
+  void leave_queue_pair();
   // The queue pair is gone, and reads no memory any more.
   void release_blocks();
   bool stopped() const { return stopped_.load(std::memory_order_relaxed); }
@@ -137,19 +140,21 @@ class SendQueue {
   void ask_for_watch() REQUIRES(mutex_);
   // Gives the request its number and its place in the queues of both ends.
   [[gnu::always_inline]] inline void enlist(ibv_send_wr& request) REQUIRES(mutex_);
-  // Hands a list of enlisted requests to the adapter, with one doorbell.
+  // Hands a list of enlisted requests to the adapter, with one doorbell. If threads share the
+  // queue, that waits until this one has let go of its locks.
   [[gnu::always_inline]] inline bool post(ibv_send_wr& first) REQUIRES(mutex_);
+  bool is_shared_by_threads() REQUIRES(mutex_);
   [[gnu::always_inline]] inline void charge(Account& account, const ibv_send_wr& request)
       REQUIRES(mutex_);
   [[gnu::always_inline]] inline bool post_for(Account& account, ibv_send_wr& request)
       REQUIRES(mutex_);
   void post_messages(std::deque<Waiting>& queue, uint32_t window) REQUIRES(mutex_);
   void post_waiting() REQUIRES(mutex_);
+  [[gnu::cold, gnu::noinline]] void fail_to_post(int failure) REQUIRES(mutex_);
   [[gnu::cold, gnu::noinline]] void fail(std::string detail) REQUIRES(mutex_);
 
   Observer& observer_;
-  ibv_qp* qp_ = nullptr;
-  ibv_qp_ex* extended_ = nullptr;
+  std::shared_ptr<Doorbell> doorbell_;
   size_t inline_limit_ = 0;
   std::atomic<bool> stopped_ = false;
   std::atomic<uint64_t> settled_ = 0;
@@ -163,6 +168,8 @@ class SendQueue {
   uint32_t own_reposted_ GUARDED_BY(mutex_) = 0;
   uint32_t own_reposted_told_ GUARDED_BY(mutex_) = 0;
   size_t accounts_ GUARDED_BY(mutex_) = 0;
+  uint32_t poster_ GUARDED_BY(mutex_) = 0;  // The number of the last thread to post.
+  uint64_t shared_until_ GUARDED_BY(mutex_) = 0;
   std::deque<Waiting> waiting_ GUARDED_BY(mutex_);
   std::deque<Waiting> fences_ GUARDED_BY(mutex_);
   std::deque<Account*> blocked_ GUARDED_BY(mutex_);

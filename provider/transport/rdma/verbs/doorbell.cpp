@@ -1,0 +1,84 @@
+#include "provider/transport/rdma/verbs/doorbell.hpp"
+
+#include <cstring>
+#include <optional>
+
+namespace ibwsd {
+
+void Doorbell::hold(const ibv_send_wr& first) {
+  const Guard guard(mutex_);
+  copy(first);
+  busy_.store(true, std::memory_order_relaxed);
+}
+
+// The last ring() may have ended since the caller looked.
+bool Doorbell::hold_if_busy(const ibv_send_wr& first) {
+  const Guard guard(mutex_);
+  if (!busy_.load(std::memory_order_relaxed)) {
+    return false;
+  }
+  copy(first);
+  return true;
+}
+
+// The caller may reuse an inline request's bytes at once, as after a post.
+void Doorbell::copy(const ibv_send_wr& first) {
+  for (const ibv_send_wr* request = &first; request != nullptr; request = request->next) {
+    Held& held = held_.emplace_back();
+    held.request = *request;
+    held.piece = request->num_sge > 0 ? *request->sg_list : ibv_sge{};
+    if ((request->send_flags & IBV_SEND_INLINE) != 0) {
+      IBWSD_ASSERT(held.piece.length <= held.bytes.size());
+      std::memcpy(held.bytes.data(), std::bit_cast<void*>(uintptr_t{held.piece.addr}),
+                  held.piece.length);
+    }
+  }
+}
+
+void Doorbell::ring() NO_THREAD_SAFETY_ANALYSIS {
+  // The last of these keeps the others out, or they could keep this thread posting for ever.
+  constexpr int kMostBatches = 4;
+  Lock lock(mutex_);
+  if (held_.empty() || failed_ || !ringing_.try_lock()) {
+    return;
+  }
+  const Lock ringing(ringing_, std::adopt_lock);
+  int failure = 0;
+  for (int batches = 1; !held_.empty() && failure == 0; ++batches) {
+    batch_.swap(held_);
+    std::optional<Unlocked> unlocked;
+    if (batches < kMostBatches) {
+      unlocked.emplace(mutex_);
+    }
+    failure = post_batch();
+  }
+  if (failure != 0) {
+    // It stays busy, so that nothing is posted past the gap.
+    failed_ = true;
+    lock.unlock();
+    return on_failure_(failure);
+  }
+  busy_.store(false, std::memory_order_release);
+}
+
+int Doorbell::post_batch() {
+  ibv_send_wr* next = nullptr;
+  for (auto held = batch_.rbegin(); held != batch_.rend(); ++held) {
+    held->request.next = std::exchange(next, &held->request);
+    held->request.sg_list = &held->piece;
+    if ((held->request.send_flags & IBV_SEND_INLINE) != 0) {
+      held->piece.addr = reinterpret_cast<uintptr_t>(held->bytes.data());
+    }
+  }
+  const int failure = hand_over(batch_.front().request);
+  batch_.clear();
+  return failure;
+}
+
+void Doorbell::close() {
+  const Guard ringing(ringing_);
+  const Guard guard(mutex_);
+  held_.clear();
+}
+
+}  // namespace ibwsd
