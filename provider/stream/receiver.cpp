@@ -310,10 +310,18 @@ void Receiver::expect_urgent_byte(uint64_t position) {
 
 bool Receiver::is_ready_for_urgent_byte() {
   const uint64_t count = arrived();
-  if (count == token_position_ && urgent_ == Urgent::kExpected) {
-    urgent_ = Urgent::kExpectedNext;
+  if (count < token_position_) {
+    return false;
   }
-  return count >= token_position_;
+  // A client sends the byte only after the answer. One that is here already was sent for another
+  // link, perhaps an impostor's, and says nothing of this one.
+  if (count == token_position_ && urgent_ == Urgent::kExpected &&
+      !anchor_.urgent().is_announced()) {
+    urgent_ = Urgent::kExpectedNext;
+  } else {
+    expecting_ = false;
+  }
+  return true;
 }
 
 void Receiver::expect_nothing_from(uint64_t position) {

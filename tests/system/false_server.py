@@ -1,6 +1,6 @@
 """Plays a container that has the runtime directory, and neither end of a client's connection.
 
-usage: false_server.py claim|claim-timestamp|decoys|offer|linger CLIENT_PORT
+usage: false_server.py claim|claim-timestamp|claim-timestamps|decoys|offer|linger CLIENT_PORT
 """
 import contextlib
 import fcntl
@@ -78,6 +78,12 @@ def claim_timestamp(_port: int) -> None:
     print("claimed", flush=True)
 
 
+def claim_timestamps(_port: int) -> None:
+    for low_byte in range(256):
+        lock_request(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, TIMESTAMP_CLAIMS + (low_byte << 46), 1)
+    print("claimed", flush=True)
+
+
 def decoys(port: int) -> None:
     """Advertises the client's timestamp for lower ports, and answers with another mark."""
     name = 2 if os.path.exists(f"{DIRECTORY}/shm-1") else 1
@@ -135,7 +141,7 @@ def linger(port: int) -> None:
     print("hung up", flush=True)
 
 
-ROLES = {"claim": claim, "claim-timestamp": claim_timestamp, "decoys": decoys, "offer": offer,
-         "linger": linger}
+ROLES = {"claim": claim, "claim-timestamp": claim_timestamp, "claim-timestamps": claim_timestamps,
+         "decoys": decoys, "offer": offer, "linger": linger}
 ROLES[sys.argv[1]](int(sys.argv[2]))
 signal.pause()

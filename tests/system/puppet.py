@@ -119,6 +119,9 @@ class Socket:
     def get_option(self, level: int, name: int, size: int = 0) -> int | bytes:
         return self._socket.getsockopt(level, name, size)
 
+    def set_owner(self) -> None:
+        fcntl.fcntl(self._socket, fcntl.F_SETOWN, os.getpid())
+
     def change_root(self, path: str) -> None:
         os.chroot(path)
 

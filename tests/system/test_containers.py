@@ -79,6 +79,10 @@ class Tests(FabricTest):
         if (later - earlier) % 2**32 < 10_000:
             self.skipTest("this kernel gives all connections between two addresses one timestamp offset")
 
+    def share_timestamp_offsets(self):
+        for box in self.client_box, self.server_box:
+            run([*box.enter, "sh", "-c", "echo 2 > /proc/sys/net/ipv4/tcp_timestamps"])
+
     def client_with_changed_port(self):
         """As advertised_client, behind masquerading to ports that no client has."""
         self.require_timestamp_offset_per_connection()
@@ -267,10 +271,41 @@ class Tests(FabricTest):
         self.assert_gets_offloaded(client, server)
 
     @without_device
+    def test_timestamp_is_claimed_if_connections_share_timestamps(self):
+        listener = self.listener_in_container()
+        self.share_timestamp_offsets()
+        with self.script(self.bridge.container(), "false_server.py", "claim-timestamps", 0) as rival:
+            rival.expect("claimed")
+            client, server = self.connection(listener)
+            self.keep_talking_until(client, server,
+                                    lambda: "another process claims" in client.program.output, "a refusal")
+            self.assert_only_tcp_carries(client, server)
+        self.assert_gets_offloaded(client, server)
+
+    @without_device
+    def test_burst_of_processes_that_share_timestamps(self):
+        listener = self.listener_in_container()
+        self.share_timestamp_offsets()
+        clients = [self.program(self.client_box).socket() for _ in range(8)]
+        for client in clients:
+            client.connect(self.server_box.address, PORT)
+        for ends in [(client, listener.accept()) for client in clients]:
+            self.assert_gets_offloaded(*ends)
+
+    @without_device
+    def test_client_writes_no_token_before_its_server_has(self):
+        """A server whose socket has an owner for SIGURG cannot be asked to go first."""
+        client, server = self.advertised_client()
+        server.set_owner()
+        server.receive(client.progress()[0])
+        self.keep_talking_until(client, server, lambda: server.reason() == Reason.PROOF_FAILED, "a refusal")
+        self.assert_only_tcp_carries(client, server)
+
+    @without_device
     def test_changed_port_stays_on_the_kernel_if_connections_share_timestamps(self):
         listener = self.listener_in_container(NETWORKS[1])
         self.bridge.masquerade("to :1024-2047")
-        run([*self.client_box.enter, "sh", "-c", "echo 2 > /proc/sys/net/ipv4/tcp_timestamps"])
+        self.share_timestamp_offsets()
         client, server = self.connection(listener)
         self.keep_talking_until(client, server, self.socket_files, "an advertisement")
         ping_pong(client, server, 500)

@@ -7,7 +7,6 @@
 #include <cerrno>
 
 #include "provider/support/runtime_directory.hpp"
-#include "provider/transport/shm/timestamp_offset.hpp"
 
 namespace ibwsd {
 namespace {
@@ -166,15 +165,14 @@ DirectoryLock::~DirectoryLock() {
   table_.locks_.erase(start_);
 }
 
-// Behind NAT a relay can name another port to each end, so the timestamp is claimed too. Where
-// connections share timestamps, those of a burst would only be rivals to each other.
+// Behind NAT a relay can name another port to each end, so the timestamp is claimed too. Two
+// processes' connections with one timestamp then take turns.
 Result<Claims> Claims::post(DirectoryLock::Table& table, const DirectoryAddress& address,
                             uint16_t port, const SynMark& mark) {
   Claims claims;
   auto of_port = IBWSD_TRY(table.claim_port(port, address));
   IBWSD_TRY(claims.keep_if_unrivalled(std::move(of_port)));
-  const uint32_t timestamps = has_timestamp_offset_per_connection() ? mark.slack + 1 : 0;
-  for (uint32_t later = 0; later < timestamps; ++later) {
+  for (uint32_t later = 0; later <= mark.slack; ++later) {
     auto of_timestamp =
         IBWSD_TRY(table.claim_timestamp(static_cast<uint8_t>(mark.timestamp + later), address));
     IBWSD_TRY(claims.keep_if_unrivalled(std::move(of_timestamp)));

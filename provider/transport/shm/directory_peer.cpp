@@ -186,7 +186,9 @@ Status DirectoryPeer::on_offer(const DirectoryMessage& offer, SetUp& set_up,
   if (!has_channel()) {
     take_channel({std::move(passed[1]), std::move(passed[2])});
   }
-  return take_link(offer.link, set_up.user.lock(), kDirectoryRoute, offer.challenge, passed[0]);
+  // A container that captures packets knows the SYN too, and must not get a token written.
+  return take_link(offer.link, set_up.user.lock(), kDirectoryRoute, offer.challenge, passed[0],
+                   Proof::Order::kServerFirst);
 }
 
 Status DirectoryPeer::send(const DirectoryMessage& message,

@@ -80,10 +80,11 @@ Status ShmPeer::offer_link(uint32_t id, const std::shared_ptr<TransportUser>& us
 }
 
 Status ShmPeer::take_link(uint32_t id, const std::shared_ptr<TransportUser>& user,
-                          const char* route, const Token& challenge, const PrivateFd& file) {
+                          const char* route, const Token& challenge, const PrivateFd& file,
+                          Proof::Order order) {
   const Secrets secrets = IBWSD_TRY(fresh_secrets(challenge));
   IBWSD_TRY(attach(id, file, user, secrets, route));
-  user->handle(LinkReady{});
+  user->handle(LinkReady{order});
   return {};
 }
 

@@ -56,7 +56,7 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
   Status offer_link(uint32_t id, const std::shared_ptr<TransportUser>& user, const char* route,
                     const SendOffer& send_offer);
   Status take_link(uint32_t id, const std::shared_ptr<TransportUser>& user, const char* route,
-                   const Token& challenge, const PrivateFd& file);
+                   const Token& challenge, const PrivateFd& file, Proof::Order order);
   // The first is for a server, and gives what it is to pass to its client, for the second.
   Result<ChannelFiles> make_channel();
   void take_channel(ChannelFiles files) { channel_files_ = std::move(files); }

@@ -91,6 +91,15 @@ TEST_F(UrgentByte, EarlierOneServesIfTheServerHasSeenIt) {
   EXPECT_EQ(client.anchor.urgent_sends, 0);
 }
 
+TEST_F(UrgentByte, OneThatCameBeforeItsProposalProvesNothing) {
+  send_raw(token::kUrgentByte, MSG_OOB);
+  propose_to_server(0, Sign::kUrgentByte);
+  propose_to_server(0, Sign::kUrgentByteSent);
+  EXPECT_TRUE(read_by_stream().empty());
+  propose_to_server(0, Sign::kEarlierUrgentByte);
+  EXPECT_EQ(server.link.count_sent(Type::kPropose), 0);
+}
+
 TEST_F(UrgentByte, IsNotSentToASocketThatItWouldHarm) {
   server.anchor.takes_urgent_data = false;
   client.start_proof();
