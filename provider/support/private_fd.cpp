@@ -46,7 +46,7 @@ int duplicate_above_limit(int fd, const rlimit& limit) {
 int duplicate_high(int fd) {
   static constinit Mutex limit_mutex{LockRank::kDescriptorLimit};
   static constinit std::atomic<pid_t> locked_in = 0;
-  if (locked_in.exchange(getpid()) != getpid()) {
+  if (const pid_t self = getpid(); locked_in.exchange(self) != self) {
     limit_mutex.reset();  // In the child of fork, whoever held it is gone.
   }
   const Guard guard(limit_mutex);

@@ -5,26 +5,32 @@
 #include <cerrno>
 
 namespace ibwsd {
+namespace {
 
-Result<Token> random_token() {
-  Token token{};
+// The kernel never cuts a request of up to 256 bytes short.
+template <typename Bytes>
+Result<Bytes> random_bytes() {
+  Bytes bytes{};
   ssize_t size = 0;
   do {
-    size = getrandom(token.data(), token.size(), 0);
+    size = getrandom(&bytes, sizeof bytes, 0);
   } while (size < 0 && errno == EINTR);
   // A seccomp filter can make the call return 0.
-  if (size != std::ssize(token)) {
+  if (size != sizeof bytes) {
     return system_error("getrandom", size < 0 ? errno : EIO);
   }
-  return token;
+  return bytes;
+}
+
+}  // namespace
+
+Result<Token> random_token() {
+  return random_bytes<Token>();
 }
 
 Result<Secrets> fresh_secrets(const Token& peer_challenge) {
-  Secrets secrets{.peer_challenge = peer_challenge};
-  for (Token* secret : {&secrets.own_challenge, &secrets.move_secret, &secrets.salt}) {
-    const Token token = IBWSD_TRY(random_token());
-    *secret = token;
-  }
+  Secrets secrets = IBWSD_TRY(random_bytes<Secrets>());
+  secrets.peer_challenge = peer_challenge;
   return secrets;
 }
 

@@ -57,20 +57,25 @@ bool ShmChannel::find_room(uint32_t link) {
   return false;
 }
 
+// The links take turns, and only while there is room: thousands may wait for a few hundred entries.
 void ShmChannel::unblock() {
   Lock lock(posting_);
-  if (posted_ - out_.taken.load() >= ShmQueue::kDepth) {
-    return;
-  }
-  any_blocked_ = false;
-  const std::set<uint32_t> blocked = std::exchange(blocked_, {});
-  lock.unlock();
-  for (const uint32_t id : blocked) {
+  for (size_t left = blocked_.size(); left > 0 && posted_ - out_.taken.load() < ShmQueue::kDepth;
+       --left) {
+    const auto next = blocked_.upper_bound(last_unblocked_);
+    const uint32_t id = last_unblocked_ =
+        blocked_.extract(next != blocked_.end() ? next : blocked_.begin()).value();
+    const Unlocked unlocked(posting_);
     if (ShmLink* link = find(id)) {
       link->on_room();
     } else {
       tell_closed(id);
     }
+  }
+  any_blocked_ = !blocked_.empty();
+  if (any_blocked_ && out_.writer_waits.load() == 0) {
+    out_.writer_waits = 1;
+    wake_peer(true);
   }
 }
 

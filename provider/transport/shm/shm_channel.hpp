@@ -129,6 +129,7 @@ class ShmChannel {
   uint32_t posted_ GUARDED_BY(posting_) = 0;
   uint32_t taken_by_peer_ GUARDED_BY(posting_) = 0;
   std::set<uint32_t> blocked_ GUARDED_BY(posting_);
+  uint32_t last_unblocked_ GUARDED_BY(posting_) = 0;
 };
 
 }  // namespace ibwsd

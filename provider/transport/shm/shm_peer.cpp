@@ -116,7 +116,7 @@ Status ShmPeer::attach(uint32_t id, const PrivateFd& file,
                        const std::shared_ptr<TransportUser>& user, const Secrets& secrets,
                        const char* route) {
   IBWSD_TRY(open_channel());
-  IBWSD_TRY(user ? require_no_obstacle(*user) : refusal(IBWSD_REASON_CLOSING));
+  IBWSD_TRY(user ? Status() : refusal(IBWSD_REASON_CLOSING));
   auto memory = IBWSD_TRY(SharedMemory::map(file, ShmLink::kMappedSize));
   // A peer stays while it has a link.
   auto link =
@@ -129,6 +129,8 @@ Status ShmPeer::attach(uint32_t id, const PrivateFd& file,
       });
   const ibwsd_reason obstacle = user->handle(LinkUp{*link, secrets, route});
   if (obstacle != IBWSD_REASON_NONE) {
+    // A socket acts on its obstacle only when it is asked for it.
+    IBWSD_TRY(require_no_obstacle(*user));
     return refusal(obstacle);
   }
   Entry& entry = entries_.try_emplace(id, context_.loop).first->second;

@@ -65,7 +65,7 @@ template <typename Peer, typename... Arguments>
 void ShmPeerTable::offer_to(const Key& key, const LinkRequest& request,
                             const std::function<Status()>& call, Arguments... arguments) {
   // The server may have looked again while its first call was waiting its turn.
-  if (request.user->obstacle() == IBWSD_REASON_SETTING_UP) {
+  if (request.user->has_link()) {
     return;
   }
   Status offered = peers_.contains(key) ? Status() : call();
