@@ -37,7 +37,7 @@ constexpr auto kSystemCalls = std::to_array<SystemCall>({
     {SYS_getsockopt}, {SYS_gettid}, {SYS_getuid}, {SYS_kill}, {SYS_listen}, {SYS_lseek}, {SYS_madvise},
     {SYS_memfd_create}, {SYS_munmap}, {SYS_newfstatat}, {SYS_openat}, {SYS_pipe2}, {SYS_ppoll},
     {SYS_pread64}, {SYS_prlimit64}, {SYS_read}, {SYS_recvfrom}, {SYS_recvmsg}, {SYS_rt_sigaction},
-    {SYS_rt_sigprocmask}, {SYS_rt_sigreturn}, {SYS_rt_tgsigqueueinfo}, {SYS_sched_yield},
+    {SYS_rt_sigprocmask}, {SYS_rt_sigreturn}, {SYS_rt_tgsigqueueinfo}, {SYS_sched_getaffinity}, {SYS_sched_yield},
     {SYS_sendmsg}, {SYS_sendto}, {SYS_set_robust_list}, {SYS_setsid}, {SYS_setsockopt},
     {SYS_shutdown}, {SYS_socketpair}, {SYS_splice}, {SYS_tgkill}, {SYS_timerfd_create},
     {SYS_timerfd_settime}, {SYS_wait4}, {SYS_waitid}, {SYS_write},

@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 
 #include "provider/runtime/progress.hpp"
+#include "provider/support/affinity.hpp"
 #include "provider/support/event_fd.hpp"
 #include "provider/support/poll_now.hpp"
 #include "provider/support/settings.hpp"
@@ -152,11 +153,23 @@ std::optional<Waiter::Outcome> Waiter::spin(std::span<pollfd> descriptors, const
     Progress::poll(options.queues);
     return done(++yields * (kPollsPerLook / kYieldsPerLook));
   };
-  const bool ended = (!spun_in_vain_ && spin_until(options.queues, done)) ||
-                     (settings().poll > 0 && SpinLimiter::allows_spinning() &&
-                      yield_policy_.yield_until(done_after_yield));
+  const bool ended =
+      (!spun_in_vain_ && spin_until(options.queues, done)) ||
+      (may_poll() && SpinLimiter::allows_spinning() && yield_policy_.yield_until(done_after_yield));
   spun_in_vain_ = false;
   return ended ? std::optional(outcome) : std::nullopt;
+}
+
+void Waiter::report_waits() {
+  constexpr uint32_t kReportsPerLook = 4096;
+  static constinit std::atomic<uint32_t> total = 0;
+  if (reports_++ % kReportsPerLook == 0) {
+    count_cpus_of_thread();
+  }
+  // A peer on this host needs as many CPUs again.
+  const int cpus = Progress::has_direct_source() ? std::min(cpus_of_threads(), cpus_of_host() / 2)
+                                                 : cpus_of_threads();
+  share_.on_report(total += WaitShare::kWaitsPerReport, std::max(cpus, 1));
 }
 
 bool Waiter::cpu_is_wanted(bool first_offer) {

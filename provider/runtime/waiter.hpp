@@ -9,6 +9,7 @@
 #include "provider/runtime/progress.hpp"
 #include "provider/runtime/shm_futex.hpp"
 #include "provider/runtime/wait_policy.hpp"
+#include "provider/runtime/wait_share.hpp"
 #include "provider/support/clock.hpp"
 #include "provider/support/cpu_quota.hpp"
 #include "provider/support/finally.hpp"
@@ -104,6 +105,12 @@ class Waiter final : public Watcher {
     kWoken,
   };
 
+  static constexpr int kDefaultPolls = 500;
+
+  // Whoever has asked for longer spins has given the thread a CPU.
+  static bool has_own_cpu() { return settings().poll > kDefaultPolls; }
+  bool may_poll() const { return settings().poll > 0 && (!share_.is_small() || has_own_cpu()); }
+  [[gnu::noinline]] void report_waits();
   bool woken() const { return state_.load(std::memory_order_acquire) == State::kWoken; }
   // False if the thread has been woken already.
   bool fall_asleep(State how) {
@@ -125,6 +132,8 @@ class Waiter final : public Watcher {
   ShmFutex* futex_ = nullptr;
   WakeSocket socket_;
   Deadline next_try_for_socket_;
+  WaitShare share_;
+  uint32_t reports_ = 0;
   SpinPolicy policy_;
   YieldPolicy yield_policy_;
   long involuntary_switches_ = 0;
@@ -143,9 +152,11 @@ bool Waiter::spin_until(SourceMask queues, Done done) {
   constexpr int kPollsPerPause = 6;
   constexpr int kMostPauses = 32;
   constexpr int kPollsPerOffer = 48;
-  constexpr int kDefaultPolls = 500;
   spun_in_vain_ = true;
-  if (settings().poll == 0 || !policy_.should_spin() || !SpinLimiter::allows_spinning()) {
+  if (share_.count_wait()) [[unlikely]] {
+    report_waits();
+  }
+  if (!may_poll() || !policy_.should_spin() || !SpinLimiter::allows_spinning()) {
     return false;
   }
   for (int polls = 1; polls <= settings().poll; ++polls) {
@@ -155,10 +166,9 @@ bool Waiter::spin_until(SourceMask queues, Done done) {
       spun_in_vain_ = false;
       return true;
     }
-    // Whoever has asked for longer spins has given the thread a CPU, and one visit must not end
-    // them.
-    if (polls % kPollsPerOffer == 0 && cpu_is_wanted(polls == kPollsPerOffer) &&
-        settings().poll <= kDefaultPolls) [[unlikely]] {
+    // One visit to a thread's own CPU must not end its spins.
+    if (polls % kPollsPerOffer == 0 && cpu_is_wanted(polls == kPollsPerOffer) && !has_own_cpu())
+        [[unlikely]] {
       policy_.crowded();
       return false;
     }

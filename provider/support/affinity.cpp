@@ -3,16 +3,24 @@
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/sysinfo.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <bit>
 
 #include "provider/support/log.hpp"
 
 namespace ibwsd {
 namespace {
+
+constexpr size_t kWordsOfCpus = CPU_SETSIZE / 64;
+constinit std::array<std::atomic<uint64_t>, kWordsOfCpus> usable_cpus{};
+constinit std::atomic<int> usable_cpu_count = 0;
+constinit std::atomic<int> online_cpu_count = 0;
 
 // A seccomp filter cannot be asked what it allows, and systemd's usual ones kill for this call. So
 // a child makes it, whose end raises no SIGCHLD and leaves no core file.
@@ -38,6 +46,32 @@ int set_affinity(const cpu_set_t& cpus) {
 }
 
 }  // namespace
+
+void count_cpus_of_thread() {
+  if (online_cpu_count == 0) {
+    online_cpu_count = get_nprocs();
+  }
+  cpu_set_t cpus{};
+  // It fails on a host with more CPUs than the set has room for.
+  if (sched_getaffinity(0, sizeof cpus, &cpus) != 0) {
+    usable_cpu_count = CPU_SETSIZE;
+    return;
+  }
+  const auto words = std::bit_cast<std::array<uint64_t, kWordsOfCpus>>(cpus);
+  for (size_t i = 0; i < kWordsOfCpus; ++i) {
+    if (const uint64_t fresh = words[i] & ~usable_cpus[i].load(); fresh != 0) {
+      usable_cpu_count += std::popcount(fresh & ~usable_cpus[i].fetch_or(fresh));
+    }
+  }
+}
+
+int cpus_of_threads() {
+  return usable_cpu_count.load(std::memory_order_relaxed);
+}
+
+int cpus_of_host() {
+  return online_cpu_count.load(std::memory_order_relaxed);
+}
 
 void apply_affinity_setting() {
   const auto& mask = settings().service_cpus;

@@ -254,6 +254,50 @@ int waits_until_next_spin(SpinPolicy& policy) {
   return waits;
 }
 
+// Threads that wait in turns of `turn` reports each, the first of them `lead` times as often.
+bool first_thread_has_small_share(int threads, int cpus, int turn = 1, int lead = 1) {
+  std::vector<WaitShare> shares(threads);
+  uint32_t total = UINT32_MAX - 1000;
+  int small = 0;
+  int verdicts = 0;
+  for (int round = 0; round < 200; ++round) {
+    for (int thread = 0; thread < threads; ++thread) {
+      for (int report = 0; report < turn * (thread == 0 ? lead : 1); ++report) {
+        shares[thread].on_report(total += WaitShare::kWaitsPerReport, cpus);
+        small += thread == 0 && shares[0].is_small() ? 1 : 0;
+        verdicts += thread == 0 ? 1 : 0;
+      }
+    }
+  }
+  return 2 * small > verdicts;
+}
+
+TEST(Spinning, IsForAsManyBusyThreadsAsThereAreCpus) {
+  for (const int cpus : {1, 2, 8, 64}) {
+    for (const int turn : {1, 8}) {
+      EXPECT_FALSE(first_thread_has_small_share(cpus, cpus, turn)) << cpus << " " << turn;
+      EXPECT_TRUE(first_thread_has_small_share(2 * cpus, cpus, turn)) << cpus << " " << turn;
+    }
+    EXPECT_TRUE(first_thread_has_small_share(cpus + 1, cpus)) << cpus;
+  }
+}
+
+TEST(Spinning, GoesOnBesideManyThreadsThatWaitRarely) {
+  EXPECT_FALSE(first_thread_has_small_share(50, 2, 1, 100));
+}
+
+TEST(Spinning, ResumesOnceTheOtherThreadsAreIdle) {
+  WaitShare share;
+  uint32_t total = 0;
+  share.on_report(total += WaitShare::kWaitsPerReport, 2);
+  share.on_report(total += 1'000'000'000, 2);
+  EXPECT_TRUE(share.is_small());
+  for (int report = 0; report < 32; ++report) {
+    share.on_report(total += WaitShare::kWaitsPerReport, 2);
+  }
+  EXPECT_FALSE(share.is_small());
+}
+
 TEST(Spinning, BacksOffToABoundWhileItIsWasted) {
   SpinPolicy policy;
   int last = waits_until_next_spin(policy);
