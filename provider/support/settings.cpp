@@ -227,7 +227,8 @@ constexpr std::array kRows{
     row<Number<&Settings::poll, 0, 1'000'000'000>>(
         "IBWSD_POLL", "500",
         "Most empty polls before a waiting thread sleeps. 0 never spins. Up to the default, a spin "
-        "ends as soon as another thread wants the CPU. A CPU quota limits spinning at any value."),
+        "ends as soon as another thread wants the CPU, and a process with more busy threads than "
+        "CPUs does not spin. A CPU quota limits spinning at any value."),
     row<CpuMask>("IBWSD_POLL_THREAD_AFFINITY_MASK", "0",
                  "CPUs of the service thread. 0: those of the process."),
     row<Number<&Settings::dbg_level, 0, 4>>(

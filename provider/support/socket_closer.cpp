@@ -141,7 +141,11 @@ bool SocketCloser::close_in_ending_thread(PrivateFd& socket) {
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pthread_t thread{};
-  const int failure = pthread_create(&thread, nullptr, Handover::run, &handover);
+  pthread_attr_t attributes{};
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, stack_size_);
+  const int failure = pthread_create(&thread, &attributes, Handover::run, &handover);
+  pthread_attr_destroy(&attributes);
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (failure != 0) {
     return false;

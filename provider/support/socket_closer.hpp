@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "provider/support/private_fd.hpp"
+#include "provider/support/threads.hpp"
 
 namespace ibwsd {
 
@@ -27,6 +28,7 @@ class SocketCloser {
   bool close_in_ending_thread(PrivateFd& socket);
   void keep(PrivateFd socket);
 
+  size_t stack_size_ = modest_stack_size();
   std::vector<PrivateFd> kept_;
   // A device that is slow to close holds its thread up, so their number is bounded.
   std::array<pid_t, 16> ending_threads_{};

@@ -11,7 +11,7 @@ import struct
 import sys
 
 DIRECTORY = "/run/ibwsd"
-VERSION = 8
+VERSION = 9
 QUERY, ANSWER, DECLINE, OFFER = range(4)
 MESSAGE = struct.Struct("<4sBBIHBB32s16s16s")
 TIMESTAMP_CLAIMS, TIMESTAMP_ADVERTISEMENTS = 65536 << 46, (65536 + 256) << 46

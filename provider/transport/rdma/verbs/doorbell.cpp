@@ -23,6 +23,12 @@ bool Doorbell::hold_if_busy(const ibv_send_wr& first) {
 
 // The caller may reuse an inline request's bytes at once, as after a post.
 void Doorbell::copy(const ibv_send_wr& first) {
+  size_t size = held_.size();
+  for (const ibv_send_wr* request = &first; request != nullptr; request = request->next) {
+    ++size;
+  }
+  // A lack of memory must not leave a part of the list behind.
+  held_.reserve(std::bit_ceil(size));
   for (const ibv_send_wr* request = &first; request != nullptr; request = request->next) {
     Held& held = held_.emplace_back();
     held.request = *request;
