@@ -1,4 +1,5 @@
 """Connections that share a queue pair."""
+import contextlib
 import errno
 import pathlib
 import re
@@ -188,6 +189,18 @@ class Tests(FabricTest):
     @on_fabric("--profile", "roce")
     def test_all_move_to_the_second_rail(self):
         self.check_fault_is_handled_once()
+
+    @on_fabric("--profile", "roce")
+    def test_threads_that_post_to_one_queue_pair_move_with_every_byte(self):
+        quiet, *busy = self.many(5, **NEVER_TIMES_OUT)
+        self.assertEqual(len(groups([quiet, *busy])), 1)
+        with contextlib.ExitStack() as stack:
+            flows = [stack.enter_context(self.traffic(*ends)) for ends in busy]
+            with tcp_blocked():
+                fabric("port a 1 down")
+                self.await_ports(*quiet, "a 2", "b 2")
+                for await_more in flows:
+                    await_more()
 
     @on_fabric("--profile", "split-port")
     def test_strict_connections_join_while_the_group_fails_back(self):
