@@ -122,7 +122,7 @@ bool LinkBinding::handle(const LinkClosed& event) {
     return false;
   }
   Stream& stream = *socket_.stream();
-  const bool was_local = link_->kind() == IBWSD_LINK_SHM && carried_;
+  const ibwsd_link carrier = carried_ ? link_->kind() : IBWSD_LINK_KERNEL;
   let_go(event.migrations, true);
   if (carried_ && !stream.moving()) {
     socket_.liveness.on_link_gone();
@@ -144,7 +144,7 @@ bool LinkBinding::handle(const LinkClosed& event) {
   closed.reason = stream.reason() == IBWSD_REASON_CLOSING ? IBWSD_REASON_CLOSING
                   : own != IBWSD_REASON_NONE              ? own
                                                           : event.reason;
-  socket_.offload.dispatch(&OffloadFsm::on_link_closed, closed, was_local);
+  socket_.offload.dispatch(&OffloadFsm::on_link_closed, closed, carrier);
   return troubled;
 }
 

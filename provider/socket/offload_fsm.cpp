@@ -14,6 +14,9 @@ using StreamIs = OffloadFsm::Conditions::Stream;
 // for a peer that sets up at once, and the second takes 8 s or more.
 constexpr int kEarlyLooks = 7;
 constexpr int kMostLooks = 12;
+// From the third link that ends unused, the pauses double up to 4 s.
+constexpr Duration kFirstPauseAfterUnusedLinks = std::chrono::milliseconds(4);
+constexpr int kMostUnusedLinks = 13;
 constexpr Duration kShortWait = std::chrono::milliseconds(10);
 
 ibwsd_reason reason_for(const Error& failure_to_open) {
@@ -429,12 +432,14 @@ void OffloadFsm::on_link_up(const Conditions& /*is*/) {
   reason_ = IBWSD_REASON_SETTING_UP;
 }
 
-void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed, bool was_local) {
+void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
+                                ibwsd_link carrier) {
   if (state_ == kActive) {
     transition(kFallingBack);
   }
-  was_local_ = was_local;
-  if (was_local) {
+  unused_links_ = carrier == IBWSD_LINK_KERNEL ? std::min(unused_links_ + 1, kMostUnusedLinks) : 0;
+  was_local_ = carrier == IBWSD_LINK_SHM;
+  if (was_local_) {
     open_discovery(is.now);
   }
   reason_ = closed.reason;
@@ -446,6 +451,20 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed, 
   }
 }
 
+Duration OffloadFsm::pause_after_link() const {
+  if (!policy_.allows_kernel()) {
+    return policy_.first_delay();
+  }
+  // Memory that was lacking is likely to be so again.
+  if (reason_ == IBWSD_REASON_NO_RESOURCES) {
+    return policy_.hold_down;
+  }
+  // A server that declines the proof may do so each time. A hand-over also ends a link or two.
+  const Duration backoff =
+      unused_links_ > 2 ? kFirstPauseAfterUnusedLinks * (1 << (unused_links_ - 3)) : Duration{};
+  return std::max(policy_.first_delay(), backoff);
+}
+
 void OffloadFsm::on_stream_back(const Conditions& is) {
   const bool may_offload_again = !barred(is.shared_bar) && !is.shut && state_ != kKernel &&
                                  !(is_client() && reason_ == IBWSD_REASON_PROOF_FAILED);
@@ -455,9 +474,7 @@ void OffloadFsm::on_stream_back(const Conditions& is) {
       state_ == kFallingBack && (was_local_ ? discovery_.is_open() : asked_rdma_);
   if (may_offload_again) {
     transition(kDeferred);
-    // Memory that was lacking is likely to be so again.
-    const bool pauses = reason_ == IBWSD_REASON_NO_RESOURCES && policy_.allows_kernel();
-    due_ = is.now + (pauses ? policy_.hold_down : policy_.first_delay());
+    due_ = is.now + pause_after_link();
     discovery_.put_off(due_);
     emit(kDropStream | (policy_.allows_kernel() ? 0 : kHoldSends | kSetLookTimer));
     // The server's sends wait for a link, and the program here may make no call until they come.

@@ -128,7 +128,8 @@ class OffloadFsm {
   void on_obstacle(const Conditions& is, ibwsd_reason obstacle);
   void on_link_up(const Conditions& is);
   // It counts as a fault only if the connection had come to rely on the link.
-  void on_link_closed(const Conditions& is, const LinkClosed& closed, bool was_local);
+  // `carrier` is the link's kind if the stream had come onto it, and otherwise the kernel.
+  void on_link_closed(const Conditions& is, const LinkClosed& closed, ibwsd_link carrier);
   void on_stream_back(const Conditions& is);
 
   // ---- Other processes. With `has_stream`, the last owner has left a stream to go on from.
@@ -194,6 +195,7 @@ class OffloadFsm {
   bool holds_sends_first(const Conditions& is, Action again);
   bool is_eager() const;
   void on_link_earned();
+  Duration pause_after_link() const;
   void show_setting_up();
   void await_turned_off_peer(const Conditions& is);
   void connect_rdma();
@@ -213,8 +215,9 @@ class OffloadFsm {
   bool was_local_ = false;   // The last link was shared memory.
   bool rules_allow_shm_ = true;
   bool off_ = false;
-  int refusals_ = 0;   // By a peer that is turned off, since the last link.
-  int redirects_ = 0;  // Asked for since the last link.
+  int refusals_ = 0;      // By a peer that is turned off, since the last link.
+  int redirects_ = 0;     // Asked for since the last link.
+  int unused_links_ = 0;  // Ended in a row before the stream came onto them.
   uint32_t links_ = 0;
   ibwsd_reason reason_ = IBWSD_REASON_TOO_YOUNG;
   ibwsd_reason peer_reason_ = IBWSD_REASON_NONE;

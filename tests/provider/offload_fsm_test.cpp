@@ -306,7 +306,9 @@ void add_transport_steps(std::vector<FsmStep>& steps) {
                        if (std::exchange(m.linked, false)) {
                          m.raise(&Fsm::on_link_closed,
                                  LinkClosed{reason, "", reason == IBWSD_REASON_LINK_FAILED},
-                                 reason == IBWSD_REASON_PEER_LEFT);
+                                 reason == IBWSD_REASON_PEER_LEFT     ? IBWSD_LINK_SHM
+                                 : reason == IBWSD_REASON_LINK_FAILED ? IBWSD_LINK_RDMA
+                                                                      : IBWSD_LINK_KERNEL);
                        }
                      }});
   }
@@ -391,11 +393,31 @@ TEST_F(LongDiscovery, GoesOnForAPeerInAnotherNamespaceThatHasHadALink) {
   start(Role::kServer, false);
   model_.raise(&Fsm::on_link_up);
   model_.is.stream = StreamUse::kHadLink;
-  model_.raise(&Fsm::on_link_closed, LinkClosed{IBWSD_REASON_PEER_LEFT}, true);
+  model_.raise(&Fsm::on_link_closed, LinkClosed{IBWSD_REASON_PEER_LEFT}, IBWSD_LINK_SHM);
   model_.raise(&Fsm::on_stream_back);
   model_.raise(&Fsm::on_rdma_opened, Status(make_error(ENODEV, "")), false);
   look(100, IBWSD_REASON_NONE);
   EXPECT_TRUE(model_.fsm.is_discovering());
+}
+
+TEST(UnusedLinks, AreAskedForEverMoreRarelyUntilOneCarriesTheStream) {
+  SocketModel model(FallbackPolicy{.offload_after = 2ms});
+  model.raise(&Fsm::on_connected, Fsm::Start{Role::kClient});
+  const auto pause_after_link = [&](ibwsd_link carrier) {
+    model.raise(&Fsm::on_link_up);
+    model.is.stream = StreamUse::kHadLink;
+    model.raise(&Fsm::on_link_closed, LinkClosed{IBWSD_REASON_PEER_LEFT}, carrier);
+    model.raise(&Fsm::on_stream_back);
+    return model.fsm.next_step() - model.is.now;
+  };
+  for (const auto expected : {2ms, 2ms, 4ms, 8ms}) {
+    EXPECT_EQ(pause_after_link(IBWSD_LINK_KERNEL), expected);
+  }
+  for (int link = 0; link < 100; ++link) {
+    pause_after_link(IBWSD_LINK_KERNEL);
+  }
+  EXPECT_EQ(pause_after_link(IBWSD_LINK_KERNEL), 4096ms);
+  EXPECT_EQ(pause_after_link(IBWSD_LINK_RDMA), 2ms);
 }
 
 class OffloadOrders : public testing::TestWithParam<std::tuple<bool, bool, bool>> {};
