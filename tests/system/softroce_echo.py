@@ -297,7 +297,8 @@ class SoftRoce(unittest.TestCase):
             with ends.start_client("/usr/bin/python3", "-c", MANY_CLIENTS, RAIL1, ends.port,
                                    count) as client:
                 until(lambda: passes_the_kernel_by("rxe1"), "all to be offloaded")
-                self.assertEqual(run([*on("b"), "rdma", "resource", "show", "qp"]).count("type RC"), 1)
+                listed = run([*on("b"), "rdma", "resource", "show", "qp"])
+                self.assertEqual(listed.count("type RC"), 1, listed)
                 set_link("a", "rail1", "down")
                 until(lambda: passes_the_kernel_by("rxe2"), "all to be on the second rail")
                 # An exit now would send a DREQ on the dead rail; see the limits in docs/failover.md.

@@ -10,7 +10,7 @@ from fabric_fixture import FabricTest, Program, main, ping_pong, without_device
 from fixture import MIB
 from public_api import Reason
 from support.containers import NETWORKS, SERVICE_ADDRESS, Bridge
-from support.process import Process, run, until
+from support.process import Failure, Process, run, until
 from support.product import preloaded
 from support.workloads import PORT
 
@@ -42,7 +42,11 @@ class Tests(FabricTest):
         return program.connect(address or self.server_box.address, port), listener.accept()
 
     def keep_talking_until(self, client, server, probe, what):
-        until(lambda: ping_pong(client, server) or probe(), what, 30)
+        try:
+            until(lambda: ping_pong(client, server) or probe(), what, 30)
+        except Failure as failure:
+            self.fail(f"{failure}; the logs end:\n{client.program.output[-2000:]}\n"
+                      f"{server.program.output[-2000:]}")
 
     def assert_gets_offloaded(self, client, server):
         self.keep_talking_until(client, server,
