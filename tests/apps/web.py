@@ -62,10 +62,12 @@ class Site:
 
     def load(self, url: str, reloading: Process, by: int = signal.SIGHUP) -> int:
         """Runs wrk, which checks each body, and gives its bytes. Reloads a server meanwhile."""
+        self._read_log()
+        self._served.clear()
         wrk = self._stage.start("wrk", "--threads", 2, "--connections", CONNECTIONS, "--duration",
                                 "1h", "--script", PROGRAMS / "check_bodies.lua",
                                 f"{url}/small", "--", self.small.path)
-        self._await_requests(wrk, self._read_log())
+        self._await_requests(wrk, set())
         for _ in range(RELOADS):
             with held_download(self._stage, f"{url}/large", self.large):
                 old = self._read_log()
