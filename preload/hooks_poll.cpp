@@ -202,8 +202,10 @@ IBWSD_HOOK int poll(pollfd* entries, nfds_t count, int timeout_ms) {
 
 IBWSD_HOOK int ppoll(pollfd* entries, nfds_t count, const timespec* timeout, const sigset_t* mask) {
   // This is also how the library sleeps, and there a thread may be cancelled.
-  return poll_entries(entries, count, timeout, mask,
-                      [&] { return real::ppoll.get()(entries, count, timeout, mask); });
+  return poll_entries(entries, count, timeout, mask, [&] {
+    before_cancellable_sleep();
+    return real::ppoll.get()(entries, count, timeout, mask);
+  });
 }
 
 IBWSD_HOOK int __poll_chk(pollfd* entries, nfds_t count, int timeout_ms, size_t room) {

@@ -2,6 +2,10 @@
 
 #include <pthread.h>
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace ibwsd {
 
 // The library makes calls that are cancellation points while its state is half changed. Only the
@@ -15,5 +19,13 @@ class NoCancellation {
  private:
   int before_ = PTHREAD_CANCEL_ENABLE;
 };
+
+// Call before a sleep in which the thread may be cancelled. AddressSanitizer does not clear the
+// frames that a cancellation unwinds, and its own code then trips over them.
+inline void before_cancellable_sleep() {
+#if defined(__SANITIZE_ADDRESS__)
+  __asan_handle_no_return();
+#endif
+}
 
 }  // namespace ibwsd

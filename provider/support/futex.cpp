@@ -7,6 +7,8 @@
 #include <cerrno>
 #include <climits>
 
+#include "provider/support/cancellation.hpp"
+
 namespace ibwsd {
 namespace {
 
@@ -45,6 +47,7 @@ namespace {
                                   Duration longest) {
   const timespec timeout = to_timespec(longest);
   int type = 0;
+  before_cancellable_sleep();
   pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type);  // NOLINT(cert-pos47-c)
   const bool interrupted = futex(&word, FUTEX_WAIT, expected, &timeout) == -EINTR;
   pthread_setcanceltype(type, nullptr);
