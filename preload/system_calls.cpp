@@ -57,7 +57,9 @@ constexpr auto kSystemCalls = std::to_array<SystemCall>({
       {SYS_mprotect, argument(2, PROT_READ)}, {SYS_mprotect, argument(2, PROT_READ | PROT_WRITE)},
       {SYS_fgetxattr, {}, kMayFail}, {SYS_mremap, {}, kMayFail}, {SYS_munlock, {}, kMayFail},
       {SYS_pidfd_open, {}, kMayFail}, {SYS_sysinfo, {}, kMayFail}, {SYS_capget, {}, kMayFail},
-      {SYS_fchmodat, {}, kMayFail}, {SYS_prctl, argument(0, PR_SET_NAME), kMayFail}, {SYS_rseq},
+      {SYS_timer_create, {}, kMayFail}, {SYS_timer_settime, {}, kMayFail},
+      {SYS_timer_delete, {}, kMayFail}, {SYS_fchmodat, {}, kMayFail},
+      {SYS_prctl, argument(0, PR_SET_NAME), kMayFail}, {SYS_rseq},
       {SYS_socket, argument(0, AF_INET)}, {SYS_socket, argument(0, AF_NETLINK), kMayFail},
       {SYS_socket, argument(0, AF_UNIX), kMayFail},
 });

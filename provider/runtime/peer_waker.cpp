@@ -21,14 +21,18 @@ PeerWaker::~PeerWaker() {
   adopted_ -= std::popcount(known());
 }
 
-void PeerWaker::adopt(int index, PrivateFd socket) {
+bool PeerWaker::adopt(int index, PrivateFd socket) {
   const WakeMask bit = index < kWakeSockets ? WakeMask{1} << index : 0;
-  if ((bit & ~known()) != 0 && socket && adopted_ < getdtablesize() / 8 &&
-      !descriptors_are_scarce()) {
+  if ((bit & ~offered_) == 0) {
+    return false;
+  }
+  offered_ |= bit;
+  if (socket && adopted_ < getdtablesize() / 8 && !descriptors_are_scarce()) {
     ++adopted_;
     sockets_[index] = std::move(socket);
     known_ |= bit;
   }
+  return true;
 }
 
 void PeerWaker::wake(WakeMask whom) const {

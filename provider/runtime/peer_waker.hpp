@@ -17,8 +17,9 @@ class PeerWaker {
   ~PeerWaker();
 
   int service() const { return service_.get(); }
-  // Keeps one of the peer's WakeSockets, if descriptors allow.
-  void adopt(int index, PrivateFd socket);
+  // Keeps one of the peer's WakeSockets, if descriptors allow. False if the number is wrong or
+  // has come before. For one thread at a time.
+  bool adopt(int index, PrivateFd socket);
   WakeMask known() const { return known_.load(std::memory_order_acquire); }
   // `whom` has known() sockets, and perhaps kWakeService.
   void wake(WakeMask whom) const;
@@ -30,6 +31,7 @@ class PeerWaker {
 
   PrivateFd service_;
   std::array<PrivateFd, kWakeSockets> sockets_;
+  WakeMask offered_ = 0;
   std::atomic<WakeMask> known_ = 0;
 };
 

@@ -1,12 +1,19 @@
 #include "provider/support/local_socket.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstring>
 
+#include "provider/support/linger_limit.hpp"
+
 namespace ibwsd {
 namespace {
+
+// The receiver has room for one too many, and so learns of an excess.
+constexpr size_t kMostReceived = kMostPassed + 1;
 
 struct Envelope {
   Envelope(void* bytes, size_t size, size_t descriptors)
@@ -17,7 +24,7 @@ struct Envelope {
                 .msg_controllen = CMSG_LEN(descriptors * sizeof(int))} {}
 
   iovec part;
-  alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(kMostPassed * sizeof(int))> control{};
+  alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(kMostReceived * sizeof(int))> control{};
   msghdr message;
 };
 
@@ -28,6 +35,11 @@ std::optional<ucred> credentials_of_peer(int line) {
                                                                       : std::nullopt;
 }
 
+PrivateFd own_received(int fd) {
+  const bool closes_at_once = fcntl(fd, F_GET_SEALS) >= 0 || (fcntl(fd, F_GETFL) & O_PATH) != 0;
+  return closes_at_once ? PrivateFd(fd) : PrivateFd::exposed(fd);
+}
+
 }  // namespace
 
 LocalName::LocalName(size_t start, std::string_view text)
@@ -36,7 +48,7 @@ LocalName::LocalName(size_t start, std::string_view text)
           text.copy(address_.sun_path + start, sizeof address_.sun_path - 1))) {}
 
 PrivateFd LocalName::open(decltype(::connect)* step) const {
-  PrivateFd line(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  auto line = PrivateFd::exposed(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   return line && step(line.get(), reinterpret_cast<const sockaddr*>(&address_), size_) == 0
              ? std::move(line)
              : PrivateFd();
@@ -51,7 +63,7 @@ PrivateFd LocalName::connect() const {
 }
 
 PrivateFd accept_local(int listener) {
-  return PrivateFd(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  return PrivateFd::exposed(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
 }
 
 std::optional<uid_t> user_of_peer(int line) {
@@ -74,7 +86,9 @@ bool send_with_fds(int line, std::span<const std::byte> bytes,
 }
 
 FdMessage receive_with_fds(int line, std::span<std::byte> into) {
-  Envelope envelope(into.data(), into.size(), kMostPassed);
+  // The kernel closes the descriptors for which the envelope or the process has no room.
+  const LingerLimit limit;
+  Envelope envelope(into.data(), into.size(), kMostReceived);
   FdMessage received{.size = recvmsg(line, &envelope.message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT)};
   const cmsghdr* header = received.size >= 0 ? CMSG_FIRSTHDR(&envelope.message) : nullptr;
   if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
@@ -83,7 +97,7 @@ FdMessage receive_with_fds(int line, std::span<std::byte> into) {
   for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= header->cmsg_len; at += sizeof(int)) {
     int fd = -1;
     std::memcpy(&fd, CMSG_DATA(header) + at, sizeof fd);
-    received.descriptors.emplace_back(fd);
+    received.descriptors.push_back(own_received(fd));
   }
   return received;
 }

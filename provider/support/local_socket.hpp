@@ -10,7 +10,7 @@
 
 #include "provider/support/private_fd.hpp"
 
-// Unix packet sockets between the library's processes. No call blocks.
+// Unix packet sockets between the library's processes. No call blocks, whatever a peer passes.
 namespace ibwsd {
 
 // The address of such a socket.
@@ -42,6 +42,7 @@ inline constexpr size_t kMostPassed = 3;
 
 struct FdMessage {
   ssize_t size = 0;  // As recvmsg gives it.
+  // Up to one more than kMostPassed. All are exposed but memory files and O_PATH descriptors.
   std::vector<PrivateFd> descriptors;
 };
 

@@ -11,6 +11,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "provider/support/linger_limit.hpp"
 #include "provider/support/mutex.hpp"
 
 namespace ibwsd {
@@ -98,7 +99,9 @@ void bequeath(int fd) {
   }
 }
 
+// The parent may have closed an exposed one since the fork.
 void close_private_after_fork() {
+  const LingerLimit limit;
   for (int fd = next_private(0); fd >= 0; fd = next_private(fd + 1)) {
     if ((bequeathed_bits[fd / 64] & bit_of(fd)) == 0) {
       forget_private(fd);
@@ -144,9 +147,18 @@ PrivateFd PrivateFd::duplicate(int fd) {
   return PrivateFd(mark_private(duplicate_high(fd)));
 }
 
+PrivateFd PrivateFd::exposed(int fd) {
+  PrivateFd made(fd);
+  made.exposed_ = true;
+  return made;
+}
+
 PrivateFd::~PrivateFd() {
-  if (fd_ >= 0) {
-    forget_private(fd_);
+  forget_private(fd_);
+  if (is_exposed()) {
+    const LingerLimit limit;
+    close(fd_);
+  } else if (fd_ >= 0) {
     close(fd_);
   }
 }

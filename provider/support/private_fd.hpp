@@ -29,20 +29,25 @@ class PrivateFd {
   PrivateFd() = default;
   explicit PrivateFd(int fd) : fd_(make_private(fd)) {}
   static PrivateFd duplicate(int fd);
+  // For one that a peer has passed, or can pass others into. It is closed under a LingerLimit.
+  static PrivateFd exposed(int fd);
 
-  PrivateFd(PrivateFd&& other) noexcept : fd_(other.release()) {}
+  PrivateFd(PrivateFd&& other) noexcept : fd_(other.release()), exposed_(other.exposed_) {}
   PrivateFd& operator=(PrivateFd other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(exposed_, other.exposed_);
     return *this;
   }
   ~PrivateFd();
 
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
+  bool is_exposed() const { return fd_ >= 0 && exposed_; }
   int release() { return std::exchange(fd_, -1); }
 
  private:
   int fd_ = -1;
+  bool exposed_ = false;
 };
 
 }  // namespace ibwsd

@@ -1,13 +1,18 @@
 // How a shared-memory peer wakes a sleeping thread. No thread reads the channels' wake sockets
 // here.
 #include <gtest/gtest.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <bit>
 #include <latch>
 #include <thread>
 
 #include "provider/transport/shm/shm_link.hpp"
+#include "tests/provider/lingering_socket.hpp"
 
 namespace ibwsd {
 namespace {
@@ -159,6 +164,67 @@ TEST_F(Waking, ASocketThatAPeerHasShutDownIsLeftToTheServiceThread) {
   write();
   EXPECT_TRUE(service_is_woken());
   EXPECT_EQ(hub_.locked([&] { return channels_[0]->woken_by_peer(); }), 0);
+}
+
+TEST_F(Waking, APeerThatPassesASocketTwiceCountsAsGone) {
+  for (const bool first : {true, false}) {
+    LingeringSocket lingering;
+    ASSERT_TRUE(lingering.pass(channels_[1]->wake_socket(), 7));
+    EXPECT_EQ(hub_.locked([&] { return channels_[0]->read_wake_socket(); }), first);
+    if (!first) {
+      lingering.expect_closed();
+    }
+  }
+}
+
+// A new socket, as Linux makes it before it has SO_PASSRIGHTS.
+WakeSocket socket_that_takes_descriptors() {
+  constexpr int kPassRights = 83;
+  std::array<sock_filter, 6> steps{{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_setsockopt, 0, 3),
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[2])),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, kPassRights, 0, 1),
+      BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | ENOPROTOOPT),
+      BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog filter{steps.size(), steps.data()};
+  WakeSocket::forget_after_fork();
+  WakeSocket made;
+  std::thread([&] {
+    EXPECT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    EXPECT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter), 0);
+    made = WakeSocket::acquire();
+  }).join();
+  return made;
+}
+
+TEST(WakeSockets, ADescriptorIsRefusedOrShutsTheSocketDown) {
+  const WakeSocket socket = WakeSocket::acquire();
+  LingeringSocket lingering;
+  const bool passed = lingering.pass(WakeSocket::end_for_peers(std::countr_zero(socket.mask())));
+  EXPECT_EQ(socket.drain(), passed);
+  EXPECT_EQ(socket.fd() < 0, passed);
+}
+
+TEST(WakeSockets, OnAnOlderKernelADescriptorShutsTheSocketDown) {
+  for (const int flags : {0, int{MSG_OOB}}) {
+    const WakeSocket socket = socket_that_takes_descriptors();
+    const int peers_end = WakeSocket::end_for_peers(std::countr_zero(socket.mask()));
+    ASSERT_EQ(send(peers_end, "ab", 2, 0), 2);
+    EXPECT_TRUE(socket.drain());
+    EXPECT_FALSE(socket.drain());
+    EXPECT_GE(socket.fd(), 0);
+
+    LingeringSocket lingering;
+    if (!lingering.pass(peers_end, 1, 0, flags)) {
+      EXPECT_EQ(flags, MSG_OOB) << "only a kernel without urgent data on Unix sockets refuses it";
+      continue;
+    }
+    EXPECT_TRUE(socket.drain());
+    EXPECT_EQ(socket.fd(), -1);
+    lingering.expect_closed();
+  }
 }
 
 TEST_F(Waking, ADeferredWakeUpWaitsForItsEnd) {

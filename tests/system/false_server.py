@@ -1,10 +1,12 @@
 """Plays a container that has the runtime directory, and neither end of a client's connection.
 
-usage: false_server.py claim|claim-timestamp|claim-timestamps|decoys|offer|linger CLIENT_PORT
+usage: false_server.py claim|claim-timestamp|claim-timestamps|decoys|offer|linger|linger-on-host CLIENT_PORT
 """
 import contextlib
 import fcntl
 import os
+import pathlib
+import re
 import signal
 import socket
 import struct
@@ -141,7 +143,22 @@ def linger(port: int) -> None:
     print("hung up", flush=True)
 
 
+def linger_on_host(_port: int) -> None:
+    """The same from the client's own network namespace, where any user can call it."""
+    name = re.search(r"@(ibwsd-shm-listener\S+)", pathlib.Path("/proc/net/unix").read_text())[1]
+    lines = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(3)]
+    for line in lines:
+        line.connect("\0" + name)
+    pass_lingering_socket(lines[0], b"nonsense")
+    pass_lingering_socket(lines[1], bytes([VERSION]), after=2)
+    pass_lingering_socket(lines[2], bytes([VERSION]), after=8)
+    print("passed", flush=True)
+    for line in lines:
+        await_hang_up(line)
+    print("hung up", flush=True)
+
+
 ROLES = {"claim": claim, "claim-timestamp": claim_timestamp, "claim-timestamps": claim_timestamps,
-         "decoys": decoys, "offer": offer, "linger": linger}
+         "decoys": decoys, "offer": offer, "linger": linger, "linger-on-host": linger_on_host}
 ROLES[sys.argv[1]](int(sys.argv[2]))
 signal.pause()

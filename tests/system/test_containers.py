@@ -189,23 +189,35 @@ class Tests(FabricTest):
         server.receive(client.progress()[0])
         self.assert_only_tcp_carries(client, server)
 
-    @without_device
-    def test_lingering_descriptors_do_not_stall_the_client(self):
-        client, server = self.advertised_client()
+    def pass_lingering_descriptors(self, client, box, role):
         port, entered = client.port(), client.program.pid
         process = int(pathlib.Path(f"/proc/{entered}/task/{entered}/children").read_text())
         os.kill(process, signal.SIGSTOP)
         tasks = pathlib.Path(f"/proc/{process}/task")
         until(lambda: all("(stopped)" in (task / "status").read_text() for task in tasks.iterdir()),
               "the stop", 30)
-        stranger = self.script(self.bridge.container(), "false_server.py", "linger", port)
+        stranger = self.script(box, "false_server.py", role, port)
         stranger.expect("passed")
         # nsenter stops when its child does, and passes SIGCONT on.
         until(lambda: "(stopped)" in pathlib.Path(f"/proc/{entered}/status").read_text(), "the stop", 30)
         os.kill(entered, signal.SIGCONT)
         stranger.expect("hung up")
+
+    @without_device
+    def test_lingering_descriptors_do_not_stall_the_client(self):
+        client, server = self.advertised_client()
+        self.pass_lingering_descriptors(client, self.bridge.container(), "linger")
         server.receive(client.progress()[0])
         self.assert_gets_offloaded(client, server)
+
+    @without_device
+    def test_lingering_descriptors_from_its_own_host_do_not_stall_the_client(self):
+        self.server_box = self.client_box
+        listener = self.program(self.server_box).listen("0.0.0.0")
+        client, server = self.connection(listener)
+        self.assert_gets_offloaded(client, server)
+        self.pass_lingering_descriptors(client, self.client_box, "linger-on-host")
+        self.assert_gets_offloaded(*self.connection(listener, program=client.program))
 
     @without_device
     def test_rival_claim_keeps_the_connection_on_the_kernel(self):

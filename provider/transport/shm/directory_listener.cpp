@@ -40,7 +40,7 @@ Result<std::shared_ptr<DirectorySocket>> DirectoryListener::reachable_socket() {
   std::shared_ptr<DirectorySocket> socket = socket_.lock();
   if (!socket || !socket->is_reachable()) {
     waiting_.clear();
-    auto opened = IBWSD_TRY(DirectorySocket::open(loop_, closer_, on_caller_));
+    auto opened = IBWSD_TRY(DirectorySocket::open(loop_, on_caller_));
     socket_ = socket = std::move(opened);
   }
   return socket;

@@ -21,9 +21,9 @@ class DirectoryListener {
     std::shared_ptr<DirectorySocket> socket;
   };
 
-  DirectoryListener(EventLoop& loop, DirectoryLock::Table& locks, SocketCloser& closer,
+  DirectoryListener(EventLoop& loop, DirectoryLock::Table& locks,
                     DirectorySocket::OnCaller on_caller)
-      : loop_(loop), locks_(locks), closer_(closer), on_caller_(std::move(on_caller)) {}
+      : loop_(loop), locks_(locks), on_caller_(std::move(on_caller)) {}
 
   // The advertisement ends by itself unless it is repeated, since the peer may be on another host.
   Status advertise(const LinkRequest& request);
@@ -49,7 +49,6 @@ class DirectoryListener {
 
   EventLoop& loop_;
   DirectoryLock::Table& locks_;
-  SocketCloser& closer_;
   DirectorySocket::OnCaller on_caller_;
   std::weak_ptr<DirectorySocket> socket_;
   std::map<Key, Waiting> waiting_;

@@ -47,19 +47,11 @@ Result<SocketFile> open_socket_file(uint32_t name) {
   return SocketFile{std::move(fd), static_cast<uint32_t>(facts.st_ino)};
 }
 
-Status require_room(SocketCloser& closer) {
-  return closer.make_room()
-             ? Status()
-             : make_error(EMFILE, "too many sockets of the runtime directory wait to be closed");
-}
-
 }  // namespace
 
 Result<std::unique_ptr<DirectorySocket>> DirectorySocket::open(EventLoop& loop,
-                                                               SocketCloser& closer,
                                                                const OnCaller& on_caller) {
   constexpr int kMostTries = 16;
-  IBWSD_TRY(require_room(closer));
   remove_leftovers();
   int error = EADDRINUSE;
   for (int tries = 0; tries < kMostTries && error == EADDRINUSE; ++tries) {
@@ -68,7 +60,7 @@ Result<std::unique_ptr<DirectorySocket>> DirectorySocket::open(EventLoop& loop,
         1 + std::bit_cast<std::array<uint32_t, 4>>(token)[0] % (DirectoryAddress::kNames - 1);
     auto made = std::make_unique<DirectorySocket>(name);
     if (PrivateFd socket = LocalName::path(path_of_name(name)).bind()) {
-      IBWSD_TRY(made->listen(loop, closer, PeerSocket(std::move(socket), &closer), on_caller));
+      IBWSD_TRY(made->listen(loop, std::move(socket), on_caller));
       return made;
     }
     error = errno;
@@ -88,17 +80,14 @@ DirectorySocket::~DirectorySocket() {
   directory_locks::release_name(address_.name);
 }
 
-Status DirectorySocket::listen(EventLoop& loop, SocketCloser& closer, PeerSocket socket,
-                               const OnCaller& on_caller) {
+Status DirectorySocket::listen(EventLoop& loop, PrivateFd socket, const OnCaller& on_caller) {
   const int listener = socket.get();
   const SocketFile file = IBWSD_TRY(open_socket_file(address_.name));
   // Only a call shows that the file is still this socket's.
-  const PeerSocket own_call(::listen(listener, kCallersBacklog) == 0
-                                ? LocalName::path(file.path()).connect()
-                                : PrivateFd(),
-                            &closer);
-  if (!own_call || process_of_peer(own_call.get()) != getpid() ||
-      !PeerSocket(accept_local(listener), &closer)) {
+  const PrivateFd own_call = ::listen(listener, kCallersBacklog) == 0
+                                 ? LocalName::path(file.path()).connect()
+                                 : PrivateFd();
+  if (!own_call || process_of_peer(own_call.get()) != getpid() || !accept_local(listener)) {
     return make_error(ENOTSOCK, "this process cannot reach its socket in the runtime directory");
   }
   if (fchmodat(AT_FDCWD, file.path().c_str(), DEFFILEMODE, 0) != 0) {
@@ -106,9 +95,9 @@ Status DirectorySocket::listen(EventLoop& loop, SocketCloser& closer, PeerSocket
   }
   address_.inode = file.inode;
   // A caller that comes meanwhile raises a new edge, so a flood of them cannot hold the thread.
-  const auto admit = [listener, &closer, on_caller] {
-    for (int count = 0; count <= kCallersBacklog && closer.make_room(); ++count) {
-      PeerSocket line(accept_local(listener), &closer);
+  const auto admit = [listener, on_caller] {
+    for (int count = 0; count <= kCallersBacklog; ++count) {
+      PrivateFd line = accept_local(listener);
       if (!line) {
         return;
       }
@@ -126,14 +115,13 @@ bool DirectorySocket::is_reachable() const {
   return file && file->inode == address_.inode;
 }
 
-Result<PeerSocket> DirectorySocket::call(const DirectoryAddress& address, SocketCloser& closer) {
-  IBWSD_TRY(require_room(closer));
+Result<PrivateFd> DirectorySocket::call(const DirectoryAddress& address) {
   const SocketFile file = IBWSD_TRY(open_socket_file(address.name));
   if (file.inode != address.inode) {
     return make_error(ENOTSOCK, "the client's socket in the runtime directory has been replaced");
   }
-  PeerSocket line(LocalName::path(file.path()).connect(), &closer);
-  return line ? Result<PeerSocket>(std::move(line))
+  PrivateFd line = LocalName::path(file.path()).connect();
+  return line ? Result<PrivateFd>(std::move(line))
               : system_error("calling the client's socket in the runtime directory", errno);
 }
 

@@ -4,7 +4,6 @@
 #include <memory>
 
 #include "provider/runtime/event_loop.hpp"
-#include "provider/support/socket_closer.hpp"
 #include "provider/transport/shm/directory_locks.hpp"
 
 namespace ibwsd {
@@ -14,11 +13,10 @@ namespace ibwsd {
 // Service thread only.
 class DirectorySocket {
  public:
-  using OnCaller = std::function<void(PeerSocket line)>;
+  using OnCaller = std::function<void(PrivateFd line)>;
 
-  static Result<std::unique_ptr<DirectorySocket>> open(EventLoop& loop, SocketCloser& closer,
-                                                       const OnCaller& on_caller);
-  static Result<PeerSocket> call(const DirectoryAddress& address, SocketCloser& closer);
+  static Result<std::unique_ptr<DirectorySocket>> open(EventLoop& loop, const OnCaller& on_caller);
+  static Result<PrivateFd> call(const DirectoryAddress& address);
   // Removes the sockets of processes that have ended, as far as this user may.
   static void remove_leftovers();
 
@@ -31,11 +29,10 @@ class DirectorySocket {
   bool is_reachable() const;
 
  private:
-  Status listen(EventLoop& loop, SocketCloser& closer, PeerSocket socket,
-                const OnCaller& on_caller);
+  Status listen(EventLoop& loop, PrivateFd socket, const OnCaller& on_caller);
 
   DirectoryAddress address_;
-  PeerSocket socket_;
+  PrivateFd socket_;
   std::unique_ptr<EventLoop::Watch> watch_;
 };
 

@@ -132,7 +132,9 @@ bool ShmChannel::read_wake_socket() {
   peer_gone_ = got.size == 0 || (got.size < 0 && errno != EAGAIN);
   // A read ends with the byte that brought a descriptor.
   if (got.size > 0 && !got.descriptors.empty()) {
-    waker_->adopt(std::to_integer<int>(bytes[got.size - 1]), std::move(got.descriptors[0]));
+    const int index = std::to_integer<int>(bytes[got.size - 1]);
+    // To close one may cost a LingerLimit's time, and an honest peer passes each once.
+    peer_gone_ = got.descriptors.size() > 1 || !waker_->adopt(index, std::move(got.descriptors[0]));
   }
   if (peer_gone_) {
     for (const auto& [id, link] : links_) {

@@ -1,5 +1,7 @@
 #include "provider/transport/shm/shm_peer.hpp"
 
+#include <algorithm>
+
 namespace ibwsd {
 namespace {
 
@@ -9,13 +11,13 @@ Failure refusal(ibwsd_reason obstacle) {
 
 }  // namespace
 
-Status ShmPeer::call(PeerSocket line) {
+Status ShmPeer::call(PrivateFd line) {
   role_ = Role::kServer;
   IBWSD_TRY(answer(std::move(line)));
   return greet();
 }
 
-Status ShmPeer::answer(PeerSocket line) {
+Status ShmPeer::answer(PrivateFd line) {
   line_ = std::move(line);
   auto watch = IBWSD_TRY(
       EventLoop::Watch::start(context_.loop, line_.get(), EPOLLIN, [this] { read_line(); }));
@@ -29,7 +31,7 @@ Result<ShmPeer::ChannelFiles> ShmPeer::make_channel() {
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return system_error("socketpair", errno);
   }
-  PrivateFd own_end(ends[0]);
+  auto own_end = PrivateFd::exposed(ends[0]);
   PrivateFd peer_end(ends[1]);
   auto file = IBWSD_TRY(SharedMemory::create("ibwsd-channel", ShmChannel::kMemorySize));
   PrivateFd copy = PrivateFd::duplicate(file.get());
@@ -98,8 +100,12 @@ void ShmPeer::read_line() {
     }
     // A descriptor is dropped on the way if this process has no room for it.
     std::vector<PrivateFd>& passed = received.descriptors;
+    const bool too_many = passed.size() > kMostPassed;
     passed.resize(kMostPassed);
-    if (received.size <= 0 || !on_message(std::span(bytes).first(received.size), passed)) {
+    // A descriptor that nothing takes may cost a LingerLimit's time, so it is the peer's last.
+    if (received.size <= 0 || too_many ||
+        !on_message(std::span(bytes).first(received.size), passed) ||
+        std::ranges::any_of(passed, &PrivateFd::is_exposed)) {
       line_watch_.reset();
       line_ = {};
       return leave_if_idle();

@@ -3,7 +3,6 @@
 #include <unordered_map>
 
 #include "provider/support/local_socket.hpp"
-#include "provider/support/socket_closer.hpp"
 #include "provider/transport/shm/shm_link.hpp"
 #include "provider/transport/transport.hpp"
 #include "provider/transport/wire.hpp"
@@ -26,8 +25,8 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
   virtual ~ShmPeer() = default;
 
   // One of these two comes first.
-  Status call(PeerSocket line);
-  Status answer(PeerSocket line);
+  Status call(PrivateFd line);
+  Status answer(PrivateFd line);
   bool connected() const { return line_watch_ != nullptr; }
   bool has_channel() const { return channel_ != nullptr; }
 
@@ -83,7 +82,7 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
   void end(uint32_t id);
 
   Context context_;
-  PeerSocket line_;
+  PrivateFd line_;
   std::unique_ptr<EventLoop::Watch> line_watch_;
   Role role_ = Role::kClient;
   ChannelFiles channel_files_;

@@ -12,7 +12,7 @@
 namespace ibwsd {
 
 template <typename Peer, typename... Arguments>
-Status ShmPeerTable::add(const Key& key, Status (ShmPeer::*start)(PeerSocket), PeerSocket line,
+Status ShmPeerTable::add(const Key& key, Status (ShmPeer::*start)(PrivateFd), PrivateFd line,
                          Arguments&... arguments) {
   // Each takes two descriptors, which may count against the program's limit.
   if (peers_.size() >= static_cast<size_t>(getdtablesize()) / 8) {
@@ -41,7 +41,7 @@ void ShmPeerTable::remove(Key key) {
 void ShmPeerTable::offer_link(const LinkRequest& request, const ShmAddress& address) {
   const Key key{Kind::kHostClient, address.id, address.process};
   offer_to<HostPeer>(key, request, [&]() -> Status {
-    PeerSocket line(ShmListener::call(FlowKey::of(request.flow), address));
+    PrivateFd line = ShmListener::call(FlowKey::of(request.flow), address);
     return line ? add<HostPeer>(key, &ShmPeer::call, std::move(line), listener_)
                 : system_error("reaching the peer's process", errno);
   });
@@ -54,7 +54,7 @@ void ShmPeerTable::offer_link_by_directory(const LinkRequest& request) {
   }
   const Key key{Kind::kDirectoryClient, client->address.name, client->address.inode};
   const auto call = [&]() -> Status {
-    PeerSocket line = IBWSD_TRY(DirectorySocket::call(client->address, closer_));
+    PrivateFd line = IBWSD_TRY(DirectorySocket::call(client->address));
     return add<DirectoryPeer>(key, &ShmPeer::call, std::move(line), locks_, search_,
                               client->address);
   };
@@ -81,7 +81,7 @@ void ShmPeerTable::offer_to(const Key& key, const LinkRequest& request,
 }
 
 template <typename Peer, typename Listener>
-void ShmPeerTable::on_caller(Kind kind, PeerSocket line, Listener& listener) {
+void ShmPeerTable::on_caller(Kind kind, PrivateFd line, Listener& listener) {
   if (const Status added =
           add<Peer>({kind, ++callers_, 0}, &ShmPeer::answer, std::move(line), listener);
       !added) {
@@ -90,10 +90,10 @@ void ShmPeerTable::on_caller(Kind kind, PeerSocket line, Listener& listener) {
 }
 
 void ShmPeerTable::on_host_caller(PrivateFd line) {
-  on_caller<HostPeer>(Kind::kHostServer, PeerSocket(std::move(line)), listener_);
+  on_caller<HostPeer>(Kind::kHostServer, std::move(line), listener_);
 }
 
-void ShmPeerTable::on_directory_caller(PeerSocket line) {
+void ShmPeerTable::on_directory_caller(PrivateFd line) {
   // Any container can call, and must not use the program's descriptors up.
   constexpr int kMostUnproven = 16;
   const auto is_unproven = [](const auto& entry) {

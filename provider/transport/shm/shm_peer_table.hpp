@@ -32,21 +32,20 @@ class ShmPeerTable {
   void offer_to(const Key& key, const LinkRequest& request, const std::function<Status()>& call,
                 Arguments... arguments);
   template <typename Peer, typename Listener>
-  void on_caller(Kind kind, PeerSocket line, Listener& listener);
+  void on_caller(Kind kind, PrivateFd line, Listener& listener);
   template <typename Peer, typename... Arguments>
-  Status add(const Key& key, Status (ShmPeer::*start)(PeerSocket), PeerSocket line,
+  Status add(const Key& key, Status (ShmPeer::*start)(PrivateFd), PrivateFd line,
              Arguments&... arguments);
   void on_host_caller(PrivateFd line);
-  void on_directory_caller(PeerSocket line);
+  void on_directory_caller(PrivateFd line);
   void remove(Key key);
 
   EventLoop& loop_;
   ShmListener listener_{loop_, [this](PrivateFd line) { on_host_caller(std::move(line)); }};
-  SocketCloser closer_;
   DirectoryLock::Table locks_;
   ClientSearch search_{loop_};
   DirectoryListener directory_listener_{
-      loop_, locks_, closer_, [this](PeerSocket line) { on_directory_caller(std::move(line)); }};
+      loop_, locks_, [this](PrivateFd line) { on_directory_caller(std::move(line)); }};
   std::unique_ptr<ShmHub> hub_;
   std::map<Key, std::shared_ptr<ShmPeer>> peers_;
   uint64_t callers_ = 0;

@@ -189,7 +189,8 @@ void CmListener::read_from(int follower) {
   constexpr int kMostAtOnce = 64;
   std::array<std::byte, kRedirectRequestSize> bytes{};
   for (int count = 0; count < kMostAtOnce; ++count) {
-    const ssize_t size = recv(follower, bytes.data(), bytes.size(), 0);
+    const PeekedMessage next = peek_message(follower, bytes);
+    const ssize_t size = next.has_descriptors ? 0 : recv(follower, bytes.data(), bytes.size(), 0);
     if (size < 0 && errno == EAGAIN) {
       return;
     }

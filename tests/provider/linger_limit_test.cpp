@@ -1,0 +1,106 @@
+// A peer's descriptors must block neither whoever receives them, nor whoever closes the socket that
+// they are queued in.
+#include "provider/support/linger_limit.hpp"
+
+#include <fcntl.h>
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "provider/support/local_socket.hpp"
+#include "provider/support/log.hpp"
+#include "provider/support/shared_memory.hpp"
+#include "tests/provider/lingering_socket.hpp"
+
+namespace ibwsd {
+namespace {
+
+class PassedDescriptors : public testing::Test {
+ protected:
+  void SetUp() override {
+    ASSERT_EQ(listen(listener_.get(), 1), 0);
+    stranger_ = name_.connect();
+    ASSERT_TRUE(stranger_);
+  }
+
+  const LocalName name_ = LocalName::abstract(concat("ibwsd-linger-test/", getpid()));
+  PrivateFd listener_ = name_.bind();
+  PrivateFd stranger_;
+  LingeringSocket lingering_;
+  std::array<std::byte, 8> bytes_{};
+};
+
+TEST_F(PassedDescriptors, DoNotHoldUpTheCloseOfALine) {
+  ASSERT_TRUE(lingering_.pass(stranger_.get()));
+  EXPECT_TRUE(accept_local(listener_.get()));
+  lingering_.expect_closed();
+}
+
+TEST_F(PassedDescriptors, DoNotHoldUpTheCloseOfAListenerWhoseCallerWaits) {
+  ASSERT_TRUE(lingering_.pass(stranger_.get()));
+  listener_ = {};
+  lingering_.expect_closed();
+}
+
+TEST_F(PassedDescriptors, AreClosedOnceReceived) {
+  ASSERT_TRUE(lingering_.pass(stranger_.get()));
+  const PrivateFd line = accept_local(listener_.get());
+  EXPECT_EQ(receive_with_fds(line.get(), bytes_).descriptors.size(), 1);
+  lingering_.expect_closed();
+}
+
+TEST_F(PassedDescriptors, AreClosedIfThereAreTooMany) {
+  ASSERT_TRUE(lingering_.pass(stranger_.get(), 1, 100));
+  const PrivateFd line = accept_local(listener_.get());
+  EXPECT_GT(receive_with_fds(line.get(), bytes_).descriptors.size(), kMostPassed);
+  lingering_.expect_closed();
+}
+
+TEST_F(PassedDescriptors, AreClosedIfTheProcessHasNoRoom) {
+  ASSERT_TRUE(lingering_.pass(stranger_.get()));
+  const PrivateFd line = accept_local(listener_.get());
+  rlimit before{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);
+  const rlimit none{0, before.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
+  const FdMessage received = receive_with_fds(line.get(), bytes_);
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &before), 0);
+  EXPECT_EQ(received.size, 1);
+  EXPECT_TRUE(received.descriptors.empty());
+  lingering_.expect_closed();
+}
+
+TEST_F(PassedDescriptors, StayQueuedAfterAPeek) {
+  ASSERT_TRUE(lingering_.pass(stranger_.get()));
+  const PrivateFd line = accept_local(listener_.get());
+  for (int count = 0; count < 2; ++count) {
+    const PeekedMessage message = peek_message(line.get(), bytes_);
+    EXPECT_EQ(message.size, 1);
+    EXPECT_TRUE(message.has_descriptors);
+  }
+}
+
+TEST_F(PassedDescriptors, AreExposedUnlessTheyCannotLinger) {
+  const auto memory = SharedMemory::create("test", 1);
+  const UniqueFd path(open("/", O_PATH));
+  ASSERT_TRUE(send_with_fds(stranger_.get(), bytes_, {memory->get(), path.get(), listener_.get()}));
+  const FdMessage received = receive_with_fds(accept_local(listener_.get()).get(), bytes_);
+  ASSERT_EQ(received.descriptors.size(), 3);
+  EXPECT_FALSE(received.descriptors[0].is_exposed());
+  EXPECT_FALSE(received.descriptors[1].is_exposed());
+  EXPECT_TRUE(received.descriptors[2].is_exposed());
+}
+
+// In a process that has never had a second thread, the signal would be fatal.
+TEST(LingerLimitDeathTest, NeverEndsItsProcess) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto outlast_limit = [] {
+    const LingerLimit limit;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    _exit(0);
+  };
+  EXPECT_EXIT(outlast_limit(), testing::ExitedWithCode(0), "");
+}
+
+}  // namespace
+}  // namespace ibwsd
