@@ -9,7 +9,8 @@ add_library(ibwsd-preload MODULE
   hooks_options.cpp faults.cpp hooks_clone.cpp hooks_sandbox.cpp seccomp_filter.cpp
   system_calls.cpp withdrawal.cpp adoption.cpp handover.cpp inherited_sockets.cpp manifest.cpp
   dormant_sockets.cpp hooks_shell.cpp program_file.cpp stdio_redirects.cpp vfork_parent.cpp
-  hooks_syscall.cpp lifecycle.cpp listeners.cpp poller.cpp signals.cpp staging_pipe.cpp)
+  provisional_sockets.cpp hooks_syscall.cpp lifecycle.cpp listeners.cpp poller.cpp
+  signals.cpp staging_pipe.cpp)
 # The fortified headers would define some of the hooks inline.
 target_compile_options(ibwsd-preload PRIVATE -U_FORTIFY_SOURCE -fno-semantic-interposition)
 target_link_libraries(ibwsd-preload PRIVATE ibwsd-provider)

@@ -9,6 +9,7 @@
 #include "preload/entry.hpp"
 #include "preload/epoll_set.hpp"
 #include "preload/fork_handlers.hpp"
+#include "preload/provisional_sockets.hpp"
 #include "preload/withdrawal.hpp"
 
 namespace ibwsd {
@@ -79,7 +80,7 @@ void Descriptors::before_sharing_memory() {
 void Descriptors::each_file(auto visit) {
   for (int fd = 0; fd < end_; ++fd) {
     if (OpenFile* file = peek(fd);
-        file != nullptr && file != dormant_ && file->descriptors.front() == fd) {
+        file != nullptr && !is_placeholder(file) && file->descriptors.front() == fd) {
       visit(*file);
     }
   }
@@ -101,13 +102,57 @@ void Descriptors::unmark_dormant(int fd) {
   }
 }
 
-bool Descriptors::adopt_dormant(int fd) {
-  DormantSockets::adopt(fd);
-  return !is_dormant(fd);
+bool Descriptors::replace_placeholder(int fd) {
+  is_dormant(fd) ? DormantSockets::adopt(fd) : ProvisionalSockets::promote(fd);
+  const OpenFile* file = peek(fd);
+  return file == nullptr || !is_placeholder(file);
+}
+
+bool Descriptors::add_provisional(int fd, OpenFile& file, const std::atomic<int>& objections) {
+  if (fd >= kMaxDescriptors || owner == 0 || !take_new()) {
+    return false;
+  }
+  const Guard guard(table_mutex);
+  if (objections != 0 || peek(fd) != nullptr || Withdrawal::begun()) {
+    return false;
+  }
+  slot(fd).store(&file, std::memory_order_release);
+  ++provisional_count_;
+  if (fd >= end_) {
+    end_ = fd + 1;
+  }
+  return true;
+}
+
+// The lock is taken once, to wait for a socket that is being added.
+void Descriptors::each_provisional(void (*visit)(int fd)) {
+  Lock lock(table_mutex);
+  const int end = provisional_count_ > 0 ? end_.load() : 0;
+  lock.unlock();
+  for (int fd = 0; fd < end; ++fd) {
+    if (provisional_file(fd) != nullptr) {
+      visit(fd);
+    }
+  }
+}
+
+void Descriptors::replace_provisional(int fd, OpenFile& file) {
+  file.descriptors.reserve(1);
+  const Guard guard(table_mutex);
+  ++file.pins;
+  enter_slot(fd, file);
+  --provisional_count_;
+}
+
+void Descriptors::remove_provisional(int fd) {
+  const Guard guard(table_mutex);
+  slot(fd).store(nullptr, std::memory_order_release);
+  --provisional_count_;
 }
 
 std::vector<Pin> Descriptors::pin_all() {
   DormantSockets::adopt_all();
+  ProvisionalSockets::promote_all();
   return pin_all_but_dormant();
 }
 
@@ -125,7 +170,8 @@ std::vector<int> Descriptors::descriptors_of(const OpenFile& file) {
 
 bool Descriptors::is_tracked_socket(int fd) {
   const OpenFile* file = peek(fd);
-  return file != nullptr && (file == dormant_ || (file->socket && !file->socket->passthrough()));
+  return file != nullptr &&
+         (is_placeholder(file) || (file->socket && !file->socket->passthrough()));
 }
 
 std::vector<int> Descriptors::of_tracked_sockets() {
@@ -176,6 +222,9 @@ void Descriptors::enter_slot(int fd, OpenFile& file) {
 }
 
 void Descriptors::drop_stale(int fd) {
+  if (peek(fd) == nullptr || ProvisionalSockets::remove(fd)) {
+    return;
+  }
   if (const Pin stale = pin(fd); stale && stale->socket && descriptors_of(*stale).size() == 1) {
     stale->socket->driver.use_descriptor(-1);
   }
@@ -215,7 +264,7 @@ Pin Descriptors::add_adopted(int fd, std::shared_ptr<Socket> socket) {
   return is_dormant(fd) ? enter_file(fd, std::move(roles)) : add(fd, std::move(roles));
 }
 
-Pin Descriptors::enter_file(int fd, Roles roles) {
+Pin Descriptors::make_file(Roles roles) {
   OpenFile& file = new_file();
   file.socket = std::move(roles.socket);
   file.identity = file.socket.get();
@@ -223,14 +272,20 @@ Pin Descriptors::enter_file(int fd, Roles roles) {
   file.epoll = std::move(roles.epoll);
   file.ring = std::move(roles.ring);
   file.is_ring.store(roles.is_ring, std::memory_order_relaxed);
-  file.pins = 2;
-  const Guard guard(table_mutex);
-  if (is_dormant(fd) || (peek(fd) == nullptr && !Withdrawal::begun())) {
-    enter_slot(fd, file);
-  } else {
-    file.pins = 1;  // Another thread has adopted the same listener, or has begun to withdraw.
-  }
+  file.is_epoll.store(file.epoll != nullptr, std::memory_order_relaxed);
+  file.pins = 1;
   return Pin(&file);
+}
+
+Pin Descriptors::enter_file(int fd, Roles roles) {
+  Pin file = make_file(std::move(roles));
+  const Guard guard(table_mutex);
+  // Otherwise another thread has adopted the same listener, or has begun to withdraw.
+  if (is_dormant(fd) || (peek(fd) == nullptr && !Withdrawal::begun())) {
+    enter_slot(fd, *file);
+    ++file->pins;
+  }
+  return file;
 }
 
 bool Descriptors::add_copy(int fd, OpenFile& file) {
@@ -247,11 +302,17 @@ bool Descriptors::add_copy(int fd, OpenFile& file) {
 }
 
 void Descriptors::remove(int fd, Number number) {
-  if (peek(fd) == nullptr || (is_dormant(fd) && !adopt_dormant(fd))) {
+  if (peek(fd) == nullptr || ProvisionalSockets::remove(fd) ||
+      (is_dormant(fd) && !replace_placeholder(fd))) {
     return;
   }
+  // A provisional socket knows its epoll set only by the number.
+  if (is_epoll(fd)) {
+    ProvisionalSockets::promote_all();
+  }
   Lock lock(table_mutex);
-  OpenFile* file = slot(fd).exchange(nullptr);
+  // If the program closes a number twice at once, a new socket may have it by now.
+  OpenFile* file = provisional_file(fd) == nullptr ? slot(fd).exchange(nullptr) : nullptr;
   if (file == nullptr) {
     return;
   }

@@ -25,6 +25,8 @@ class SubmissionQueue;
 struct OpenFile {
   // One for all its descriptors together, and one for each call in progress.
   std::atomic<uint32_t> pins = 0;
+  bool is_provisional = false;  // It is a ProvisionalFile. This never changes.
+  std::atomic<bool> is_epoll = false;
   std::shared_ptr<Socket> socket;
   std::atomic<const Socket*> identity = nullptr;  // The same, to compare without a pin.
   // A hint that try_direct_call() may serve the socket, as of the last call that took the long way.
@@ -82,6 +84,10 @@ class Descriptors {
     const OpenFile* file = peek(fd);
     return file != nullptr && file->is_ring.load(std::memory_order_relaxed);
   }
+  static bool is_epoll(int fd) {
+    const OpenFile* file = peek(fd);
+    return file != nullptr && file->is_epoll.load(std::memory_order_relaxed);
+  }
   static bool any() { return end_.load(std::memory_order_relaxed) > 0; }
   // False in the child of vfork, which shares the table but has descriptors of its own, and in a
   // process that the library has left.
@@ -115,7 +121,7 @@ class Descriptors {
         if (slot(fd).load() == file) [[likely]] {
           return pin;
         }
-      } else if (file == dormant_ && !adopt_dormant(fd)) [[unlikely]] {
+      } else if (is_placeholder(file) && !replace_placeholder(fd)) [[unlikely]] {
         break;
       }
     }
@@ -131,7 +137,8 @@ class Descriptors {
                ? held
                : nullptr;
   }
-  // The first adopts the dormant sockets, and the second leaves them out.
+  // The first adopts the dormant sockets and promotes the provisional ones. The second leaves both
+  // out.
   static std::vector<Pin> pin_all();
   static std::vector<Pin> pin_all_but_dormant();
   static std::vector<int> descriptors_of(const OpenFile& file);
@@ -168,6 +175,18 @@ class Descriptors {
   static void mark_dormant(int fd);
   static void unmark_dormant(int fd);
 
+  // For ProvisionalSockets. The first fails while `objections` is not 0.
+  static bool add_provisional(int fd, OpenFile& file, const std::atomic<int>& objections);
+  [[gnu::always_inline]] static OpenFile* provisional_file(int fd) {
+    OpenFile* file = peek(fd);
+    return file != nullptr && file->is_provisional ? file : nullptr;
+  }
+  static void each_provisional(void (*visit)(int fd));
+  // A file that no descriptor names yet.
+  static Pin make_file(Roles roles);
+  static void replace_provisional(int fd, OpenFile& file);
+  static void remove_provisional(int fd);
+
   // Call before the socket gets its first entry in the set.
   static void join_epoll_set(OpenFile& file, const std::shared_ptr<EpollSet>& set);
   // The file's descriptors now name another of the kernel's sockets.
@@ -196,7 +215,10 @@ class Descriptors {
                                                        : nullptr;
   }
   [[gnu::cold]] static bool look_up_change_by_child(int fd);
-  [[gnu::cold]] static bool adopt_dormant(int fd);
+  static bool is_placeholder(const OpenFile* file) {
+    return file == dormant_ || file->is_provisional;
+  }
+  [[gnu::cold]] static bool replace_placeholder(int fd);
   static bool is_tracked_socket(int fd);
   static void each_file(auto visit);
   static Pin enter_file(int fd, Roles roles);
@@ -211,6 +233,7 @@ class Descriptors {
   static inline constinit std::atomic<OpenFile*> dormant_ = nullptr;
   static inline constinit OpenFile* forking_ = nullptr;
   static inline constinit std::atomic<int> end_ = 0;
+  static inline constinit int provisional_count_ = 0;  // Under the table's lock.
 };
 
 inline Pin::~Pin() {

@@ -38,6 +38,17 @@ int EpollInterestList::control(int operation, int fd, OpenFile& file, const epol
   return set_.kernel.control(operation, fd, event);
 }
 
+void EpollInterestList::adopt(int fd, OpenFile& file, const epoll_event& event) {
+  Descriptors::join_epoll_set(file, set_.shared_from_this());
+  add_entry(fd, file.socket);
+  EpollLock lock(set_);
+  EpollEntry& entry = *entries_.at({fd, file.socket.get()});
+  entry.event = event;
+  list(entry, true);
+  lock.unlock();
+  file.socket->watchers.on_listening_changed();
+}
+
 // As on Linux, a change wakes a thread only if the entry is ready.
 void EpollInterestList::announce_change(EpollEntry& entry, bool added) {
   EpollLock lock(set_);

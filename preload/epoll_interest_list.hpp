@@ -17,6 +17,8 @@ class EpollInterestList {
 
   // Serves epoll_ctl. Gives 0 or a negated errno value.
   int control(int operation, int fd, OpenFile& file, const epoll_event& event);
+  // For a socket with no stream, which the program has put in the kernel's set already.
+  void adopt(int fd, OpenFile& file, const epoll_event& event);
 
   // For EpollMembership. The first is told that the key's number goes, and says whether an entry
   // needs another. The second gives it one, unless the kernel's entry is out of reach.

@@ -6,6 +6,7 @@
 #include "preload/entry.hpp"
 #include "preload/epoll_set.hpp"
 #include "preload/lifecycle.hpp"
+#include "preload/provisional_sockets.hpp"
 #include "preload/set_wait.hpp"
 #include "preload/staging_pipe.hpp"
 #include "preload/vfork_parent.hpp"
@@ -92,9 +93,12 @@ constexpr std::array kHandlers{
                 .forget = stats::forget_after_fork},
     ForkHandler{.before = lock_epoll_sets, .after = unlock_epoll_sets},
     ForkHandler{.before = lock_sockets, .after = unlock_sockets},
+    ForkHandler{.before = ProvisionalSockets::lock_spares,
+                .after = ProvisionalSockets::unlock_spares},
     ForkHandler{.before = Descriptors::before_fork, .after = Descriptors::after_fork},
     ForkHandler{.before = DormantSockets::before_fork, .after = DormantSockets::after_fork},
     ForkHandler{.before = Engine::before_fork, .after = Engine::after_fork},
+    ForkHandler{.before = ProvisionalSockets::before_fork, .after = ProvisionalSockets::after_fork},
     ForkHandler{.in_child = Withdrawal::after_fork_in_child},
     ForkHandler{.in_child = OwnerRecord::after_fork_in_child},
     ForkHandler{.before = Ticket::on_child_started},

@@ -10,6 +10,7 @@
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/inherited_sockets.hpp"
+#include "preload/provisional_sockets.hpp"
 #include "preload/stdio_redirects.hpp"
 #include "preload/vfork_parent.hpp"
 #include "provider/engine.hpp"
@@ -108,6 +109,16 @@ void with_socket(int fd, Action action) {
   }
 }
 
+void set_nonblocking(int fd, bool nonblocking) {
+  const bool is_done = ProvisionalSockets::serve(fd, [&](ProvisionalFile& file) {
+    file.provisional.set_nonblocking(nonblocking);
+    return true;
+  });
+  if (!is_done) {
+    with_socket(fd, [&](Socket& socket) { socket.io.set_nonblocking(nonblocking); });
+  }
+}
+
 int control(int fd, int command, void* argument) {
   const auto number = static_cast<int>(reinterpret_cast<intptr_t>(argument));
   // Only the kernel can send SIGIO.
@@ -119,7 +130,7 @@ int control(int fd, int command, void* argument) {
     return track_copy(fd, result);
   }
   if (command == F_SETFL && result == 0) {
-    with_socket(fd, [&](Socket& ours) { ours.io.set_nonblocking((number & O_NONBLOCK) != 0); });
+    set_nonblocking(fd, (number & O_NONBLOCK) != 0);
   } else if (command == F_SETFD && result == 0 && (number & FD_CLOEXEC) == 0) {
     with_socket(fd, [](Socket& ours) { ours.teardown.mean_to_pass_on(); });
   }
@@ -224,14 +235,19 @@ IBWSD_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {
     lose_sight_of(fd, "FIOASYNC");
   }
   const int result = real::ioctl(fd, request, argument);
-  if (result != 0) {
+  if (result != 0 || !Descriptors::concerns_us(fd)) {
     return result;
+  }
+  if (request == FIONBIO) {
+    set_nonblocking(fd, *argument != 0);
+    return 0;
+  }
+  if (request != FIONCLEX && Descriptors::provisional_file(fd) != nullptr) {
+    return 0;
   }
   with_socket(fd, [&](Socket& socket) {
     std::optional<size_t> count;
-    if (request == FIONBIO) {
-      socket.io.set_nonblocking(*argument != 0);
-    } else if (request == FIONCLEX) {
+    if (request == FIONCLEX) {
       socket.teardown.mean_to_pass_on();
     } else if (request == SIOCINQ) {
       count = socket.io.unread();

@@ -5,6 +5,7 @@
 #include "preload/epoll_set.hpp"
 #include "preload/listeners.hpp"
 #include "preload/manifest.hpp"
+#include "preload/provisional_sockets.hpp"
 #include "preload/set_wait.hpp"
 
 IBWSD_NEXT(epoll_create)
@@ -113,12 +114,15 @@ IBWSD_HOOK int epoll_ctl(int set, int operation, int fd, epoll_event* event) noe
       (operation != EPOLL_CTL_DEL && !is_readable(event, sizeof *event))) {
     return kernel();
   }
+  const epoll_event wanted = operation != EPOLL_CTL_DEL ? *event : epoll_event{};
+  if (const std::optional<int> result = ProvisionalSockets::control(set, operation, fd, wanted)) {
+    return with_errno(*result);
+  }
   return with_errno(enter(-ENOMEM, [&] {
     const Pin file = Descriptors::pin(fd);
     const Pin epoll = Descriptors::pin(set);
     if (file && file->socket && epoll && epoll->epoll) {
-      return epoll->epoll->interest.control(operation, fd, *file,
-                                            operation != EPOLL_CTL_DEL ? *event : epoll_event{});
+      return epoll->epoll->interest.control(operation, fd, *file, wanted);
     }
     if (kernel() != 0) {
       return -errno;

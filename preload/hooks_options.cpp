@@ -4,6 +4,7 @@
 
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
+#include "preload/provisional_sockets.hpp"
 #include "provider/transport/syn_mark.hpp"
 
 IBWSD_NEXT(getsockopt)
@@ -50,12 +51,17 @@ Result ask_socket(int fd, Result otherwise, Action action) {
   });
 }
 
+bool is_receive_timeout(int name) {
+  return name == SO_RCVTIMEO_OLD || name == SO_RCVTIMEO_NEW;
+}
+
+bool is_timeout(int name) {
+  return is_receive_timeout(name) || name == SO_SNDTIMEO_OLD || name == SO_SNDTIMEO_NEW;
+}
+
 // A listener's are noted too, since the sockets that it accepts inherit them.
 void note_timeout(const Pin& file, int name, const void* value) {
-  const bool receives = name == SO_RCVTIMEO_OLD || name == SO_RCVTIMEO_NEW;
-  if (!receives && name != SO_SNDTIMEO_OLD && name != SO_SNDTIMEO_NEW) {
-    return;
-  }
+  const bool receives = is_receive_timeout(name);
   timeval span{};
   std::memcpy(&span, value, sizeof span);
   SocketOptions::NegativeTimeouts negative = file->socket->options.negative_timeouts();
@@ -70,6 +76,9 @@ void note_timeout(const Pin& file, int name, const void* value) {
 int set_cork(int fd, int name, const void* value, socklen_t size) {
   if (real::setsockopt(fd, IPPROTO_TCP, name, value, size) != 0) {
     return -1;
+  }
+  if (Descriptors::provisional_file(fd) != nullptr) {
+    return 0;
   }
   return enter_on_this_stack(0, [&] {
     if (const Pin file = Descriptors::pin(fd);
@@ -118,6 +127,13 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
   if (const char* option = needs_the_kernel(level, name, value, size)) {
     lose_sight_of(fd, option);
   }
+  // A Socket reads the other options from the kernel when it needs them.
+  if (level == SOL_SOCKET ? !is_timeout(name) : level != IPPROTO_TCP || name != TCP_ULP) {
+    const auto kernel = [&] { return real::setsockopt.get()(fd, level, name, value, size); };
+    if (const std::optional<int> result = ProvisionalSockets::pass_on(fd, kernel)) {
+      return with_errno(*result);
+    }
+  }
   const bool is_linger =
       level == SOL_SOCKET && name == SO_LINGER && int(size) >= int(sizeof(linger));
   const bool done = ask_socket(fd, false, [&](Socket& socket) {
@@ -134,7 +150,7 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
   }
   enter([&] {
     const Pin file = Descriptors::pin(fd);
-    if (file && file->socket && level == SOL_SOCKET) {
+    if (file && file->socket && level == SOL_SOCKET && is_timeout(name)) {
       note_timeout(file, name, value);
     }
     if (file.tracked_socket() != nullptr) {
@@ -152,6 +168,9 @@ IBWSD_HOOK int getsockopt(int fd, int level, int name, void* value, socklen_t* s
   }
   if (level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE) {
     lose_sight_of(fd, "TCP_ZEROCOPY_RECEIVE");
+  }
+  if (const std::optional<int> result = ProvisionalSockets::pass_on(fd, kernel)) {
+    return with_errno(*result);
   }
   if (level == IPPROTO_TCP && name == TCP_INFO) {
     const std::optional<int> result = get_tcp_info(fd, value, size);

@@ -4,6 +4,7 @@
 #include "preload/descriptors.hpp"
 #include "preload/entry.hpp"
 #include "preload/listeners.hpp"
+#include "preload/provisional_sockets.hpp"
 #include "preload/ring_requests.hpp"
 #include "preload/stdio_redirects.hpp"
 #include "provider/engine.hpp"
@@ -34,10 +35,22 @@ Pin track_socket(int fd, bool nonblocking) {
       fd, {.socket = std::make_shared<Socket>(Engine::socket_host(), fd, nonblocking)});
 }
 
-void return_if_unseen(int fd, const Pin& file) {
+void return_if_unseen(int fd) {
   if (!stdio_sees_hooks(fd) || rings_are_out_of_sight()) {
-    return_to_kernel(file, rings_are_out_of_sight() ? kRingOutOfSight : "stdio");
+    return_to_kernel(Descriptors::pin(fd), rings_are_out_of_sight() ? kRingOutOfSight : "stdio");
   }
+}
+
+void track_new(int fd, bool nonblocking) {
+  if (ProvisionalSockets::add(fd, nonblocking) || track_socket(fd, nonblocking)) {
+    return_if_unseen(fd);
+  }
+}
+
+SocketOptions::NegativeTimeouts negative_timeouts_of(int listening) {
+  const Pin file = Descriptors::pin(listening);
+  return file && file->socket ? file->socket->options.negative_timeouts()
+                              : SocketOptions::NegativeTimeouts{};
 }
 
 void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblocking) {
@@ -45,13 +58,15 @@ void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblockin
   if (!listener) {
     return;
   }
-  if (const Pin file = track_socket(fd, nonblocking)) {
-    if (const Pin parent = Descriptors::pin(listening); parent && parent->socket) {
-      file->socket->options.set_negative_timeouts(parent->socket->options.negative_timeouts());
-    }
+  const SocketOptions::NegativeTimeouts negative = negative_timeouts_of(listening);
+  if (!negative.receive && !negative.send &&
+      ProvisionalSockets::add_accepted(fd, nonblocking, peer, listener)) {
+    return_if_unseen(fd);
+  } else if (const Pin file = track_socket(fd, nonblocking)) {
+    file->socket->options.set_negative_timeouts(negative);
     file->socket->offload.on_accept(peer, listener);
     file.update_hint();
-    return_if_unseen(fd, file);
+    return_if_unseen(fd);
   }
 }
 
@@ -100,7 +115,7 @@ IBWSD_HOOK int socket(int domain, int type, int protocol) noexcept {
   const int fd = real::socket(domain, type, protocol);
   if (fd >= 0 && !this_thread.inside && is_tcp(domain, type, protocol) &&
       Descriptors::belong_to_this_process()) {
-    enter([&] { return_if_unseen(fd, track_socket(fd, (type & SOCK_NONBLOCK) != 0)); });
+    enter([&] { track_new(fd, (type & SOCK_NONBLOCK) != 0); });
   } else {
     forget_stale(fd);
   }
@@ -114,6 +129,12 @@ IBWSD_HOOK int connect(int fd, const sockaddr* address, socklen_t size) {
   if (!Descriptors::concerns_us(fd) || (result != 0 && errno != EINPROGRESS && errno != EINTR)) {
     return result;
   }
+  const auto peer = Endpoint::from(address, size);
+  if (peer && ProvisionalSockets::serve(fd, [&](ProvisionalFile& file) {
+        return on_own_stack([&] { return file.provisional.on_connect(*peer, result != 0); });
+      })) {
+    return result;
+  }
   const int error = enter(0, [&] {
     const Pin file = Descriptors::pin(fd);
     Socket* socket = file.tracked_socket();
@@ -121,7 +142,6 @@ IBWSD_HOOK int connect(int fd, const sockaddr* address, socklen_t size) {
       socket->teardown.on_disconnect();
       return 0;
     }
-    const auto peer = Endpoint::from(address, size);
     if (!peer || !file || !file->socket) {
       return 0;
     }
@@ -190,6 +210,10 @@ IBWSD_HOOK int accept(int listening, sockaddr* address, socklen_t* size) {
 
 IBWSD_HOOK int shutdown(int fd, int how) noexcept {
   if (!Descriptors::concerns_us(fd) || how < SHUT_RD || how > SHUT_RDWR) {
+    return real::shutdown(fd, how);
+  }
+  if (ProvisionalSockets::serve(
+          fd, [](ProvisionalFile& file) { return file.provisional.on_shutdown(); })) {
     return real::shutdown(fd, how);
   }
   const auto error = enter(std::optional(ENOMEM), [&] {

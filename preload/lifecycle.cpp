@@ -4,6 +4,7 @@
 #include "preload/dormant_sockets.hpp"
 #include "preload/entry.hpp"
 #include "preload/faults.hpp"
+#include "preload/provisional_sockets.hpp"
 #include "provider/engine.hpp"
 
 namespace ibwsd {
@@ -44,6 +45,8 @@ void return_sockets_owned_elsewhere() {
 
 ProcessExit::ProcessExit(ExitKind kind) {
   Services::take_turn();
+  // So their rows count as closed, and they can be passed on.
+  ProvisionalSockets::promote_all();
   if (Engine* engine = Engine::running()) {
     engine->leave_listeners();
     sockets_ = engine->services().intercepted();

@@ -19,7 +19,7 @@ namespace {
 
 constinit Mutex start_mutex{LockRank::kEngineStart};
 constinit Error* last_failure GUARDED_BY(start_mutex) = nullptr;
-constinit Deadline next_try GUARDED_BY(start_mutex){};
+constinit std::atomic<Deadline> next_try{};
 constinit bool retired GUARDED_BY(start_mutex) = false;
 // Parents' engines and retired ones, kept reachable for leak checkers.
 constinit std::vector<Engine*>* inherited = nullptr;
@@ -76,19 +76,26 @@ SocketHost& Engine::socket_host() {
   return engine_host;
 }
 
+bool Engine::lacks_rdma() {
+  const Deadline until = next_try;
+  return until != Deadline{} && Clock::now() < until;
+}
+
 Result<Engine*> Engine::get() {
   if (Engine* engine = running(); engine != nullptr && engine->has_rdma_) {
     return engine;
   }
   const Guard guard(start_mutex);
   // A device may appear later, but looking for one is too slow to do for every connection.
-  if (last_failure != nullptr && Clock::now() < next_try) {
+  if (lacks_rdma()) {
     return Failure(*last_failure);
   }
   auto engine = start_with_rdma();
   if (!engine && engine.error().code != EAGAIN) {
     delete std::exchange(last_failure, new Error(engine.error()));
     next_try = Clock::now() + std::chrono::seconds(10);
+  } else {
+    next_try = Deadline{};
   }
   return engine;
 }

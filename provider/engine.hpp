@@ -14,6 +14,8 @@ class Engine {
   // The error's code is ENODEV if the host has no RDMA device, and EAGAIN if it has just lost it.
   static Result<Engine*> get();
   static Result<Engine*> get_even_without_rdma();
+  // Whether get() is sure to fail just now. It takes no lock.
+  static bool lacks_rdma();
   static Engine* running() { return running_.load(std::memory_order_acquire); }
   static SocketHost& socket_host();
   // False if the socket is not connected.

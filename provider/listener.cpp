@@ -36,7 +36,7 @@ Listener::~Listener() {
 
 Engine* Listener::join() {
   // The service thread may need the lock of a malloc that the handler has interrupted.
-  if (in_signal_handler()) {
+  if (in_signal_handler() || Engine::lacks_rdma()) {
     return nullptr;
   }
   const auto engine = Engine::get();
@@ -50,6 +50,12 @@ Engine* Listener::join() {
     });
   }
   return engine ? *engine : nullptr;
+}
+
+bool Listener::holds_cm_listener() const {
+  const Engine* engine = joined_;
+  return engine != nullptr && engine == Engine::running() &&
+         cm_listener_->state() == CmListener::State::kHeld;
 }
 
 bool Listener::receives_requests() {

@@ -17,6 +17,7 @@ class Listener final : public RequestSource {
   ~Listener();
 
   const ListenAddress& address() const override { return address_; }
+  bool holds_cm_listener() const override;
   // Whether this process holds the CM listener. From the first call on it does, or stands by to.
   // These two may wait for the service thread.
   bool receives_requests() override;

@@ -231,15 +231,19 @@ void OffloadDriver::on_listen() {
   dispatch(&OffloadFsm::on_handed_over, IBWSD_REASON_NO_REQUEST);
 }
 
+void OffloadDriver::note_accepted(const Endpoint& peer,
+                                  const std::shared_ptr<RequestSource>& listener) {
+  socket_.anchor.set_accepted(true);
+  socket_.ends = {Endpoint::local_of(socket_.anchor.fd()).value_or(Endpoint{}), peer};
+  listener_ = listener;
+}
+
 void OffloadDriver::on_accept(const Endpoint& peer,
                               const std::shared_ptr<RequestSource>& listener) {
   const SocketUpdate update(socket_);
-  const Endpoint local = Endpoint::local_of(socket_.anchor.fd()).value_or(Endpoint{});
-  socket_.anchor.set_accepted(true);
-  socket_.ends = {local, peer};
-  listener_ = listener;
+  note_accepted(peer, listener);
   socket_.stats.open(peer, stats::Entry::Origin::kAccepted);
-  start(Role::kServer, peer, local.port);
+  start(Role::kServer, peer, socket_.ends->local.port);
   if (!fsm_.follows_use()) {
     return;
   }
@@ -252,6 +256,29 @@ void OffloadDriver::on_accept(const Endpoint& peer,
   if (!waits_for_use) {
     dispatch(&OffloadFsm::on_set_up_now);
     look_if_due(Clock::now());
+  }
+}
+
+void OffloadDriver::on_promoted(const Promotion& from) {
+  const SocketUpdate update(socket_);
+  if (from.listener) {
+    note_accepted(from.row.peer(), from.listener);
+  }
+  socket_.traffic = from.traffic;
+  socket_.traffic.thread = this_threads_number();
+  socket_.stats.take_over(from.row);
+  dispatch(&OffloadFsm::on_connected,
+           OffloadFsm::Start{.role = from.listener ? Role::kServer : Role::kClient,
+                             .rules_allow_shm = !rules().offload_nothing(),
+                             .threshold = from.threshold,
+                             .age = Clock::now() - from.connected_at});
+}
+
+// As after an accept, the holder of the CM listener is ready for a request at once.
+void OffloadDriver::after_promotion() {
+  const SocketUpdate update(socket_);
+  if (listener_ && listener_->holds_cm_listener()) {
+    dispatch(&OffloadFsm::on_set_up_now);
   }
 }
 

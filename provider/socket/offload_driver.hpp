@@ -3,11 +3,12 @@
 #include <array>
 #include <atomic>
 
+#include "provider/socket/kernel_traffic.hpp"
 #include "provider/socket/offload_fsm.hpp"
 #include "provider/socket/provenance.hpp"
 #include "provider/socket/socket_host.hpp"
 #include "provider/socket/socket_lock.hpp"
-#include "provider/stats/layout.hpp"
+#include "provider/stats/entry.hpp"
 
 namespace ibwsd {
 
@@ -26,6 +27,16 @@ class OffloadDriver {
   void on_accept(const Endpoint& peer, const std::shared_ptr<RequestSource>& listener);
   // For a connection that has come from another program. A client has no `listener`.
   void on_adopted(const std::shared_ptr<RequestSource>& listener);
+  // For a connection that has had a ProvisionalSocket. The first takes no lock but the socket's.
+  struct Promotion {
+    KernelTraffic traffic;
+    int64_t threshold;
+    Deadline connected_at;
+    std::shared_ptr<RequestSource> listener;  // Null for a client.
+    stats::Entry& row;
+  };
+  void on_promoted(const Promotion& from);
+  void after_promotion();
   // OffloadFsm::is_earning(), without the lock.
   bool is_earning() const { return earning_.load(std::memory_order_relaxed); }
 
@@ -69,6 +80,8 @@ class OffloadDriver {
   void act(OffloadFsm::State before) SOCKET_LOCKED;
   void carry_out(OffloadFsm::Action action, const std::string& detail) SOCKET_LOCKED;
   void start(Role role, const Endpoint& peer, uint16_t listening_port) SOCKET_LOCKED;
+  void note_accepted(const Endpoint& peer,
+                     const std::shared_ptr<RequestSource>& listener) SOCKET_LOCKED;
   int await_path() SOCKET_LOCKED;
   void look_if_due(Deadline now) SOCKET_LOCKED;
   void look_for_peer() SOCKET_LOCKED;

@@ -111,19 +111,18 @@ void OffloadFsm::on_connected(const Conditions& is, const Start& start) {
   }
   transition(kDeferred);
   role_ = start.role;
-  reason_ = is_client() ? reason_ : IBWSD_REASON_NO_REQUEST;
+  reason_ = is_client() ? reason_ : reason_at_first(role_);
   if (start.excluded) {
     return on_barred(is, IBWSD_REASON_RULES);
   }
   rules_allow_shm_ = start.rules_allow_shm;
   threshold_ = policy_.filters_short_flows() && is.stream == StreamIs::kNone ? start.threshold : 0;
   awaits_path_ = is_client() && !policy_.allows_kernel();
-  connected_at_ = is.now;
-  due_ = is.now + policy_.first_delay();
+  connected_at_ = is.now - start.age;
+  due_ = connected_at_ + policy_.first_delay();
   if (is_earning()) {
-    // A client may make only one connection, and learn nothing from it. Its server can, but holds
-    // back only for a while, since the client may know better.
-    due_ = is_client() ? kNever : due_ + std::chrono::seconds(1);
+    // A client may make only one connection, and learn nothing from it. Its server can.
+    due_ = is_client() ? kNever : due_ + kLongestHoldBack;
   }
   open_discovery(due_);
 }

@@ -30,6 +30,12 @@ class OffloadFsm {
   };
   static const char* name_of(State state);
   static bool allows(State from, State to);
+  // Why a connection is on the kernel before its set-up begins.
+  static ibwsd_reason reason_at_first(Role role) {
+    return role == Role::kClient ? IBWSD_REASON_TOO_YOUNG : IBWSD_REASON_NO_REQUEST;
+  }
+  // How long a server lets a connection earn its link. The client may know better.
+  static constexpr Duration kLongestHoldBack = std::chrono::seconds(1);
 
   // What the socket's other parts know at the moment of an event.
   struct Conditions {
@@ -86,6 +92,7 @@ class OffloadFsm {
     bool excluded = false;  // By the rules.
     bool rules_allow_shm = true;
     int64_t threshold = 0;  // ShortFlowFilter's.
+    Duration age{};
   };
   void on_connected(const Conditions& is, const Start& start);
   // The connection has come from another program.

@@ -2,13 +2,13 @@
 
 #include "provider/socket/checkpointer.hpp"
 #include "provider/socket/held_sends.hpp"
+#include "provider/socket/kernel_traffic.hpp"
 #include "provider/socket/link_binding.hpp"
 #include "provider/socket/liveness_monitor.hpp"
 #include "provider/socket/offload_driver.hpp"
 #include "provider/socket/ownership.hpp"
 #include "provider/socket/rendezvous_io.hpp"
 #include "provider/socket/services.hpp"
-#include "provider/socket/short_flow_filter.hpp"
 #include "provider/socket/socket_io.hpp"
 #include "provider/socket/socket_options.hpp"
 #include "provider/socket/socket_stats.hpp"
@@ -22,23 +22,6 @@
 #include "provider/transport/kernel/kernel_anchor.hpp"
 
 namespace ibwsd {
-
-// What the program has moved through the anchor with no stream in between, as the library saw it.
-struct KernelTraffic {
-  void count(uint64_t& total, IoResult moved) {
-    if (moved > 0) {
-      total += moved;
-      ++messages;
-    }
-  }
-  int64_t worth() const { return worth_of(messages, sent + read); }
-
-  uint64_t sent = 0;
-  uint64_t read = 0;
-  uint64_t messages = 0;
-  // The number of the last to try a read, or to connect a client or start its set-up.
-  uint32_t thread = 0;
-};
 
 // The parts of one of the program's TCP sockets, under one lock. A part's methods take that lock
 // themselves unless they are marked SOCKET_LOCKED.

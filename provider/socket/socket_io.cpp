@@ -32,7 +32,7 @@ IoResult SocketIo::try_send(IoCursor& from, int flags) {
   Stream* stream = socket_.stream();
   if (stream == nullptr) {
     const IoResult sent = socket_.anchor.send(from, flags);
-    socket_.traffic.count(socket_.traffic.sent, sent);
+    socket_.traffic.count(Direction::kSend, sent);
     socket_.stats.count_on_anchor();
     // With TCP_FASTOPEN_CONNECT the first send connects, and a blocking one waits for that.
     return sent == -EINPROGRESS && !nonblocking() ? -EAGAIN : sent;
@@ -265,7 +265,7 @@ IoResult SocketIo::try_receive(IoCursor& into, bool peek) {
   Stream* stream = socket_.stream();
   if (stream == nullptr) {
     const IoResult got = socket_.anchor.receive(into, into.remaining(), peek);
-    socket_.traffic.count(socket_.traffic.read, peek ? 0 : got);
+    socket_.traffic.count(Direction::kReceive, peek ? 0 : got);
     socket_.traffic.thread = this_threads_number();
     socket_.stats.count_on_anchor();
     return got;

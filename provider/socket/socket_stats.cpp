@@ -181,6 +181,12 @@ void SocketStats::on_acquired() {
   }
 }
 
+void SocketStats::take_over(stats::Entry& row) {
+  entry_ = std::move(row);
+  socket_.ownership.common().sent_counted = socket_.traffic.sent;
+  socket_.ownership.common().received_counted = socket_.traffic.read;
+}
+
 void SocketStats::reopen_after_fork() {
   const SocketUpdate update(socket_);
   inherited_ = came_from_elsewhere_ = true;

@@ -32,6 +32,8 @@ class SocketStats {
   void open(const Endpoint& peer, stats::Entry::Origin origin) SOCKET_LOCKED {
     entry_.open(peer, origin);
   }
+  // Goes on with a row that has counted all the socket's traffic so far.
+  void take_over(stats::Entry& row) SOCKET_LOCKED;
   void close(bool last_holder) SOCKET_LOCKED;
   void on_exit(ExitKind kind, bool last_holder) SOCKET_LOCKED;
   // For a socket that may be connected anew.

@@ -77,7 +77,7 @@ std::optional<IoResult> send_by_kernel(Socket& socket, const std::function<ssize
   }
   const ssize_t sent = call();
   const IoResult result = sent >= 0 ? sent : -errno;
-  socket.traffic.count(socket.traffic.sent, sent);
+  socket.traffic.count(Direction::kSend, sent);
   socket.stats.count_on_anchor();
   return result;
 }

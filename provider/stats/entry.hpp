@@ -26,6 +26,7 @@ class Entry {
 
   void open(const Endpoint& peer, Origin origin);
   bool is_open() const { return peer_.family != AF_UNSPEC; }
+  const Endpoint& peer() const { return peer_; }
   // The child of fork shows the connection in a table of its own.
   void reopen_after_fork();
   // A process does not count what it only passed on, nor a connect that may have failed.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "provider/stats/layout.hpp"
 
 namespace ibwsd::stats {
@@ -10,6 +12,11 @@ class Slot {
  public:
   Slot() = default;
   Slot(const Slot&) = delete;
+  Slot& operator=(Slot&& other) noexcept {
+    std::swap(record_, other.record_);
+    std::swap(generation_, other.generation_);
+    return *this;
+  }
   ~Slot() { release(); }
 
   // The slot stays empty if there is no descriptor or no memory for the table.

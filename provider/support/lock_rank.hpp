@@ -17,6 +17,7 @@ enum class LockRank : uint8_t {
   kTakeover,
   kEngineStart,
   kControl,
+  kProvisionalSocket,
   kDormantSockets,
   kDescriptorTable,
   kFreeFiles,

@@ -123,6 +123,8 @@ class RequestSource {
   // Whether requests for links come to this process, and not to another that shares the address.
   // It may wait for the service thread.
   virtual bool receives_requests() = 0;
+  // The same as of the last call. It neither waits nor takes a lock.
+  virtual bool holds_cm_listener() const = 0;
 
  protected:
   ~RequestSource() = default;

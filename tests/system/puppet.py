@@ -216,6 +216,9 @@ class Socket:
     def edges(self) -> int:
         return self._edges
 
+    def set_nonblocking(self) -> None:
+        self._socket.setblocking(False)
+
     def set_timeout(self, seconds: float) -> None:
         """Python then polls before each call, and the socket does not block."""
         self._socket.settimeout(seconds)

@@ -193,6 +193,9 @@ void ConnReqQueue::submit(const Endpoint& cm_listener, const Ends& ends,
                   std::make_unique<EventLoop::Timer>(context_.loop())};
   waiting.expiry->set(2 * kRequestTimeout, [this, ends] { stop_waiting(ends); });
   waiting_.emplace(ends, std::move(waiting));
+  if (const auto task = on_waiting_.load()) {
+    context_.loop().post(task);
+  }
 }
 
 void ConnReqQueue::stop_waiting(const Ends& ends) {

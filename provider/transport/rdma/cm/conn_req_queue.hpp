@@ -40,6 +40,14 @@ class ConnReqQueue {
   // From the first of these to the second, a request that reaches this process finds the socket.
   void expect(const LinkRequest& request);
   void forget(const Ends& ends, const TransportUser& user);
+  // For accepted sockets that do not expect() yet. From now on the service thread runs `task` after
+  // a request has begun to wait. True if one may be waiting already.
+  bool call_when_one_waits(void (*task)()) {
+    if (on_waiting_ != task) {
+      on_waiting_ = task;
+    }
+    return anyone_waits_;
+  }
 
  private:
   struct UsedListener {
@@ -82,6 +90,7 @@ class ConnReqQueue {
   std::map<Ends, Redirect> redirects_;
   std::atomic<bool> has_listeners_ = false;
   std::atomic<bool> anyone_waits_ = false;
+  std::atomic<void (*)()> on_waiting_ = nullptr;
 
   Mutex mutex_{LockRank::kTransport};
   std::map<Ends, Accepted> accepted_ GUARDED_BY(mutex_);
