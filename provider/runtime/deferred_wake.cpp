@@ -3,7 +3,6 @@
 #include <span>
 
 #include "provider/support/event_fd.hpp"
-#include "provider/support/futex.hpp"
 
 namespace ibwsd {
 
@@ -15,11 +14,11 @@ DeferredWake::Held* DeferredWake::of_this_thread() {
   return current->held_ ? &*current->held_ : &current->held_.emplace(Held{});
 }
 
-void DeferredWake::wake(std::atomic<uint32_t>* futex) {
+void DeferredWake::wake(std::atomic<uint32_t>* futex, FutexScope scope) {
   if (Held* held = of_this_thread(); held != nullptr && held->futex_count < held->futexes.size()) {
-    held->futexes[held->futex_count++] = futex;
+    held->futexes[held->futex_count++] = {futex, scope};
   } else {
-    futex_wake_all(futex);
+    futex_wake_all(futex, scope);
   }
 }
 
@@ -45,8 +44,8 @@ void DeferredWake::wake_now() {
   if (held_->task) {
     held_->task->run();
   }
-  for (std::atomic<uint32_t>* futex : std::span(held_->futexes).first(held_->futex_count)) {
-    futex_wake_all(futex);
+  for (const auto& [futex, scope] : std::span(held_->futexes).first(held_->futex_count)) {
+    futex_wake_all(futex, scope);
   }
   if (held_->waker) {
     held_->waker->wake(held_->whom);

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "provider/runtime/peer_waker.hpp"
+#include "provider/support/futex.hpp"
 #include "provider/support/thread_state.hpp"
 
 namespace ibwsd {
@@ -35,7 +36,7 @@ class DeferredWake {
   }
 
   // These wake at once unless the thread has one of these objects, with room.
-  static void wake(std::atomic<uint32_t>* futex);
+  static void wake(std::atomic<uint32_t>* futex, FutexScope scope = FutexScope::kShared);
   static void wake(const std::shared_ptr<PeerWaker>& waker, WakeMask whom);
   static void signal(const std::shared_ptr<const PrivateFd>& event_fd);
   // False, with nothing done, unless the thread has one with room.
@@ -51,7 +52,7 @@ class DeferredWake {
  private:
   struct Held {
     std::shared_ptr<Task> task;
-    std::array<std::atomic<uint32_t>*, 8> futexes;
+    std::array<std::pair<std::atomic<uint32_t>*, FutexScope>, 8> futexes;
     size_t futex_count = 0;
     std::shared_ptr<PeerWaker> waker;
     WakeMask whom = 0;

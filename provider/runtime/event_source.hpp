@@ -16,6 +16,12 @@ enum class Armed : uint32_t { kNo, kForUrgent, kForAll };
 using SourceMask = uint32_t;
 inline constexpr SourceMask kAllSources = ~SourceMask{0};
 
+// The threads that have been woken from following another, and have yet to get a CPU. The last of
+// them takes the events of all completion queues when it does, so none is armed until then: an
+// interrupt would only put one more thread in the same run queues. The count may be too low for a
+// moment, but never too high.
+alignas(64) inline constinit std::atomic<int> woken_followers = 0;
+
 // Where the events of many links arrive. Any thread may poll, but not with a connection's lock
 // held: the links take theirs as they get their events.
 class EventSource {
@@ -67,7 +73,8 @@ class EventSource {
     return {};
   }
   Armed wanted() const {
-    return interest_.load() > 0 || sleepers_.load() > 0 ? Armed::kForAll : Armed::kForUrgent;
+    const bool wakes_sleeper = sleepers_.load() > 0 && woken_followers.load() <= 0;
+    return interest_.load() > 0 || wakes_sleeper ? Armed::kForAll : Armed::kForUrgent;
   }
 
   Mutex& mutex_;

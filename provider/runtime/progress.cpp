@@ -1,5 +1,7 @@
 #include "provider/runtime/progress.hpp"
 
+#include "provider/support/finally.hpp"
+
 namespace ibwsd {
 
 constinit std::array<Progress::Slot, Progress::kMostQueues> Progress::slots_{};
@@ -14,6 +16,9 @@ Progress::Sleeper::Sleeper(WakeMask socket, SourceMask queues)
     : socket_(socket), queues_(queues & indirect_) {
   each_of(queues_, [](Slot& slot) { ++slot.sleepers; });
   count_sleeper(socket_, 1);
+  if (woken_followers > 0) {
+    poll(slept_on());
+  }
   arm_and_drain(queues_);
 }
 
@@ -23,7 +28,7 @@ Progress::Sleeper::~Sleeper() {
 }
 
 Progress::Lead::Lead(SourceMask queues) {
-  if (const SourceMask wanted = queues & indirect_; wanted != 0) {
+  if (const SourceMask wanted = queues & indirect_; wanted != 0 && woken_followers <= 0) {
     muted_ = wanted & ~led_.fetch_or(wanted);
   }
   each_of(muted_,
@@ -56,6 +61,26 @@ void Progress::Lead::take_events(std::span<const pollfd> polled) const {
   });
 }
 
+SourceMask Progress::slept_on() {
+  SourceMask found = 0;
+  each_of(indirect_, [&](Slot& slot) {
+    found |= slot.sleepers > 0 ? SourceMask{1} << (&slot - slots_.data()) : 0;
+  });
+  return found;
+}
+
+void Progress::on_follower_running() {
+  const Finally leave([] {
+    if (--woken_followers <= 0) {
+      arm_and_drain(slept_on());
+    }
+  });
+  // If this wakes another follower, no queue needs to be armed.
+  if (woken_followers <= 1) {
+    poll(slept_on());
+  }
+}
+
 Progress::Slot* Progress::free_slot() {
   const auto is_free = [](const Slot& slot) { return slot.queue == nullptr; };
   auto* const found = std::find_if(slots_.begin(), slots_.end(), is_free);
@@ -83,7 +108,7 @@ void Progress::forget_after_fork() {
     slot.queue = nullptr;
     slot.sleepers = 0;
   }
-  interest_ = 0;
+  interest_ = woken_followers = 0;
   direct_ = indirect_ = led_ = 0;
 }
 

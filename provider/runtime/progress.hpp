@@ -42,7 +42,8 @@ class Progress {
     SourceMask queues_;
   };
 
-  // A turn at taking the events of those of the named queues for which no other thread has it.
+  // A turn at taking the events of those of the named queues for which no other thread has it. None
+  // is taken while there are `woken_followers`.
   class Lead {
    public:
     explicit Lead(SourceMask queues);
@@ -55,6 +56,8 @@ class Progress {
    private:
     SourceMask muted_ = 0;
   };
+  // For each of `woken_followers`, once it runs. The last of them arms the queues again.
+  static void on_follower_running();
   static bool needs_lead() { return indirect_.load() != 0; }
   static bool has_direct_source() { return direct_.load() != 0; }
   static int free_slots() {
@@ -114,6 +117,7 @@ class Progress {
     }
   }
   static void count_sleeper(WakeMask socket, int change);
+  static SourceMask slept_on();
   static Slot* free_slot();
   static void fill(Slot& slot, EventSource& source);
 

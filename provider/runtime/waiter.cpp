@@ -97,19 +97,22 @@ void Waiter::wake() {
       is_own ? signal_event_fd(event_fd_->get()) : DeferredWake::signal(event_fd_);
     }
   } else if (before == State::kFollowing) {
+    ++woken_followers;
     ++wakes_;
     if (!is_own) {
-      DeferredWake::wake(&wakes_);
+      DeferredWake::wake(&wakes_, FutexScope::kPrivate);
     }
   } else if (before == State::kOnFutex && (by_peer & kWakeFutex) == 0) {
     futex_->wake();
   }
 }
 
-void Waiter::get_up(State from) {
-  if (!state_.compare_exchange_strong(from, State::kRunning)) {
+bool Waiter::get_up(State from) {
+  const bool by_itself = state_.compare_exchange_strong(from, State::kRunning);
+  if (!by_itself) {
     state_.store(State::kWoken, std::memory_order_relaxed);
   }
+  return by_itself;
 }
 
 Waiter::Outcome Waiter::wait(std::span<pollfd> descriptors, Options options) {
@@ -234,9 +237,13 @@ Waiter::Outcome Waiter::follow(Deadline deadline) {
   if (!fall_asleep(State::kFollowing)) {
     return Outcome::kWoken;
   }
-  const Finally awake([this] { get_up(State::kFollowing); });
+  const Finally awake([this] {
+    if (!get_up(State::kFollowing)) {
+      Progress::on_follower_running();
+    }
+  });
   const Duration longest = std::min<Duration>(time_left(deadline), std::chrono::hours(24));
-  if (!futex_wait(wakes_, wakes, longest)) {
+  if (!futex_wait(wakes_, wakes, longest, FutexScope::kPrivate)) {
     return Outcome::kInterrupted;
   }
   return !woken() && Clock::now() >= deadline ? Outcome::kTimedOut : Outcome::kWoken;

@@ -117,7 +117,8 @@ class Waiter final : public Watcher {
     State running = State::kRunning;
     return state_.compare_exchange_strong(running, how);
   }
-  void get_up(State from);
+  // False if the thread has been woken.
+  bool get_up(State from);
   // Offers the CPU to other threads. True if one has taken it, now or since the spin's last offer.
   bool cpu_is_wanted(bool first_offer);
   // Empty if the wait must go on.

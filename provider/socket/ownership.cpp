@@ -154,6 +154,7 @@ bool Ownership::stop_holding() {
   if (foreign() && record_->orphaned()) {
     take_over();
   }
+  // That drops the lock, so another thread may have let go meanwhile.
   const bool last = std::exchange(holding_, false) ? record_->drop_holder() : record_->abandoned();
   if (last && foreign() && record_->spilled()) {
     take_over();

@@ -38,26 +38,30 @@ namespace {
 #endif
 }
 
+constexpr long flag_of(FutexScope scope) {
+  return scope == FutexScope::kPrivate ? FUTEX_PRIVATE_FLAG : 0;
+}
+
 }  // namespace
 
 // It lets a cancellation in as libc's own blocking calls do. That unwinds from any instruction,
 // which works only in a frame that has nothing to destroy, so the function must keep a frame of its
 // own.
-[[gnu::noinline]] bool futex_wait(std::atomic<uint32_t>& word, uint32_t expected,
-                                  Duration longest) {
+[[gnu::noinline]] bool futex_wait(std::atomic<uint32_t>& word, uint32_t expected, Duration longest,
+                                  FutexScope scope) {
   const timespec timeout = to_timespec(longest);
   int type = 0;
   before_cancellable_sleep();
   pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type);  // NOLINT(cert-pos47-c)
-  const bool interrupted = futex(&word, FUTEX_WAIT, expected, &timeout) == -EINTR;
+  const bool interrupted = futex(&word, FUTEX_WAIT | flag_of(scope), expected, &timeout) == -EINTR;
   pthread_setcanceltype(type, nullptr);
   // A request may have come with the wake-up, and a cancelled thread must not go on to take bytes.
   pthread_testcancel();
   return !interrupted;
 }
 
-void futex_wake_all(std::atomic<uint32_t>* word) {
-  futex(word, FUTEX_WAKE, INT_MAX, nullptr);
+void futex_wake_all(std::atomic<uint32_t>* word, FutexScope scope) {
+  futex(word, FUTEX_WAKE | flag_of(scope), INT_MAX, nullptr);
 }
 
 }  // namespace ibwsd

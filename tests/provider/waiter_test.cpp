@@ -6,6 +6,8 @@
 #include <csignal>
 #include <thread>
 
+#include "provider/support/event_fd.hpp"
+
 namespace ibwsd {
 namespace {
 
@@ -15,7 +17,7 @@ using Outcome = Waiter::Outcome;
 Outcome outcome_of_wait(const std::function<void(Waiter&, pthread_t)>& action) {
   Waiter waiter;
   std::atomic<bool> is_over = false;
-  const std::jthread other([&, sleeper = pthread_self()] {
+  std::jthread other([&, sleeper = pthread_self()] {
     while (!is_over) {
       action(waiter, sleeper);
       std::this_thread::yield();
@@ -23,6 +25,8 @@ Outcome outcome_of_wait(const std::function<void(Waiter&, pthread_t)>& action) {
   });
   const Outcome outcome = waiter.wait({}, {.on_links = true, .queues = 0});
   is_over = true;
+  other.join();
+  EXPECT_EQ(woken_followers, 0);
   return outcome;
 }
 
@@ -39,6 +43,39 @@ TEST(Follower, MissesNoWakeUp) {
     ASSERT_EQ(outcome_of_wait([](Waiter& waiter, pthread_t /*sleeper*/) { waiter.wake(); }),
               Outcome::kWoken);
   }
+}
+
+// A completion queue that never has an event.
+class SilentQueue final : public EventSource {
+ public:
+  using EventSource::EventSource;
+  void take_batch() override {}
+  void arm_and_drain() override { armed = std::max(armed, wanted()); }
+  void on_event() override {}
+  int event_fd() const override { return fd_.get(); }
+  Status open(EventLoop& loop) { return start_events(loop); }
+
+  Armed armed = Armed::kNo;
+
+ private:
+  PrivateFd fd_ = make_event_fd();
+};
+
+TEST(Follower, TheLastThatIsWokenArmsTheQueues) {
+  EventLoop unstarted;
+  ASSERT_TRUE(unstarted.open());
+  const auto queue = std::move(
+      *Progress::add<SilentQueue>([&](SilentQueue& made) { return made.open(unstarted); }));
+  woken_followers = 2;
+  {
+    const Progress::Sleeper sleeper(kWakeService, queue->bit());
+    EXPECT_EQ(queue->armed, Armed::kForUrgent);
+    Progress::on_follower_running();
+    EXPECT_EQ(queue->armed, Armed::kForUrgent);
+    Progress::on_follower_running();
+    EXPECT_EQ(queue->armed, Armed::kForAll);
+  }
+  Progress::remove(*queue);
 }
 
 TEST(Follower, IsInterruptedEvenByAHandlerThatRestartsCalls) {

@@ -3,8 +3,8 @@ import signal
 import socket
 
 from fabric_fixture import (RECEIVE_QUEUE_DEPTH, FabricTest, await_armed, await_fallback,
-                            await_offload, bound_by_memlock, calls, fabric, main, on_fabric,
-                            ping_pong, total)
+                            await_offload, bound_by_memlock, calls, fabric, fabric_bytes, main,
+                            on_fabric, ping_pong, total)
 from fixture import MIB
 from public_api import Reason
 from support.process import until
@@ -21,10 +21,12 @@ class Tests(FabricTest):
         pairs = [(program.connect(), listener.accept()) for _ in range(1000)]
         for ends in pairs:
             await_offload(*ends)
-        sends = total("extended_sends")
+        sends, carried = total("extended_sends"), fabric_bytes()
         for ends in pairs:
             ping_pong(*ends, 1, 100)
-        self.assertGreaterEqual(total("extended_sends") - sends, 2 * len(pairs))
+        self.assertGreaterEqual(fabric_bytes() - carried, 200 * len(pairs))
+        # A write that meets another thread's post joins a list, which takes the classic verb.
+        self.assertGreater(total("extended_sends") - sends, len(pairs))
         self.assertEqual({end.reason() for ends in pairs for end in ends}, {Reason.NONE})
         self.assertEqual(calls("pins_refused"), 0)
 

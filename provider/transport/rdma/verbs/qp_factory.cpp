@@ -19,10 +19,11 @@ struct QpForm {
 // include a page for the doorbell record.
 static_assert(SendQueue::kDepth == 128 && ReceiveQueue::kDepth == 512);
 constexpr std::array<QpForm, 5> kQpForms{{
-    {Posting::kExtended, 220, 44},  // mlx5, whose slots are larger unless it knows the operations.
-    {Posting::kClassic, 208, 76},   // mlx4, and mlx5 before it had the extended verbs.
-    {Posting::kClassic, 101, 76},   // irdma.
-    {Posting::kClassic, 96, 204},   // bnxt_re.
+    // mlx5, whose slots are larger unless it knows the operations.
+    {Posting::kExtended, Doorbell::kMostInline, 44},
+    {Posting::kClassic, 208, 76},  // mlx4, and mlx5 before it had the extended verbs.
+    {Posting::kClassic, 101, 76},  // irdma.
+    {Posting::kClassic, 96, 204},  // bnxt_re.
     {Posting::kClassic, LinkMessage::kMostBytes, 204},
 }};
 
