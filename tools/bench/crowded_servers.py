@@ -87,9 +87,11 @@ def mariadb(script: str, threads: int, events_a_second: int, trial: Trial) -> Ou
         with ends.start_server(*user, *servers.mariadb_command(ends.address, ends.port, data)) as server:
             server.expect("ready for connections", ends.patience)
             trial.end_preparation()
+            # With 256 threads, one transaction can take two seconds.
+            seconds = max(trial.seconds, threads // 32)
             with cpu.measured(trial):
                 output = load(ends, *servers.sysbench_command(script, where), f"--threads={threads}",
-                              f"--time={trial.seconds}", f"--rate={events_a_second}",
+                              f"--time={seconds}", f"--rate={events_a_second}",
                               "--histogram=on", "run")
     report = re.search(r"queries: +([1-9]\d*) +\(([\d.]+) per sec", output)
     require(report, f"sysbench printed no result:\n{output}")
