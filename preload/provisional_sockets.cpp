@@ -109,11 +109,10 @@ bool ProvisionalSockets::add_accepted(int fd, bool nonblocking, const Endpoint& 
                                       const std::shared_ptr<Listener>& listener) {
   const bool added = add(
       fd, nonblocking, [&](ProvisionalSocket& socket) { return socket.on_accept(peer, listener); });
-  if (added && listener->holds_cm_listener()) {
-    ConnReqQueue& requests = Engine::running()->rdma_transport().request_queue();
-    if (requests.call_when_one_waits(promote_all)) {
-      promote(fd);
-    }
+  Engine* const engine = Engine::running();
+  if (added && engine != nullptr && listener->holds_cm_listener() &&
+      engine->rdma_transport().request_queue().call_when_one_waits(promote_all)) {
+    promote(fd);
   }
   return added;
 }
