@@ -95,7 +95,9 @@ def mariadb(script: str, threads: int, events_a_second: int, trial: Trial) -> Ou
                               "--histogram=on", "run")
     report = re.search(r"queries: +([1-9]\d*) +\(([\d.]+) per sec", output)
     require(report, f"sysbench printed no result:\n{output}")
-    return _outcome(events_a_second > 0, int(report[1]), SELECT_BYTES, float(report[2]),
+    # Three of a read-write transaction's twenty queries each give 100 rows of 120 bytes.
+    size = SELECT_BYTES + (3 * 100 * 120 // 20 if script == "oltp_read_write" else 0)
+    return _outcome(events_a_second > 0, int(report[1]), size, float(report[2]),
                     _percentile_99(output), cpu)
 
 
