@@ -93,7 +93,9 @@ int copy_onto(int fd, int target, Kernel kernel) {
   }
   if (fd != target && Descriptors::concerns_us(target) && real::fcntl(fd, F_GETFD) >= 0) {
     // If an inline call has closed the target, the library must not take the copy for its socket.
-    real::fcntl(target, F_GETFD) >= 0 ? before_closing(target) : void(forget_stale(target));
+    const bool is_open =
+        while_no_descriptor_opens([&] { return real::fcntl(target, F_GETFD); }) >= 0;
+    is_open ? before_closing(target) : void(forget_stale(target));
   }
   return track_copy(fd, while_no_descriptor_opens(kernel));
 }
