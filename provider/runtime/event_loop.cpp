@@ -8,6 +8,7 @@
 
 #include "provider/support/affinity.hpp"
 #include "provider/support/event_fd.hpp"
+#include "provider/support/linger_limit.hpp"
 #include "provider/support/own_stack.hpp"
 #include "provider/support/thread_state.hpp"
 #include "provider/support/threads.hpp"
@@ -172,6 +173,7 @@ void EventLoop::run() {
   this_thread.inside = true;
   stay_on_this_stack();
   const UncountedThread uncounted;
+  const LingerTimer linger_timer;
   started_ = true;
   started_.notify_one();
   pthread_setname_np(pthread_self(), "ibwsd");

@@ -24,25 +24,47 @@ bool has_setxid_handler() {
          action[0] != SIG_DFL && action[0] != SIG_IGN;
 }
 
+[[gnu::tls_model("initial-exec")]] constinit thread_local const LingerTimer* threads_timer =
+    nullptr;
+
 }  // namespace
 
-LingerLimit::LingerLimit() {
+LingerTimer::LingerTimer() {
   const int saved_errno = errno;
   sigevent event{.sigev_signo = kSetxidSignal, .sigev_notify = SIGEV_THREAD_ID};
   event._sigev_un._tid = gettid();
   if (timer_t timer{}; has_setxid_handler() && timer_create(CLOCK_MONOTONIC, &event, &timer) == 0) {
     timer_ = timer;
-    // The first signal may come before the call. Frequent ones would starve a traced thread.
-    const itimerspec times{.it_interval = to_timespec(std::chrono::milliseconds(50)),
-                           .it_value = to_timespec(std::chrono::milliseconds(1))};
-    timer_settime(timer, 0, &times, nullptr);
   }
+  threads_timer = this;
   errno = saved_errno;
 }
 
-LingerLimit::~LingerLimit() {
+LingerTimer::~LingerTimer() {
+  threads_timer = nullptr;
   if (timer_) {
     timer_delete(*timer_);
+  }
+}
+
+void LingerTimer::set(const itimerspec& times) const {
+  if (timer_) {
+    timer_settime(*timer_, 0, &times, nullptr);
+  }
+}
+
+LingerLimit::LingerLimit() {
+  if (threads_timer == nullptr) {
+    own_timer_.emplace();
+  }
+  // The first signal may come before the call. Frequent ones would starve a traced thread.
+  threads_timer->set({.it_interval = to_timespec(std::chrono::milliseconds(50)),
+                      .it_value = to_timespec(std::chrono::milliseconds(1))});
+}
+
+LingerLimit::~LingerLimit() {
+  if (!own_timer_) {
+    threads_timer->set({});
   }
 }
 

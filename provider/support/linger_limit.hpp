@@ -5,12 +5,27 @@
 
 namespace ibwsd {
 
+// A timer that interrupts the thread which made it, by a signal that glibc's own handler ignores.
+// It does nothing in a process that has never had a second thread, and so lacks that handler, or
+// that can have no timer.
+class LingerTimer {
+ public:
+  // While it lives, it is the thread's own. That spares each LingerLimit the making of one.
+  LingerTimer();
+  LingerTimer(const LingerTimer&) = delete;
+  ~LingerTimer();
+
+  void set(const itimerspec& times) const;
+
+ private:
+  std::optional<timer_t> timer_;
+};
+
 // While this lives, no close holds the thread up for more than about a millisecond.
 //
 // A peer can pass a socket whose last close lingers for ever, and to read or close a Unix socket
-// may close the descriptors that are queued in it. Linux stops lingering when a signal is pending,
-// so a timer sends one that glibc's own handler ignores. There is no limit in a process that has
-// never had a second thread, and so lacks that handler, or that can have no timer.
+// may close the descriptors that are queued in it. Linux stops lingering when a signal is pending.
+// They do not nest.
 class LingerLimit {
  public:
   LingerLimit();
@@ -18,7 +33,7 @@ class LingerLimit {
   ~LingerLimit();
 
  private:
-  std::optional<timer_t> timer_;
+  std::optional<LingerTimer> own_timer_;
 };
 
 }  // namespace ibwsd

@@ -86,10 +86,13 @@ bool send_with_fds(int line, std::span<const std::byte> bytes,
 }
 
 FdMessage receive_with_fds(int line, std::span<std::byte> into) {
-  // The kernel closes the descriptors for which the envelope or the process has no room.
-  const LingerLimit limit;
   Envelope envelope(into.data(), into.size(), kMostReceived);
-  FdMessage received{.size = recvmsg(line, &envelope.message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT)};
+  FdMessage received;
+  {
+    // The kernel closes the descriptors for which the envelope or the process has no room.
+    const LingerLimit limit;
+    received.size = recvmsg(line, &envelope.message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+  }
   const cmsghdr* header = received.size >= 0 ? CMSG_FIRSTHDR(&envelope.message) : nullptr;
   if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
     return received;

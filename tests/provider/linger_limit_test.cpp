@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <poll.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -47,6 +48,18 @@ TEST_F(PassedDescriptors, AreClosedOnceReceived) {
   const PrivateFd line = accept_local(listener_.get());
   EXPECT_EQ(receive_with_fds(line.get(), bytes_).descriptors.size(), 1);
   lingering_.expect_closed();
+}
+
+TEST_F(PassedDescriptors, AreClosedByAThreadThatKeepsItsTimer) {
+  const LingerTimer timer;
+  const PrivateFd line = accept_local(listener_.get());
+  for (int count = 0; count < 2; ++count) {
+    LingeringSocket lingering;
+    ASSERT_TRUE(lingering.pass(stranger_.get()));
+    EXPECT_EQ(receive_with_fds(line.get(), bytes_).descriptors.size(), 1);
+    lingering.expect_closed();
+  }
+  EXPECT_EQ(poll(nullptr, 0, 60), 0) << "the timer is still set";
 }
 
 TEST_F(PassedDescriptors, AreClosedIfThereAreTooMany) {
