@@ -61,8 +61,9 @@ ssize_t receive_plain_bytes(const SocketPair& pair, std::span<std::byte> into) {
 // The socket stays open, so what is left in it would hold up the process's next exec.
 void shut_down_and_empty(int socket, std::span<std::byte> scratch) {
   shutdown(socket, SHUT_RDWR);
-  const LingerLimit limit;
-  while (recv(socket, scratch.data(), scratch.size(), MSG_DONTWAIT) > 0) {
+  for (bool more = true; more;) {
+    const LingerLimit limit;
+    more = recv(socket, scratch.data(), scratch.size(), MSG_DONTWAIT) > 0;
   }
 }
 

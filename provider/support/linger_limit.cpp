@@ -59,7 +59,7 @@ LingerLimit::LingerLimit() {
   }
   // The first signal may come before the call. Frequent ones would starve a traced thread.
   threads_timer->set({.it_interval = to_timespec(std::chrono::milliseconds(50)),
-                      .it_value = to_timespec(std::chrono::milliseconds(1))});
+                      .it_value = to_timespec(std::chrono::microseconds(200))});
 }
 
 LingerLimit::~LingerLimit() {

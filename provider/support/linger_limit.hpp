@@ -21,11 +21,12 @@ class LingerTimer {
   std::optional<timer_t> timer_;
 };
 
-// While this lives, no close holds the thread up for more than about a millisecond.
+// While this lives, one system call that closes sockets holds the thread up for about 200 µs at
+// most.
 //
 // A peer can pass a socket whose last close lingers for ever, and to read or close a Unix socket
 // may close the descriptors that are queued in it. Linux stops lingering when a signal is pending.
-// They do not nest.
+// Limits do not nest.
 class LingerLimit {
  public:
   LingerLimit();
