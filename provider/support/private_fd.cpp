@@ -44,12 +44,19 @@ int duplicate_above_limit(int fd, const rlimit& limit) {
   return copy;
 }
 
-int duplicate_high(int fd) {
-  static constinit Mutex limit_mutex{LockRank::kDescriptorLimit};
-  static constinit std::atomic<pid_t> locked_in = 0;
-  if (const pid_t self = getpid(); locked_in.exchange(self) != self) {
-    limit_mutex.reset();  // In the child of fork, whoever held it is gone.
+constinit Mutex limit_mutex{LockRank::kDescriptorLimit};
+
+// In a child, whoever held the lock is gone. Its first call comes before it has a second thread.
+void reset_limit_mutex_in_child() {
+  static constinit std::atomic<pid_t> used_by = 0;
+  const pid_t self = getpid();
+  if (const pid_t former = used_by.exchange(self); former != self && former != 0) {
+    limit_mutex.reset();
   }
+}
+
+int duplicate_high(int fd) {
+  reset_limit_mutex_in_child();
   const Guard guard(limit_mutex);
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -101,6 +108,7 @@ void bequeath(int fd) {
 
 // The parent may have closed an exposed one since the fork.
 void close_private_after_fork() {
+  reset_limit_mutex_in_child();
   const LingerLimit limit;
   for (int fd = next_private(0); fd >= 0; fd = next_private(fd + 1)) {
     if ((bequeathed_bits[fd / 64] & bit_of(fd)) == 0) {
