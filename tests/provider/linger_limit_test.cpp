@@ -43,6 +43,35 @@ TEST_F(PassedDescriptors, DoNotHoldUpTheCloseOfAListenerWhoseCallerWaits) {
   lingering_.expect_closed();
 }
 
+TEST_F(PassedDescriptors, DoNotHoldUpTheCloseOfALineFromBehindEmptyMessages) {
+  for (int count = 0; count < 3; ++count) {
+    ASSERT_EQ(send(stranger_.get(), "", 0, 0), 0);
+  }
+  ASSERT_TRUE(lingering_.pass(stranger_.get()));
+  EXPECT_TRUE(accept_local(listener_.get()));
+  lingering_.expect_closed();
+}
+
+TEST_F(PassedDescriptors, DoNotHoldUpTheCloseOfALineThatTheStrangerHasReset) {
+  PrivateFd line = accept_local(listener_.get());
+  ASSERT_EQ(send(line.get(), "?", 1, 0), 1);
+  ASSERT_TRUE(lingering_.pass(stranger_.get()));
+  stranger_ = {};
+  line = {};
+  lingering_.expect_closed();
+}
+
+TEST_F(PassedDescriptors, DoNotHoldUpTheCloseOfAListenerWithNoDescriptorToSpare) {
+  ASSERT_TRUE(lingering_.pass(stranger_.get()));
+  rlimit before{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);
+  const rlimit none{0, before.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
+  listener_ = {};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &before), 0);
+  lingering_.expect_closed();
+}
+
 TEST_F(PassedDescriptors, AreClosedOnceReceived) {
   ASSERT_TRUE(lingering_.pass(stranger_.get()));
   const PrivateFd line = accept_local(listener_.get());
