@@ -66,9 +66,15 @@ ProcessExit::ProcessExit(ExitKind kind) {
   for (const auto& socket : sockets_) {
     socket->teardown.finish_exit(deadline);
   }
+  if (kind == ExitKind::kExec && (engine_ = Engine::running()) != nullptr) {
+    engine_->before_exec();
+  }
 }
 
 void ProcessExit::cancel() {
+  if (engine_ != nullptr) {
+    engine_->after_failed_exec();
+  }
   DormantSockets::cancel_exit();
   for (const auto& socket : sockets_) {
     socket->teardown.cancel_exit();

@@ -8,6 +8,7 @@
 
 namespace ibwsd {
 
+class Engine;
 class Socket;
 
 // These two are for hooks.
@@ -24,6 +25,7 @@ class ProcessExit {
 
  private:
   std::vector<std::shared_ptr<Socket>> sockets_;
+  Engine* engine_ = nullptr;  // If it has been told of an exec.
 };
 
 // These return sockets to the kernel. Only inside the library.

@@ -215,17 +215,28 @@ void Engine::retire() {
 }
 
 // The wait is bounded: a signal handler's thread may hold a lock of libc's that rdma-core needs.
-void Engine::leave_listeners() {
-  if (!rdma_.request_queue().has_listeners()) {
-    return;
-  }
-  const auto left = std::make_shared<std::promise<void>>();
-  const std::future<void> done = left->get_future();
-  loop_.post([this, left] {
-    rdma_.request_queue().leave_listeners(false);
-    left->set_value();
+void Engine::call_briefly(std::function<void()> task) {
+  const auto ended = std::make_shared<std::promise<void>>();
+  const std::future<void> done = ended->get_future();
+  loop_.post([task = std::move(task), ended] {
+    task();
+    ended->set_value();
   });
   done.wait_for(std::chrono::milliseconds(100));
+}
+
+void Engine::leave_listeners() {
+  if (rdma_.request_queue().has_listeners()) {
+    call_briefly([this] { rdma_.request_queue().leave_listeners(false); });
+  }
+}
+
+void Engine::before_exec() {
+  call_briefly([this] { shm_.peers().before_exec(); });
+}
+
+void Engine::after_failed_exec() {
+  call_briefly([this] { shm_.peers().after_failed_exec(); });
 }
 
 void Engine::open_devices() {

@@ -34,6 +34,9 @@ class Engine {
   void change_credentials(const std::function<void()>& change);
   // Before exit or exec, so that no request meets a CM listener that is being torn down.
   void leave_listeners();
+  // exec closes the library's sockets with no LingerLimit, so they must be empty by then.
+  void before_exec();
+  void after_failed_exec();
   // Now, and not on first use: a driver may need a thread or a right that the process gives up.
   void open_devices();
 
@@ -46,6 +49,7 @@ class Engine {
   static Result<Engine*> start_with_rdma();
   static Result<Engine*> start();
   void reopen_channel();
+  void call_briefly(std::function<void()> task);
 
   static inline constinit std::atomic<Engine*> running_ = nullptr;
 

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "provider/support/cancellation.hpp"
+#include "provider/support/exposed_socket.hpp"
 
 namespace ibwsd {
 namespace {
@@ -23,12 +24,13 @@ PeerWaker::~PeerWaker() {
 
 bool PeerWaker::adopt(int index, PrivateFd socket) {
   const WakeMask bit = index < kWakeSockets ? WakeMask{1} << index : 0;
-  if ((bit & ~offered_) == 0) {
+  if ((bit & ~offered_) == 0 || (socket && !is_unix_socket(socket.get(), SOCK_STREAM))) {
     return false;
   }
   offered_ |= bit;
   if (socket && adopted_ < getdtablesize() / 8 && !descriptors_are_scarce()) {
     ++adopted_;
+    stop_receiving(socket.get());
     sockets_[index] = std::move(socket);
     known_ |= bit;
   }

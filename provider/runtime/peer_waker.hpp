@@ -17,8 +17,8 @@ class PeerWaker {
   ~PeerWaker();
 
   int service() const { return service_.get(); }
-  // Keeps one of the peer's WakeSockets, if descriptors allow. False if the number is wrong or
-  // has come before. For one thread at a time.
+  // Keeps one of the peer's WakeSockets, if descriptors allow. False if it is no such socket, or if
+  // the number is wrong or has come before. For one thread at a time.
   bool adopt(int index, PrivateFd socket);
   WakeMask known() const { return known_.load(std::memory_order_acquire); }
   // `whom` has known() sockets, and perhaps kWakeService.

@@ -9,7 +9,7 @@
 #include <cerrno>
 
 #include "provider/support/cancellation.hpp"
-#include "provider/support/linger_limit.hpp"
+#include "provider/support/exposed_socket.hpp"
 #include "provider/support/local_socket.hpp"
 #include "provider/support/private_fd.hpp"
 
@@ -19,19 +19,19 @@ namespace {
 struct SocketPair {
   int own = -1;
   int for_peers = -1;
-  bool refuses_descriptors = false;
 };
 
 // A pair is written only by the first to acquire it.
 constinit std::array<SocketPair, kWakeSockets> pairs{};
 constinit std::atomic<WakeMask> in_use = 0;
 constinit std::atomic<WakeMask> shut_down = 0;
+constinit std::atomic<WakeMask> exposed = 0;  // Those that cannot refuse descriptors.
 
 bool set_option(int socket, int name, int value) {
   return setsockopt(socket, SOL_SOCKET, name, &value, sizeof value) == 0;
 }
 
-bool open_pair(SocketPair& pair) {
+bool open_pair(int index) {
   const NoCancellation no_cancellation;
   std::array<int, 2> ends{};
   if (descriptors_are_scarce() ||
@@ -42,29 +42,15 @@ bool open_pair(SocketPair& pair) {
   // A peek would skip an urgent byte, and so miss the descriptors that came with it.
   set_option(ends[0], SO_OOBINLINE, 1);
   const bool refuses_descriptors = set_option(ends[0], kPassRights, 0);
-  pair = {make_private(ends[0]), make_private(ends[1]), refuses_descriptors};
+  pairs[index] = {make_private(ends[0]), make_private(ends[1])};
+  exposed |= refuses_descriptors ? 0 : WakeMask{1} << index;
   return true;
 }
 
-// As recv, but descriptors count as the end of the stream: to read them would close them.
-ssize_t receive_plain_bytes(const SocketPair& pair, std::span<std::byte> into) {
-  if (!pair.refuses_descriptors) {
-    const PeekedMessage next = peek_message(pair.own, into);
-    if (next.size <= 0 || next.has_descriptors) {
-      return std::min<ssize_t>(next.size, 0);
-    }
-    into = into.first(next.size);
-  }
-  return recv(pair.own, into.data(), into.size(), MSG_DONTWAIT);
-}
-
 // The socket stays open, so what is left in it would hold up the process's next exec.
-void shut_down_and_empty(int socket, std::span<std::byte> scratch) {
-  shutdown(socket, SHUT_RDWR);
-  for (bool more = true; more;) {
-    const LingerLimit limit;
-    more = recv(socket, scratch.data(), scratch.size(), MSG_DONTWAIT) > 0;
-  }
+void give_up(int index) {
+  stop_receiving(pairs[index].own);
+  shut_down |= WakeMask{1} << index;
 }
 
 }  // namespace
@@ -80,7 +66,7 @@ WakeSocket WakeSocket::acquire() {
   } while (!in_use.compare_exchange_weak(taken, taken | WakeMask{1} << index));
   WakeSocket acquired;
   acquired.index_ = index;
-  return pairs[index].own >= 0 || open_pair(pairs[index]) ? std::move(acquired) : WakeSocket();
+  return pairs[index].own >= 0 || open_pair(index) ? std::move(acquired) : WakeSocket();
 }
 
 WakeSocket::~WakeSocket() {
@@ -96,13 +82,20 @@ int WakeSocket::fd() const {
 bool WakeSocket::drain() const {
   const NoCancellation no_cancellation;
   std::array<std::byte, 512> bytes;
-  const ssize_t got = receive_plain_bytes(pairs[index_], bytes);
+  const int own = pairs[index_].own;
+  const ssize_t got = (exposed & mask()) != 0 ? receive_without_fds(own, bytes)
+                                              : recv(own, bytes.data(), bytes.size(), MSG_DONTWAIT);
   // Honest peers write one byte each for a sleep, and so never fill the buffer.
   if (got == 0 || got == std::ssize(bytes)) {
-    shut_down_and_empty(pairs[index_].own, bytes);
-    shut_down |= mask();
+    give_up(index_);
   }
   return got >= 0;
+}
+
+void WakeSocket::shut_down_exposed() {
+  for (WakeMask left = exposed & ~shut_down; left != 0; left &= left - 1) {
+    give_up(std::countr_zero(left));
+  }
 }
 
 int WakeSocket::end_for_peers(int index) {
@@ -115,7 +108,7 @@ WakeMask WakeSocket::broken() {
 
 void WakeSocket::forget_after_fork() {
   pairs = {};
-  in_use = shut_down = 0;
+  in_use = shut_down = exposed = 0;
 }
 
 }  // namespace ibwsd

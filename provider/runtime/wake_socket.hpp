@@ -40,6 +40,8 @@ class WakeSocket {
   static int end_for_peers(int index);
   // Those that a peer has shut down. A peer that fails to write to one wakes the service thread.
   static WakeMask broken();
+  // Before exec, for those into which a peer could pass a descriptor: all, before Linux 6.16.
+  static void shut_down_exposed();
   // The child of fork has none of the sockets. It calls the second on each that was in use.
   static void forget_after_fork();
   void forget() { index_ = kNone; }

@@ -7,7 +7,8 @@ namespace ibwsd {
 
 enum class Role : uint8_t { kClient, kServer };
 
-// The random values of one link. The server's challenge travels in the REP.
+// The random values of one link. The server's challenge travels in JOINED, or in its offer of
+// shared memory.
 struct Secrets {
   Token own_challenge{};   // What the peer's token must answer.
   Token peer_challenge{};  // Known to the client only; the server learns it from kPropose.

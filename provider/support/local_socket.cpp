@@ -112,4 +112,10 @@ PeekedMessage peek_message(int line, std::span<std::byte> into) {
   return {size, size >= 0 && (message.msg_flags & MSG_CTRUNC) != 0};
 }
 
+ssize_t receive_without_fds(int line, std::span<std::byte> into) {
+  const PeekedMessage next = peek_message(line, into);
+  return next.size <= 0 || next.has_descriptors ? std::min<ssize_t>(next.size, 0)
+                                                : recv(line, into.data(), next.size, MSG_DONTWAIT);
+}
+
 }  // namespace ibwsd

@@ -10,7 +10,8 @@
 
 #include "provider/support/private_fd.hpp"
 
-// Unix packet sockets between the library's processes. No call blocks, whatever a peer passes.
+// Unix packet sockets between the library's processes. No socket that a peer passes holds a call
+// up.
 namespace ibwsd {
 
 // The address of such a socket.
@@ -57,5 +58,7 @@ struct PeekedMessage {
 
 // The message stays queued, and none of its descriptors is opened or closed.
 PeekedMessage peek_message(int line, std::span<std::byte> into);
+// As recv, but descriptors count as the end of the stream: to read them would close them.
+ssize_t receive_without_fds(int line, std::span<std::byte> into);
 
 }  // namespace ibwsd

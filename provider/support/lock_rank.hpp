@@ -11,7 +11,7 @@ namespace ibwsd {
 
 // A thread takes locks in this order. It holds two of one rank only around fork.
 enum class LockRank : uint8_t {
-  kUnranked,  // The heap's, under which nothing is locked, and one that serves as a semaphore.
+  kUnranked,  // The heap's, those of system() and vfork, and one that serves as a semaphore.
   kWithdrawal,
   kServiceThread,
   kTakeover,

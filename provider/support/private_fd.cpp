@@ -11,6 +11,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "provider/support/exposed_socket.hpp"
 #include "provider/support/linger_limit.hpp"
 #include "provider/support/mutex.hpp"
 
@@ -164,6 +165,8 @@ PrivateFd PrivateFd::exposed(int fd) {
 PrivateFd::~PrivateFd() {
   forget_private(fd_);
   if (is_exposed()) {
+    // A child that is starting a program may have a copy, and so make the last close.
+    stop_receiving(fd_);
     const LingerLimit limit;
     close(fd_);
   } else if (fd_ >= 0) {

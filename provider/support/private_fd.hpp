@@ -29,8 +29,10 @@ class PrivateFd {
   PrivateFd() = default;
   explicit PrivateFd(int fd) : fd_(make_private(fd)) {}
   static PrivateFd duplicate(int fd);
-  // For one that a peer has passed, or can pass others into. It is closed under a LingerLimit.
+  // For one that a peer has passed, or can pass others into. It stops receiving as it is closed.
   static PrivateFd exposed(int fd);
+  // Another process has taken an exposed one over, so this one's close must leave it working.
+  void on_handed_over() { exposed_ = false; }
 
   PrivateFd(PrivateFd&& other) noexcept : fd_(other.release()), exposed_(other.exposed_) {}
   PrivateFd& operator=(PrivateFd other) noexcept {

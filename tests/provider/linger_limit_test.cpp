@@ -72,6 +72,34 @@ TEST_F(PassedDescriptors, DoNotHoldUpTheCloseOfAListenerWithNoDescriptorToSpare)
   lingering_.expect_closed();
 }
 
+// As a child has that is starting a program, and whose exec would make the last close.
+TEST_F(PassedDescriptors, AreNotLeftInACopyOfAClosedLine) {
+  PrivateFd line = accept_local(listener_.get());
+  const UniqueFd copy(dup(line.get()));
+  ASSERT_EQ(send(line.get(), "?", 1, 0), 1);
+  ASSERT_EQ(send(stranger_.get(), "", 0, 0), 0);
+  ASSERT_TRUE(lingering_.pass(stranger_.get()));
+  stranger_.on_handed_over();
+  stranger_ = {};
+  line = {};
+  lingering_.expect_closed();
+}
+
+TEST_F(PassedDescriptors, AreNotLeftInACopyOfAClosedListener) {
+  const UniqueFd copy(dup(listener_.get()));
+  ASSERT_TRUE(lingering_.pass(stranger_.get()));
+  listener_ = {};
+  lingering_.expect_closed();
+  EXPECT_FALSE(name_.connect());
+}
+
+TEST_F(PassedDescriptors, LeaveAListenerThatIsHandedOverWorking) {
+  const UniqueFd copy(dup(listener_.get()));
+  listener_.on_handed_over();
+  listener_ = {};
+  EXPECT_TRUE(accept_local(copy.get()));
+}
+
 TEST_F(PassedDescriptors, AreClosedOnceReceived) {
   ASSERT_TRUE(lingering_.pass(stranger_.get()));
   const PrivateFd line = accept_local(listener_.get());

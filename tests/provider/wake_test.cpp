@@ -11,6 +11,7 @@
 #include <latch>
 #include <thread>
 
+#include "provider/support/local_socket.hpp"
 #include "provider/transport/shm/shm_link.hpp"
 #include "tests/provider/lingering_socket.hpp"
 
@@ -19,6 +20,16 @@ namespace {
 
 constexpr Duration kForEver = std::chrono::hours(1);
 
+struct UnixPair {
+  UnixPair() {
+    std::array<int, 2> made{};
+    EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, made.data()), 0);
+    ends = {UniqueFd(made[0]), UniqueFd(made[1])};
+  }
+
+  std::array<UniqueFd, 2> ends;
+};
+
 // The two ends of a link, each with its own mapping.
 class Waking : public testing::Test, LinkUser {
  protected:
@@ -26,7 +37,7 @@ class Waking : public testing::Test, LinkUser {
     ASSERT_TRUE(unstarted_.open());
     ASSERT_TRUE(hub_.open(unstarted_));
     std::array<int, 2> wake_sockets{};
-    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, wake_sockets.data()), 0);
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, wake_sockets.data()), 0);
     const auto file = SharedMemory::create("channel", ShmChannel::kMemorySize);
     for (const int side : {0, 1}) {
       channels_[side] = *hub_.add(std::move(*SharedMemory::map(*file, ShmChannel::kMemorySize)),
@@ -78,6 +89,13 @@ class Waking : public testing::Test, LinkUser {
   }
   static ssize_t take_rings(const WakeSocket& socket) { return take_bytes(socket.fd()); }
   bool service_is_woken() { return take_bytes(channels_[0]->wake_socket()) > 0; }
+
+  void pass_wake_socket(int socket) {
+    EXPECT_TRUE(send_with_fds(channels_[1]->wake_socket(), std::array{std::byte{7}}, {socket}));
+  }
+  bool reads_wake_socket() {
+    return hub_.locked([&] { return channels_[0]->read_wake_socket(); });
+  }
 
   Mutex& mutex() override { return user_mutex_; }
   void after_link_events() override {}
@@ -168,13 +186,41 @@ TEST_F(Waking, ASocketThatAPeerHasShutDownIsLeftToTheServiceThread) {
 
 TEST_F(Waking, APeerThatPassesASocketTwiceCountsAsGone) {
   for (const bool first : {true, false}) {
-    LingeringSocket lingering;
-    ASSERT_TRUE(lingering.pass(channels_[1]->wake_socket(), 7));
-    EXPECT_EQ(hub_.locked([&] { return channels_[0]->read_wake_socket(); }), first);
-    if (!first) {
-      lingering.expect_closed();
-    }
+    pass_wake_socket(UnixPair().ends[0].get());
+    EXPECT_EQ(reads_wake_socket(), first);
   }
+}
+
+TEST_F(Waking, APeerThatPassesAnotherKindOfSocketCountsAsGone) {
+  LingeringSocket first;
+  LingeringSocket second;
+  ASSERT_TRUE(first.pass(channels_[1]->wake_socket(), 7));
+  ASSERT_TRUE(second.pass(channels_[1]->wake_socket(), 8));
+  EXPECT_FALSE(reads_wake_socket());
+  first.expect_closed();
+  second.expect_closed();
+}
+
+TEST_F(Waking, APeersWakeSocketHoldsNoDescriptors) {
+  const UnixPair pair;
+  LingeringSocket lingering;
+  ASSERT_TRUE(lingering.pass(pair.ends[1].get()));
+  pass_wake_socket(pair.ends[0].get());
+  EXPECT_TRUE(reads_wake_socket());
+  lingering.expect_closed();
+  EXPECT_FALSE(LingeringSocket().pass(pair.ends[1].get(), 1, 0, MSG_NOSIGNAL));
+}
+
+TEST_F(Waking, AChannelTakesNoMessageDuringExec) {
+  pass_wake_socket(UnixPair().ends[0].get());
+  hub_.stop_reading(*channels_[0]);
+  pass_wake_socket(UnixPair().ends[0].get());
+  EXPECT_FALSE(service_is_woken());
+
+  hub_.resume_reading(*channels_[0]);
+  EXPECT_FALSE(channels_[0]->peer_gone());
+  channels_[1]->tell_closed(9);
+  EXPECT_TRUE(service_is_woken());
 }
 
 // A new socket, as Linux makes it before it has SO_PASSRIGHTS.
@@ -225,6 +271,16 @@ TEST(WakeSockets, OnAnOlderKernelADescriptorShutsTheSocketDown) {
     EXPECT_EQ(socket.fd(), -1);
     lingering.expect_closed();
   }
+}
+
+TEST(WakeSockets, OnAnOlderKernelTheyAreEmptiedBeforeExec) {
+  const WakeSocket socket = socket_that_takes_descriptors();
+  const int peers_end = WakeSocket::end_for_peers(std::countr_zero(socket.mask()));
+  LingeringSocket lingering;
+  ASSERT_TRUE(lingering.pass(peers_end));
+  WakeSocket::shut_down_exposed();
+  lingering.expect_closed();
+  EXPECT_EQ(send(peers_end, "a", 1, MSG_NOSIGNAL), -1);
 }
 
 TEST_F(Waking, ADeferredWakeUpWaitsForItsEnd) {

@@ -1,19 +1,21 @@
 """Plays a container that has the runtime directory, and neither end of a client's connection.
 
-usage: false_server.py claim|claim-timestamp|claim-timestamps|decoys|offer|linger|linger-on-host CLIENT_PORT
+usage: false_server.py claim|claim-timestamp|claim-timestamps|decoys|offer|linger|linger-on-host|flood CLIENT_PORT
 """
 import contextlib
 import fcntl
 import os
 import pathlib
 import re
+import resource
 import signal
 import socket
 import struct
 import sys
+import time
 
 DIRECTORY = "/run/ibwsd"
-VERSION = 9
+VERSION = 10
 QUERY, ANSWER, DECLINE, OFFER = range(4)
 MESSAGE = struct.Struct("<4sBBIHBB32s16s16s")
 TIMESTAMP_CLAIMS, TIMESTAMP_ADVERTISEMENTS = 65536 << 46, (65536 + 256) << 46
@@ -110,7 +112,9 @@ def decoys(port: int) -> None:
 def lingering_socket() -> int:
     """Its last close waits for an hour, since its peer, which stays open, never reads."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
         sender = socket.create_connection(listener.getsockname())
+        sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32 << 10)
         listener.accept()[0].detach()
     sender.setblocking(False)
     with contextlib.suppress(BlockingIOError):
@@ -118,6 +122,14 @@ def lingering_socket() -> int:
             sender.send(bytes(1 << 20))
     sender.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 3600))
     return sender.detach()
+
+
+def close_without_lingering(fd: int) -> None:
+    """A signal ends the wait, if the close is the last."""
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    os.close(fd)
+    signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def pass_lingering_socket(line: socket.socket, message: bytes, after: int = 0) -> None:
@@ -143,6 +155,19 @@ def linger(port: int) -> None:
     print("hung up", flush=True)
 
 
+def flood(port: int) -> None:
+    """Keeps passing lingering sockets, for as long as the client takes calls."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    print("flooding", flush=True)
+    with contextlib.suppress(OSError):
+        while True:
+            lingering = lingering_socket()
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError), call(port) as line:
+                socket.send_fds(line, [b""], [lingering])
+            close_without_lingering(lingering)
+            time.sleep(0.001)
+
+
 def linger_on_host(_port: int) -> None:
     """The same from the client's own network namespace, where any user can call it."""
     name = re.search(r"@(ibwsd-shm-listener\S+)", pathlib.Path("/proc/net/unix").read_text())[1]
@@ -159,6 +184,7 @@ def linger_on_host(_port: int) -> None:
 
 
 ROLES = {"claim": claim, "claim-timestamp": claim_timestamp, "claim-timestamps": claim_timestamps,
-         "decoys": decoys, "offer": offer, "linger": linger, "linger-on-host": linger_on_host}
+         "decoys": decoys, "offer": offer, "linger": linger, "linger-on-host": linger_on_host,
+         "flood": flood}
 ROLES[sys.argv[1]](int(sys.argv[2]))
 signal.pause()

@@ -162,6 +162,12 @@ class Socket:
             os.execve(path, [path], {})
         self._socket.close()
 
+    def exec_slowly(self, line: str) -> None:
+        """Many threads have to end between the library's thread and the close of its descriptors."""
+        for _ in range(1000):
+            threading.Thread(target=threading.Event().wait).start()
+        os.execve("/bin/sh", ["sh", "-c", line], {})
+
     def send_past_hooks(self) -> None:
         byte = bytes(PATTERN[self._sent % PERIOD:][:1])
         self._sent += UNHOOKED_LIBC.write(self._socket.fileno(), byte, 1)

@@ -220,6 +220,13 @@ class Tests(FabricTest):
         self.assert_gets_offloaded(*self.connection(listener, program=client.program))
 
     @without_device
+    def test_lingering_descriptors_do_not_stall_the_clients_exec(self):
+        client, _ = self.advertised_client()
+        self.script(self.bridge.container(), "false_server.py", "flood", client.port()).expect("flooding")
+        client.begin("exec_slowly", "echo the new program runs >&2")
+        client.program.expect("the new program runs")
+
+    @without_device
     def test_rival_claim_keeps_the_connection_on_the_kernel(self):
         client, server = self.advertised_client()
         with self.script(self.bridge.container(), "false_server.py", "claim", client.port()) as rival:

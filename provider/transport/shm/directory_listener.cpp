@@ -50,6 +50,13 @@ void DirectoryListener::withdraw(const Flow& flow) {
   waiting_.erase({flow.ends.local.port, flow.ends});
 }
 
+void DirectoryListener::close() {
+  if (const std::shared_ptr<DirectorySocket> socket = std::exchange(socket_, {}).lock()) {
+    socket->close();
+  }
+  waiting_.clear();
+}
+
 Result<DirectoryListener::Candidate> DirectoryListener::take_turn(uint16_t port,
                                                                   uint8_t timestamp_byte,
                                                                   FoundBy found_by) {

@@ -28,6 +28,8 @@ class DirectoryListener {
   // The advertisement ends by itself unless it is repeated, since the peer may be on another host.
   Status advertise(const LinkRequest& request);
   void withdraw(const Flow& flow);
+  // The next advertisement opens a new socket.
+  void close();
   // Each call that succeeds gives the caller one guess at the mark, and a client allows only a few.
   Result<Candidate> take_turn(uint16_t port, uint8_t timestamp_byte, FoundBy found_by);
 

@@ -74,10 +74,16 @@ DirectorySocket::DirectorySocket(uint32_t name) : address_{.name = name} {
 }
 
 DirectorySocket::~DirectorySocket() {
+  close();
+  directory_locks::release_name(address_.name);
+}
+
+void DirectorySocket::close() {
   if (socket_ && is_reachable()) {
     unlink(path_of_name(address_.name).c_str());
   }
-  directory_locks::release_name(address_.name);
+  watch_.reset();
+  socket_ = {};
 }
 
 Status DirectorySocket::listen(EventLoop& loop, PrivateFd socket, const OnCaller& on_caller) {

@@ -27,6 +27,7 @@ class DirectorySocket {
   const DirectoryAddress& address() const { return address_; }
   // False if its file has been removed or replaced.
   bool is_reachable() const;
+  void close();
 
  private:
   Status listen(EventLoop& loop, PrivateFd socket, const OnCaller& on_caller);

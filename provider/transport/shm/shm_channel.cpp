@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "provider/support/cancellation.hpp"
+#include "provider/support/exposed_socket.hpp"
 #include "provider/support/local_socket.hpp"
 #include "provider/transport/shm/shm_link.hpp"
 
@@ -127,16 +128,16 @@ void ShmChannel::drain() {
 
 bool ShmChannel::read_wake_socket() {
   const NoCancellation no_cancellation;
-  std::array<std::byte, 64> bytes;
-  FdMessage got = receive_with_fds(wake_socket(), bytes);
+  std::array<std::byte, 1> number{};
+  FdMessage got = receive_with_fds(wake_socket(), number);
   peer_gone_ = got.size == 0 || (got.size < 0 && errno != EAGAIN);
-  // A read ends with the byte that brought a descriptor.
   if (got.size > 0 && !got.descriptors.empty()) {
-    const int index = std::to_integer<int>(bytes[got.size - 1]);
+    const int index = std::to_integer<int>(number[0]);
     // To close one may cost a LingerLimit's time, and an honest peer passes each once.
     peer_gone_ = got.descriptors.size() > 1 || !waker_->adopt(index, std::move(got.descriptors[0]));
   }
   if (peer_gone_) {
+    stop_receiving(wake_socket());
     for (const auto& [id, link] : links_) {
       link->on_peer_gone();
     }

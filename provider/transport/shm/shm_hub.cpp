@@ -3,6 +3,8 @@
 #include <bit>
 
 #include "provider/support/cancellation.hpp"
+#include "provider/support/exposed_socket.hpp"
+#include "provider/support/poll_now.hpp"
 
 namespace ibwsd {
 
@@ -69,14 +71,34 @@ void ShmHub::on_event() {
   std::array<epoll_event, 32> ready;
   const int count = epoll_wait(wake_sockets_.get(), ready.data(), ready.size(), 0);
   for (const epoll_event& event : std::span(ready).first(std::max(count, 0))) {
-    ShmChannel& channel = *static_cast<ShmChannel*>(event.data.ptr);
-    if (channel.read_wake_socket()) {
-      poll_from_now_on(channel);
-    } else {
-      forget(channel);
-    }
+    read_wake_socket(*static_cast<ShmChannel*>(event.data.ptr));
   }
   arm_and_drain();
+}
+
+void ShmHub::read_wake_socket(ShmChannel& channel) {
+  channel.read_wake_socket() ? poll_from_now_on(channel) : forget(channel);
+}
+
+void ShmHub::stop_reading(ShmChannel& channel) {
+  const DeferredWake wake;
+  const Guard guard(mutex_);
+  drop_new_messages(channel.wake_socket(), true);
+  while (!channel.peer_gone() && has_input(channel.wake_socket())) {
+    read_wake_socket(channel);
+  }
+  arm_and_drain();
+}
+
+// A wake-up may have been dropped.
+void ShmHub::resume_reading(ShmChannel& channel) {
+  const DeferredWake wake;
+  const Guard guard(mutex_);
+  drop_new_messages(channel.wake_socket(), false);
+  if (!channel.peer_gone()) {
+    poll_from_now_on(channel);
+    arm_and_drain();
+  }
 }
 
 // A sleeper that is left on the socket needs its bit again, which the last wake-up has cleared.

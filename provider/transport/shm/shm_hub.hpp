@@ -14,6 +14,9 @@ class ShmHub final : public EventSource {
 
   // These take the lock. The channel leaves the hub when it is destroyed.
   Result<std::shared_ptr<ShmChannel>> add(SharedMemory memory, int side, PrivateFd wake_socket);
+  // For ShmPeer::stop_reading() and resume_reading().
+  void stop_reading(ShmChannel& channel);
+  void resume_reading(ShmChannel& channel);
   template <typename Action>
   auto locked(Action action) {
     const Guard guard(mutex_);
@@ -29,6 +32,7 @@ class ShmHub final : public EventSource {
 
  private:
   void poll_from_now_on(ShmChannel& channel);
+  void read_wake_socket(ShmChannel& channel);
   void forget(ShmChannel& channel);
 
   PrivateFd wake_sockets_;

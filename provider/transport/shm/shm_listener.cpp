@@ -127,6 +127,19 @@ void ShmListener::withdraw(const FlowKey& flow) {
   }
 }
 
+void ShmListener::close() {
+  const Guard guard(mutex_);
+  for (auto& [flow, waiting] : waiting_) {
+    take_down(waiting);
+  }
+  for (const auto& [wildcard, has_grown] : std::exchange(wildcards_, {})) {
+    shm_discovery::take_down_wildcard(wildcard);
+  }
+  sockets_.clear();
+  handle_ = {};
+  id_.reset();
+}
+
 void ShmListener::take_down(Waiting& waiting) {
   if (const auto advertisement = std::exchange(waiting.advertisement, std::nullopt)) {
     shm_discovery::take_down(**advertisement);

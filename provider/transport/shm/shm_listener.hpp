@@ -23,6 +23,8 @@ class ShmListener {
   Status advertise(const FlowKey& flow, std::weak_ptr<TransportUser> user);
   void withdraw(const FlowKey& flow);
   std::shared_ptr<TransportUser> find(const FlowKey& flow);
+  // For the service thread. The next advertisement opens new sockets.
+  void close();
 
  private:
   struct Waiting {

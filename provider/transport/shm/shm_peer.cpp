@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "provider/support/exposed_socket.hpp"
+#include "provider/support/poll_now.hpp"
+
 namespace ibwsd {
 namespace {
 
@@ -28,7 +31,7 @@ Status ShmPeer::answer(PrivateFd line) {
 
 Result<ShmPeer::ChannelFiles> ShmPeer::make_channel() {
   std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return system_error("socketpair", errno);
   }
   auto own_end = PrivateFd::exposed(ends[0]);
@@ -45,6 +48,9 @@ Result<ShmPeer::ChannelFiles> ShmPeer::make_channel() {
 Status ShmPeer::open_channel() {
   if (!channel_) {
     ChannelFiles files = std::move(channel_files_);
+    if (!is_unix_socket(files.wake_socket.get(), SOCK_SEQPACKET)) {
+      return make_error(EBADMSG, "the peer's channel has no packet socket");
+    }
     auto memory = IBWSD_TRY(SharedMemory::map(files.memory, ShmChannel::kMemorySize));
     auto channel = IBWSD_TRY(
         context_.hub.add(std::move(memory), is_caller() ? 0 : 1, std::move(files.wake_socket)));
@@ -111,6 +117,19 @@ void ShmPeer::read_line() {
       return leave_if_idle();
     }
   }
+}
+
+void ShmPeer::stop_reading() {
+  drop_new_messages(line(), true);
+  while (connected() && has_input(line())) {
+    read_line();
+  }
+  context_.hub.stop_reading(*channel_);
+}
+
+void ShmPeer::resume_reading() {
+  drop_new_messages(line(), false);
+  context_.hub.resume_reading(*channel_);
 }
 
 Status ShmPeer::require_no_obstacle(TransportUser& user) {

@@ -29,6 +29,10 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
   Status answer(PrivateFd line);
   bool connected() const { return line_watch_ != nullptr; }
   bool has_channel() const { return channel_ != nullptr; }
+  // Around exec, for a peer that has a channel. The first takes what its sockets hold, and has them
+  // drop what comes until the second.
+  void stop_reading();
+  void resume_reading();
 
  protected:
   using SendOffer = std::function<Status(const Token& challenge, const PrivateFd& file)>;

@@ -14,6 +14,9 @@ namespace ibwsd {
 template <typename Peer, typename... Arguments>
 Status ShmPeerTable::add(const Key& key, Status (ShmPeer::*start)(PrivateFd), PrivateFd line,
                          Arguments&... arguments) {
+  if (execs_ > 0) {
+    return make_error(ECANCELED, "this process is starting another program");
+  }
   // Each takes two descriptors, which may count against the program's limit.
   if (peers_.size() >= static_cast<size_t>(getdtablesize()) / 8) {
     return make_error(EMFILE,
@@ -35,6 +38,25 @@ void ShmPeerTable::remove(Key key) {
   peers_.erase(key);
   if (std::get<Kind>(key) == Kind::kDirectoryClient && !leftovers_timer_.pending()) {
     leftovers_timer_.set(std::chrono::seconds(1), DirectorySocket::remove_leftovers);
+  }
+}
+
+void ShmPeerTable::before_exec() {
+  ++execs_;
+  listener_.close();
+  directory_listener_.close();
+  std::erase_if(peers_, [](const auto& entry) { return !entry.second->has_channel(); });
+  for (const auto& [key, peer] : peers_) {
+    peer->stop_reading();
+  }
+  WakeSocket::shut_down_exposed();
+}
+
+void ShmPeerTable::after_failed_exec() {
+  if (--execs_ == 0) {
+    for (const auto& [key, peer] : peers_) {
+      peer->resume_reading();
+    }
   }
 }
 

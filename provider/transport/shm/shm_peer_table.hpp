@@ -22,6 +22,10 @@ class ShmPeerTable {
   void offer_link(const LinkRequest& request, const ShmAddress& address);
   // The same, for one of the clients in the runtime directory that may have the connection.
   void offer_link_by_directory(const LinkRequest& request);
+  // The first leaves no socket into which another process could pass a descriptor, and no link is
+  // the worse for it. The second follows if exec fails.
+  void before_exec();
+  void after_failed_exec();
 
  private:
   // A client goes by its address, and a server that has called by a serial number.
@@ -33,10 +37,10 @@ class ShmPeerTable {
                 Arguments... arguments);
   template <typename Peer, typename Listener>
   void on_caller(Kind kind, PrivateFd line, Listener& listener);
+  void on_host_caller(PrivateFd line);
   template <typename Peer, typename... Arguments>
   Status add(const Key& key, Status (ShmPeer::*start)(PrivateFd), PrivateFd line,
              Arguments&... arguments);
-  void on_host_caller(PrivateFd line);
   void on_directory_caller(PrivateFd line);
   void remove(Key key);
 
@@ -49,6 +53,7 @@ class ShmPeerTable {
   std::unique_ptr<ShmHub> hub_;
   std::map<Key, std::shared_ptr<ShmPeer>> peers_;
   uint64_t callers_ = 0;
+  int execs_ = 0;  // Under way.
   EventLoop::Timer leftovers_timer_{loop_};
 };
 

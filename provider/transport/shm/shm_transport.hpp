@@ -19,6 +19,8 @@ class ShmTransport final : public Transport {
   static bool finds_peer(const Flow& flow);
   void request_link(const LinkRequest& request) override;
   void cancel(const LinkRequest& request) override;
+  // For the service thread.
+  ShmPeerTable& peers() { return peers_; }
 
  private:
   void call_client(const LinkRequest& request);

@@ -151,7 +151,9 @@ void CmListener::take() {
 // The control socket itself is passed on, so that no other follower can come between.
 void CmListener::hand_over(int follower) {
   listener_.reset();
-  send_with_fds(follower, std::array<std::byte, kHandOverSize>{}, {line_->fd.get()});
+  if (send_with_fds(follower, std::array<std::byte, kHandOverSize>{}, {line_->fd.get()})) {
+    line_->fd.on_handed_over();
+  }
   step_down();
   attend();
 }
@@ -189,8 +191,7 @@ void CmListener::read_from(int follower) {
   constexpr int kMostAtOnce = 64;
   std::array<std::byte, kRedirectRequestSize> bytes{};
   for (int count = 0; count < kMostAtOnce; ++count) {
-    const PeekedMessage next = peek_message(follower, bytes);
-    const ssize_t size = next.has_descriptors ? 0 : recv(follower, bytes.data(), bytes.size(), 0);
+    const ssize_t size = receive_without_fds(follower, bytes);
     if (size < 0 && errno == EAGAIN) {
       return;
     }
