@@ -89,6 +89,10 @@ ssize_t receive_at_once(int fd, void* data, size_t size, int flags) {
 template <typename Kernel>
 [[gnu::noinline]] ssize_t send_buffers(int fd, Buffers buffers, int flags, Kernel kernel) {
   if ((flags & kSendsOnlyByKernel) != 0) [[unlikely]] {
+    // This is Linux's answer where Fast Open is turned off, so a program goes on to connect.
+    if ((flags & MSG_FASTOPEN) != 0 && !FallbackPolicy::from(settings()).allows_fast_open()) {
+      return with_errno(-EOPNOTSUPP);
+    }
     lose_sight_of(fd, (flags & MSG_OOB) != 0        ? "MSG_OOB"
                       : (flags & MSG_FASTOPEN) != 0 ? "MSG_FASTOPEN"
                                                     : "MSG_ZEROCOPY");

@@ -34,12 +34,17 @@ const char* needs_the_kernel(int level, int name, const void* value, socklen_t s
   if (level != IPPROTO_TCP) {
     return nullptr;
   }
-  const bool only_by_link =
-      name == TCP_FASTOPEN_CONNECT && !FallbackPolicy::from(settings()).offloads_fast_open();
-  if ((name == TCP_REPAIR || only_by_link) && number().value_or(0) != 0) {
-    return only_by_link ? "TCP_FASTOPEN_CONNECT" : "TCP_REPAIR";
+  if (name == TCP_REPAIR && number().value_or(0) != 0) {
+    return "TCP_REPAIR";
   }
   return name == TCP_ULP && !names_tls(value, size) ? "TCP_ULP" : nullptr;
+}
+
+// These two only make a connection start sooner, so a program does not miss them.
+bool stays_off(int level, int name) {
+  const FallbackPolicy policy = FallbackPolicy::from(settings());
+  return level == IPPROTO_TCP && ((name == TCP_DEFER_ACCEPT && !policy.allows_deferred_accept()) ||
+                                  (name == TCP_FASTOPEN_CONNECT && !policy.allows_fast_open()));
 }
 
 // Gives `otherwise` if the kernel has the socket for good.
@@ -64,7 +69,7 @@ void note_timeout(const Pin& file, int name, const void* value) {
   const bool receives = is_receive_timeout(name);
   timeval span{};
   std::memcpy(&span, value, sizeof span);
-  SocketOptions::NegativeTimeouts negative = file->socket->options.negative_timeouts();
+  SocketOptions::NegativeTimeouts negative = file->socket->options.inherited().negative_timeouts;
   const bool is_negative = span.tv_sec < 0;
   if (std::exchange(receives ? negative.receive : negative.send, is_negative) != is_negative &&
       !file->socket->options.set_negative_timeouts(negative)) {
@@ -116,16 +121,16 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
   if (level == IPPROTO_TCP && (name == TCP_CORK || name == TCP_NODELAY)) {
     return set_cork(fd, name, value, size);
   }
-  if (constexpr int kOff = 0; level == IPPROTO_TCP && name == TCP_DEFER_ACCEPT &&
-                              !FallbackPolicy::from(settings()).allows_deferred_accept() &&
-                              size >= sizeof kOff && is_readable(value, sizeof kOff)) {
+  if (constexpr int kOff = 0;
+      stays_off(level, name) && size >= sizeof kOff && is_readable(value, sizeof kOff)) {
     return real::setsockopt(fd, level, name, &kOff, socklen_t{sizeof kOff});
   }
   if (level == IPPROTO_TCP && name == TCP_SAVE_SYN) {
     saved_syn::leave_to_program();
   }
-  if (const char* option = needs_the_kernel(level, name, value, size)) {
-    lose_sight_of(fd, option);
+  const char* const kernel_option = needs_the_kernel(level, name, value, size);
+  if (kernel_option != nullptr) {
+    lose_sight_of(fd, kernel_option);
   }
   // A Socket reads the other options from the kernel when it needs them.
   if (level == SOL_SOCKET ? !is_timeout(name) : level != IPPROTO_TCP || name != TCP_ULP) {
@@ -152,6 +157,9 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
     const Pin file = Descriptors::pin(fd);
     if (file && file->socket && level == SOL_SOCKET && is_timeout(name)) {
       note_timeout(file, name, value);
+    }
+    if (file && file->socket && kernel_option != nullptr) {
+      file->socket->options.note_kernel_option(kernel_option);
     }
     if (file.tracked_socket() != nullptr) {
       file->socket->options.on_set(level, name);

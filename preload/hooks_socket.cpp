@@ -47,26 +47,22 @@ void track_new(int fd, bool nonblocking) {
   }
 }
 
-SocketOptions::NegativeTimeouts negative_timeouts_of(int listening) {
-  const Pin file = Descriptors::pin(listening);
-  return file && file->socket ? file->socket->options.negative_timeouts()
-                              : SocketOptions::NegativeTimeouts{};
-}
-
 void track_accepted(int listening, int fd, const Endpoint& peer, bool nonblocking) {
-  const std::shared_ptr<Listener> listener = listener_at(listening);
+  const Pin parent = Descriptors::pin(listening);
+  const std::shared_ptr<Listener> listener = parent ? parent->listener : listener_at(listening);
   if (!listener) {
     return;
   }
-  const SocketOptions::NegativeTimeouts negative = negative_timeouts_of(listening);
-  if (!negative.receive && !negative.send &&
+  const auto [negative, kernel_option] =
+      parent && parent->socket ? parent->socket->options.inherited() : SocketOptions::Inherited{};
+  if (!negative.receive && !negative.send && kernel_option == nullptr &&
       ProvisionalSockets::add_accepted(fd, nonblocking, peer, listener)) {
     return_if_unseen(fd);
   } else if (const Pin file = track_socket(fd, nonblocking)) {
     file->socket->options.set_negative_timeouts(negative);
     file->socket->offload.on_accept(peer, listener);
     file.update_hint();
-    return_if_unseen(fd);
+    kernel_option != nullptr ? return_to_kernel(file, kernel_option) : return_if_unseen(fd);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "ibwsd/ibwsd.h"
 #include "provider/support/clock.hpp"
+#include "provider/support/rules.hpp"
 #include "provider/support/settings.hpp"
 
 namespace ibwsd {
@@ -21,14 +22,16 @@ struct FallbackPolicy {
 
   // If not, sends are held back until a link is up, and the want of one fails the connection.
   bool allows_kernel() const { return !strict; }
-  // TCP_FASTOPEN_CONNECT connects by sending, and nothing may be sent before the link is up.
-  bool offloads_fast_open() const { return allows_kernel(); }
+  // TCP Fast Open connects by sending, and nothing may be sent before the link is up.
+  bool allows_fast_open() const { return allows_kernel(); }
   // A client that holds its sends back would never end the wait of TCP_DEFER_ACCEPT.
   bool allows_deferred_accept() const { return allows_kernel(); }
   // Whether bytes that are written at exit may still need rdma-core to be loaded.
   bool needs_link_at_exit() const { return strict; }
   // Rules that cannot be read allow no offload, but excuse no connection from strict mode.
-  bool excludes_on_broken_rules() const { return allows_kernel(); }
+  bool excludes(const Rules& rules, const Endpoint& peer, uint16_t listening_port) const {
+    return rules.broken() ? allows_kernel() : rules.leave_out(peer, listening_port);
+  }
   // From connect or accept until set-up.
   Duration first_delay() const { return strict ? Duration{} : offload_after; }
   // Whether a connection may have to earn its link; see ShortFlowFilter.

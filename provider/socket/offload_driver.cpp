@@ -171,11 +171,9 @@ LinkRequest OffloadDriver::request(const std::optional<ListenAddress>& redirect_
 }
 
 void OffloadDriver::start(Role role, const Endpoint& peer, uint16_t listening_port) {
-  const bool excluded = rules().broken() ? fsm_.policy().excludes_on_broken_rules()
-                                         : rules().leave_out(peer, listening_port);
   dispatch(&OffloadFsm::on_connected,
            OffloadFsm::Start{.role = role,
-                             .excluded = excluded,
+                             .excluded = fsm_.policy().excludes(rules(), peer, listening_port),
                              .rules_allow_shm = !rules().offload_nothing(),
                              .threshold = short_flows.threshold(Clock::now())});
 }
@@ -189,6 +187,11 @@ int OffloadDriver::on_connect(const Endpoint& peer, bool in_progress, const SynM
   using Origin = stats::Entry::Origin;
   const SocketUpdate update(socket_);
   const bool is_new = fsm_.state() == OffloadFsm::State::kIdle;
+  if (fsm_.forbids_connect() && !fsm_.policy().excludes(rules(), peer, peer.port)) {
+    fail_connection("");
+    socket_.anchor.option(SOL_SOCKET, SO_ERROR);
+    return fsm_.error();
+  }
   if (!is_new && !socket_.stats.is_open() && socket_.passthrough()) {
     log_fallback("");  // The kernel has had the socket since before it was connected.
   }

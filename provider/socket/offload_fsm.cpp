@@ -522,6 +522,11 @@ void OffloadFsm::on_barred(const Conditions& is, ibwsd_reason reason) {
 }
 
 void OffloadFsm::on_unseen_use(const Conditions& is) {
+  const bool is_connected = state_ != kIdle && state_ != kKernel;
+  if (is.stream == StreamIs::kNone && is_connected && !policy_.allows_kernel()) {
+    bar_ = IBWSD_REASON_UNSEEN_IO;
+    return give_up(is, bar_);
+  }
   on_barred(is, IBWSD_REASON_UNSEEN_IO);
   if (is.stream != StreamIs::kNone) {
     policy_.allows_kernel() ? emit(kLeaveLink) : give_up(is, IBWSD_REASON_UNSEEN_IO);

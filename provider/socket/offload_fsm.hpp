@@ -158,6 +158,10 @@ class OffloadFsm {
   const FallbackPolicy& policy() const { return policy_; }
   bool may_use_kernel() const { return policy_.allows_kernel(); }
   bool barred(ibwsd_reason shared_bar) const { return bar_or(shared_bar) != IBWSD_REASON_NONE; }
+  // The kernel has had the socket since before its connect, and is not allowed to carry it.
+  bool forbids_connect() const {
+    return state_ == State::kKernel && bar_ == IBWSD_REASON_UNSEEN_IO && !may_use_kernel();
+  }
   bool has_asked() const { return is_setting_up() || links_ > 0; }
   bool is_discovering() const;
   // A client that has stopped looking for a local peer may have asked for an RDMA link.

@@ -31,7 +31,7 @@ bool ProvisionalSocket::on_accept(const Endpoint& peer,
 
 bool ProvisionalSocket::begin(const Endpoint& peer, const Endpoint* listening, Origin origin) {
   const uint16_t listening_port = listening != nullptr ? listening->port : peer.port;
-  if (is_connected() || rules().broken() || rules().leave_out(peer, listening_port)) {
+  if (is_connected() || FallbackPolicy::from(settings()).excludes(rules(), peer, listening_port)) {
     return false;
   }
   connected_at_ = Clock::now();

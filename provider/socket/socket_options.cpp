@@ -18,8 +18,9 @@ bool sizes_a_buffer(int level, int name) {
 const SocketOptions::ForWaits& SocketOptions::for_waits() {
   if (!for_waits_) [[unlikely]] {
     KernelAnchor& anchor = socket_.anchor;
-    for_waits_ = {negative_timeouts_.receive ? Duration::zero() : anchor.timeout(SO_RCVTIMEO),
-                  negative_timeouts_.send ? Duration::zero() : anchor.timeout(SO_SNDTIMEO),
+    const NegativeTimeouts& negative = inherited_.negative_timeouts;
+    for_waits_ = {negative.receive ? Duration::zero() : anchor.timeout(SO_RCVTIMEO),
+                  negative.send ? Duration::zero() : anchor.timeout(SO_SNDTIMEO),
                   anchor.low_water()};
     reads_are_simple_ = !for_waits_->receive_timeout && for_waits_->low_water == 1;
   }
@@ -156,14 +157,19 @@ std::optional<size_t> SocketOptions::get_tcp_info(std::span<std::byte> into) {
   return correction ? std::optional(socket_.anchor.read_info(into, *correction)) : std::nullopt;
 }
 
-SocketOptions::NegativeTimeouts SocketOptions::negative_timeouts() {
+SocketOptions::Inherited SocketOptions::inherited() {
   const SocketLock lock(socket_);
-  return negative_timeouts_;
+  return inherited_;
+}
+
+void SocketOptions::note_kernel_option(const char* name) {
+  const SocketLock lock(socket_);
+  inherited_.kernel_option = name;
 }
 
 bool SocketOptions::set_negative_timeouts(NegativeTimeouts negative) {
   const SocketUpdate update(socket_);
-  negative_timeouts_ = negative;
+  inherited_.negative_timeouts = negative;
   forget();
   return !socket_.ownership.shared();
 }

@@ -18,6 +18,11 @@ class SocketOptions {
     bool receive = false;
     bool send = false;
   };
+  // What a listener passes on to the sockets that it accepts, beside the kernel's own options.
+  struct Inherited {
+    NegativeTimeouts negative_timeouts;
+    const char* kernel_option = nullptr;  // The name of one that only the kernel can serve.
+  };
   // Those that a blocking call obeys.
   struct ForWaits {
     std::optional<Duration> receive_timeout;
@@ -40,7 +45,8 @@ class SocketOptions {
   // if this process has no hold on the socket.
   linger lingering();
   bool set_lingering(const linger& value);
-  NegativeTimeouts negative_timeouts();
+  Inherited inherited();
+  void note_kernel_option(const char* name);
   // False if other processes hold the socket, which cannot find out.
   bool set_negative_timeouts(NegativeTimeouts negative);
   // What TCP_INQ adds to the result of a read. Empty if that option is off.
@@ -57,7 +63,7 @@ class SocketOptions {
 
   Socket& socket_;
   bool reads_are_simple_ SOCKET_GUARDED = false;
-  NegativeTimeouts negative_timeouts_ SOCKET_GUARDED;
+  Inherited inherited_ SOCKET_GUARDED;
   std::optional<bool> reports_unread_ SOCKET_GUARDED;  // TCP_INQ.
   std::optional<ForWaits> for_waits_ SOCKET_GUARDED;
 };

@@ -1,5 +1,5 @@
 """Options that need not cost a connection its link. Every case passes on plain Linux."""
-import contextlib, fcntl, pathlib, select, socket, struct, termios
+import contextlib, fcntl, pathlib, select, socket, struct, termios, time
 from harness import *
 
 TCP = socket.IPPROTO_TCP
@@ -96,6 +96,21 @@ def fast_open():
             assert b.recv(5) == b"early"
             warm(a, b)
     return a, b
+
+
+@case()
+def accepted_socket_has_its_listeners_peek_offset():
+    with listener() as server:
+        try:
+            server.setsockopt(socket.SOL_SOCKET, SO_PEEK_OFF, 0)
+        except OSError:  # TCP has it from Linux 6.9.
+            return
+        a = socket.create_connection(server.getsockname())
+        b, _ = server.accept()
+    for _ in range(200):
+        a.send(b"ab")
+        assert b.recv(1, socket.MSG_PEEK) + b.recv(1, socket.MSG_PEEK) == b.recv(2) == b"ab"
+        time.sleep(0.001)
 
 
 @case()

@@ -64,6 +64,14 @@ def deferred_accept():
 
 
 @case()
+def fast_open_connect():
+    with listener() as server, socket.socket() as a:
+        a.setsockopt(socket.IPPROTO_TCP, 30, 1)  # TCP_FASTOPEN_CONNECT
+        a.connect(server.getsockname())
+        arrives_past_the_kernel(lambda: a.sendall(DATA), lambda: read_exactly(server.accept()[0], len(DATA)))
+
+
+@case()
 def early_shutdown():
     for request in (b"", b"request"):
         with listener() as server:

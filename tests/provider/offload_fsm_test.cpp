@@ -193,7 +193,8 @@ void add_program_steps(std::vector<FsmStep>& steps) {
   steps.push_back({"off", [](SocketModel& m) { m.raise(&Fsm::on_turned_off); }});
   steps.push_back({"on", [](SocketModel& m) { m.raise(&Fsm::on_turned_on); }});
   steps.push_back({"unseen use", [](SocketModel& m) {
-                     m.excused = true;
+                     // A socket that is not connected fails its connect instead.
+                     m.excused |= m.fsm.state() == FsmState::kIdle;
                      m.raise(&Fsm::on_unseen_use);
                    }});
   // No call is in progress at the last close, and so no action is pending.

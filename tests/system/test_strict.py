@@ -8,6 +8,7 @@ from support.process import until
 from support.product import ADDRESSES, fabric_status
 from support.workloads import PORT
 
+SO_TIMESTAMPING = 37
 TOKEN_SIZE = 16
 CLIENTS_PROOF = 1 + TOKEN_SIZE  # It begins with an urgent byte.
 SERVER = (ADDRESSES["b"], PORT)
@@ -39,6 +40,27 @@ class Tests(FabricTest):
         fabric("port b 1 up")
         client.connect(*SERVER)
         self.assert_on_rdma(client, listener.accept())
+
+    def test_option_that_needs_the_kernel_fails_a_later_connect(self):
+        self.start_plain("b").listen()
+        client = self.start("a", "--strict").socket()
+        client.set_option(socket.SOL_SOCKET, SO_TIMESTAMPING, 16)
+        for _ in range(2):
+            with self.assert_errno(errno.ECONNRESET):
+                client.connect(*SERVER)
+        client.program.expect("failed, as IBWSD_NO_IPOIB is set.*SO_TIMESTAMPING")
+
+    def test_listeners_option_that_needs_the_kernel_fails_its_connections(self):
+        listener = self.start("b", "--strict").listen()
+        listener.set_option(socket.SOL_SOCKET, SO_TIMESTAMPING, 16)
+        self.start_plain("a").connect().send(1)
+        with self.assert_errno(errno.ECONNRESET):
+            listener.accept().receive(1)
+        listener.program.expect("failed, as IBWSD_NO_IPOIB is set.*SO_TIMESTAMPING")
+
+    def test_fast_open_send_is_refused(self):
+        with self.assert_errno(errno.EOPNOTSUPP):
+            self.start("a", "--strict").socket().send(1, 1, int(socket.MSG_FASTOPEN))
 
     def test_closed_port_is_refused(self):
         program = self.start("a", "--strict")
