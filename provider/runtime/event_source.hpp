@@ -50,6 +50,7 @@ class EventSource {
   // For whoever saw event_fd() readable.
   virtual void on_event() = 0;
   virtual int event_fd() const = 0;
+  virtual uint64_t events_taken() const = 0;
   // While muted, the service thread leaves event_fd() to a thread that sleeps on it.
   void mute(bool muted) { watch_->mute(muted); }
   // Whether the sender of an event wakes the very thread that waits for it. If not, one of the

@@ -112,6 +112,14 @@ void Progress::forget_after_fork() {
   direct_ = indirect_ = led_ = 0;
 }
 
+uint64_t Progress::events_taken() {
+  uint64_t sum = 0;
+  each_of(direct_ | indirect_, [&](Slot& slot) {
+    slot.with_queue([&](const EventSource& queue) { sum += queue.events_taken(); });
+  });
+  return sum;
+}
+
 void Progress::arm_and_drain(SourceMask sources) {
   each_of(sources & (direct_ | indirect_),
           [](Slot& slot) { slot.with_queue([](EventSource& queue) { queue.arm_and_drain(); }); });

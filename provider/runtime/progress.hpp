@@ -95,6 +95,7 @@ class Progress {
     });
   }
   static void arm_and_drain(SourceMask sources = kAllSources);
+  static uint64_t events_taken();
 
  private:
   struct alignas(64) Slot {

@@ -53,15 +53,16 @@ class SpinPolicy {
 //
 // Where spinning does not pay, the peer may be waiting for this very CPU, and to yield it costs far
 // less than to sleep and be woken. But a thread that yields to a busy stranger loses a whole time
-// slice, where a sleeper would have been let in at once.
+// slice, where a sleeper would have been let in at once. So a long turn ends the yielding for a
+// while, unless the process has found that it gains all the same.
 class YieldPolicy {
  public:
   // Yields, and looks with `done`, until that is true or seems in vain.
   template <typename Done>
-  bool yield_until(Done done) {
+  bool yield_until(bool process_gains, Done done) {
     constexpr int kMostYields = 16;
-    constexpr Duration kLongestTurn = std::chrono::microseconds(500);
     constexpr int kPauseFactor = 64;
+    const Duration longest_turn = process_gains ? Duration::max() : std::chrono::microseconds(500);
     Deadline before = Clock::now();
     if (before < paused_until_ || !tries_.should_spin()) {
       return false;
@@ -69,7 +70,7 @@ class YieldPolicy {
     for (int yields = 0; yields < kMostYields && before >= paused_until_; ++yields) {
       sched_yield();
       const Deadline now = Clock::now();
-      if (const Duration turn = now - std::exchange(before, now); turn > kLongestTurn) {
+      if (const Duration turn = now - std::exchange(before, now); turn > longest_turn) {
         paused_until_ = now + std::min<Duration>(kPauseFactor * turn, std::chrono::seconds(1));
       }
       if (done()) {

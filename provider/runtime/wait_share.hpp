@@ -8,10 +8,10 @@ namespace ibwsd {
 
 // Tells whether a thread is one of more busy threads than its process has CPUs.
 //
-// Such a thread should sleep at once. Its spin would keep a CPU from one that has work, and its
-// yield would mostly reach another that waits. The kernel does not always show this, since a yield
-// seldom leaves the thread's cgroup. It goes by the thread's share of the process's waits, so the
-// threads that wait rarely do not count against a busy one.
+// Such a thread should not spin, which would keep a CPU from one that has work, and should yield
+// only if YieldTrials says so. The kernel does not always show this, since a yield seldom leaves
+// the thread's cgroup. It goes by the thread's share of the process's waits, so the threads that
+// wait rarely do not count against a busy one.
 class WaitShare {
  public:
   static constexpr uint32_t kWaitsPerReport = 16;

@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 
 #include "provider/runtime/progress.hpp"
+#include "provider/runtime/yield_trials.hpp"
 #include "provider/support/affinity.hpp"
 #include "provider/support/event_fd.hpp"
 #include "provider/support/poll_now.hpp"
@@ -20,6 +21,25 @@ void destroy_waiter(void* /*unused*/) {
   const bool was_inside = std::exchange(this_thread.inside, true);
   delete std::exchange(this_thread.waiter, nullptr);
   this_thread.inside = was_inside;
+}
+
+// The thread that changes `next_slot` to kNever has the trials to itself.
+struct alignas(64) ProcessYields {
+  std::atomic<Deadline> next_slot{};
+  std::atomic<uint32_t> changes = 0;  // It is odd while the process gains by yields.
+  YieldTrials trials;
+};
+constinit ProcessYields process_yields;
+
+uint32_t follow_yield_trials() {
+  auto& [next_slot, changes, trials] = process_yields;
+  const Deadline now = Clock::now();
+  if (Deadline due = next_slot; now >= due && next_slot.compare_exchange_strong(due, kNever)) {
+    const Deadline next = trials.on_slot(now, static_cast<int64_t>(Progress::events_taken()));
+    changes += trials.yields() != (changes % 2 == 1) ? 1 : 0;
+    next_slot = next;
+  }
+  return changes;
 }
 
 // For a wait that the kernel cannot do, where looking again soon is all that can be done.
@@ -56,6 +76,7 @@ Waiter& Waiter::current() {
 }
 
 void Waiter::forget_after_fork() {
+  std::construct_at(&process_yields);
   if (this_thread.waiter != nullptr) {
     this_thread.waiter->event_fd_ = {};
     this_thread.waiter->socket_.forget();
@@ -135,6 +156,20 @@ Waiter::Outcome Waiter::wait(std::span<pollfd> descriptors, Options options) {
   return outcome == Outcome::kWoken && interrupted() ? Outcome::kInterrupted : outcome;
 }
 
+template <typename Done>
+bool Waiter::yield_until(Done done) {
+  if (settings().poll == 0 || !SpinLimiter::allows_spinning()) {
+    return false;
+  }
+  const uint32_t changes = follow_yield_trials();
+  const bool process_gains = changes % 2 == 1;
+  // What the thread has learnt before must not spoil a trial.
+  if (process_gains && std::exchange(yield_changes_, changes) != changes) {
+    yield_policy_ = {};
+  }
+  return (process_gains || may_poll()) && yield_policy_.yield_until(process_gains, done);
+}
+
 std::optional<Waiter::Outcome> Waiter::spin(std::span<pollfd> descriptors, const Options& options) {
   constexpr int kPollsPerLook = 64;
   Outcome outcome = Outcome::kWoken;
@@ -157,8 +192,7 @@ std::optional<Waiter::Outcome> Waiter::spin(std::span<pollfd> descriptors, const
     return done(++yields * (kPollsPerLook / kYieldsPerLook));
   };
   const bool ended =
-      (!spun_in_vain_ && spin_until(options.queues, done)) ||
-      (may_poll() && SpinLimiter::allows_spinning() && yield_policy_.yield_until(done_after_yield));
+      (!spun_in_vain_ && spin_until(options.queues, done)) || yield_until(done_after_yield);
   spun_in_vain_ = false;
   return ended ? std::optional(outcome) : std::nullopt;
 }

@@ -121,6 +121,8 @@ class Waiter final : public Watcher {
   bool get_up(State from);
   // Offers the CPU to other threads. True if one has taken it, now or since the spin's last offer.
   bool cpu_is_wanted(bool first_offer);
+  template <typename Done>
+  bool yield_until(Done done);
   // Empty if the wait must go on.
   std::optional<Outcome> spin(std::span<pollfd> descriptors, const Options& options);
   Outcome sleep_on_futex(Deadline deadline);
@@ -137,6 +139,7 @@ class Waiter final : public Watcher {
   uint32_t reports_ = 0;
   SpinPolicy policy_;
   YieldPolicy yield_policy_;
+  uint32_t yield_changes_ = 0;
   long involuntary_switches_ = 0;
   bool spun_in_vain_ = false;
   SourceMask backed_up_ = 0;

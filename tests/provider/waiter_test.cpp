@@ -53,6 +53,7 @@ class SilentQueue final : public EventSource {
   void arm_and_drain() override { armed = std::max(armed, wanted()); }
   void on_event() override {}
   int event_fd() const override { return fd_.get(); }
+  uint64_t events_taken() const override { return 0; }
   Status open(EventLoop& loop) { return start_events(loop); }
 
   Armed armed = Armed::kNo;

@@ -11,12 +11,13 @@ namespace ibwsd {
 
 using Queues = std::array<ShmQueue, 2>;
 
-ShmChannel::ShmChannel(SharedMemory memory, int side, PrivateFd wake_socket)
+ShmChannel::ShmChannel(SharedMemory memory, int side, PrivateFd wake_socket, uint64_t& events_taken)
     : memory_(std::move(memory)),
       side_(side),
       waker_(std::make_shared<PeerWaker>(std::move(wake_socket))),
       in_(memory_.as<Queues>()[side]),
-      out_(memory_.as<Queues>()[1 - side]) {}
+      out_(memory_.as<Queues>()[1 - side]),
+      events_taken_(events_taken) {}
 
 void ShmChannel::wake_service() {
   if (out_.armed.exchange(Armed::kNo) != Armed::kNo) {
@@ -110,6 +111,7 @@ void ShmChannel::deliver(uint32_t most) {
   do {
     const ShmEvent event = in_.entries[taken_++ % ShmQueue::kDepth].event;
     std::atomic_signal_fence(std::memory_order_seq_cst);
+    ++events_taken_;
     if (ShmLink* link = find(event.link)) [[likely]] {
       link->on_event(event);
     }

@@ -18,8 +18,8 @@ class ShmChannel {
  public:
   static constexpr size_t kMemorySize = 2 * sizeof(ShmQueue);
 
-  // The two processes take different sides, 0 and 1.
-  ShmChannel(SharedMemory memory, int side, PrivateFd wake_socket);
+  // The two processes take different sides, 0 and 1. `events_taken` is the hub's count.
+  ShmChannel(SharedMemory memory, int side, PrivateFd wake_socket, uint64_t& events_taken);
 
   int side() const { return side_; }
   int wake_socket() const { return waker_->service(); }
@@ -116,6 +116,7 @@ class ShmChannel {
   std::shared_ptr<PeerWaker> waker_;
   ShmQueue& in_;
   ShmQueue& out_;
+  uint64_t& events_taken_;
 
   uint32_t taken_ = 0;
   std::unordered_map<uint32_t, ShmLink*> links_;

@@ -16,7 +16,8 @@ Status ShmHub::open(EventLoop& loop) {
 Result<std::shared_ptr<ShmChannel>> ShmHub::add(SharedMemory memory, int side,
                                                 PrivateFd wake_socket) {
   const std::shared_ptr<ShmChannel> channel(
-      new ShmChannel(std::move(memory), side, std::move(wake_socket)), [this](ShmChannel* unused) {
+      new ShmChannel(std::move(memory), side, std::move(wake_socket), events_taken_),
+      [this](ShmChannel* unused) {
         locked([&] { forget(*unused); });
         delete unused;
       });

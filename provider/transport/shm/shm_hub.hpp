@@ -27,6 +27,7 @@ class ShmHub final : public EventSource {
   void arm_and_drain() override;
   void on_event() override;
   int event_fd() const override { return wake_sockets_.get(); }
+  uint64_t events_taken() const override { return events_taken_; }
   bool wakes_directly() const override { return true; }
   void count_sleeper(WakeMask socket, int change) override;
 
@@ -38,6 +39,7 @@ class ShmHub final : public EventSource {
   PrivateFd wake_sockets_;
   std::vector<ShmChannel*> polled_;
   size_t evictions_ = 0;
+  uint64_t events_taken_ = 0;
   std::array<int, kWakeSockets> sleepers_by_socket_{};
   WakeMask asleep_ = 0;  // The sockets whose count is not 0.
 };

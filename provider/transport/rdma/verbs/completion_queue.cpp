@@ -48,6 +48,7 @@ QueuePair* CompletionQueue::look_up(uint32_t qp_number) {
 size_t CompletionQueue::take_completions() {
   const size_t count = std::max(ibv_poll_cq(cq(), kBatch, batch_.data()), 0);
   if (count > 0) {
+    taken_ += count;
     QueuePair* lone =
         count == 1 && this_thread.spinning_read != nullptr ? find(batch_[0].qp_num) : nullptr;
     if (lone == nullptr || !lone->serve_spinning_read(batch_[0])) {
@@ -68,7 +69,6 @@ void CompletionQueue::take_batch() {
 }
 
 void CompletionQueue::deliver(std::span<const ibv_wc> batch) {
-  taken_ += batch.size();
   while (!batch.empty()) {
     const uint32_t qp_number = batch.front().qp_num;
     const auto of_another = [&](const ibv_wc& next) { return next.qp_num != qp_number; };

@@ -37,6 +37,7 @@ class CompletionQueue final : public EventSource {
   void arm_and_drain() override;
   void on_event() override;
   int event_fd() const override { return channel_->fd; }
+  uint64_t events_taken() const override { return taken_; }
 
  private:
   static constexpr size_t kBatch = 16;
