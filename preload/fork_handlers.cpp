@@ -12,6 +12,7 @@
 #include "preload/vfork_parent.hpp"
 #include "preload/withdrawal.hpp"
 #include "provider/engine.hpp"
+#include "provider/socket/known_peers.hpp"
 #include "provider/support/ring_budget.hpp"
 #include "provider/support/runtime_directory.hpp"
 #include "provider/transport/rdma/verbs/fork_safety.hpp"
@@ -109,6 +110,7 @@ constexpr std::array kHandlers{
     ForkHandler{.forget = Progress::forget_after_fork},
     ForkHandler{.forget = Services::forget_after_fork},
     ForkHandler{.forget = KernelTrials::forget_after_fork},
+    ForkHandler{.forget = KnownPeers::forget_after_fork},
     ForkHandler{.forget = Waiter::forget_after_fork},
     ForkHandler{.forget = WakeSocket::forget_after_fork},
     ForkHandler{.forget = PeerWaker::forget_after_fork},

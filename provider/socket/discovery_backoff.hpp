@@ -10,6 +10,7 @@ class DiscoveryBackoff {
   void open(Deadline first_look) {
     due_ = first_look;
     looks_ = 0;
+    follows_traffic_from_ = kRareFrom;
   }
   void close() { due_ = kNever; }
   bool is_open() const { return due_ != kNever; }
@@ -17,7 +18,11 @@ class DiscoveryBackoff {
   int looks() const { return looks_; }
   void put_off(Deadline until) { due_ = std::max(due_, until); }
   // Between looks that have become rare, one more is due whenever the traffic has doubled.
-  bool has_outgrown(int64_t worth) const { return looks_ >= kRareFrom && worth > 2 * worth_seen_; }
+  bool has_outgrown(int64_t worth) const {
+    return looks_ >= follows_traffic_from_ && worth > 2 * worth_seen_;
+  }
+  // That is to hold from the first message on.
+  void expect_peer() { follows_traffic_from_ = 0; }
   int64_t worth_seen() const { return worth_seen_; }
   void see_worth(int64_t worth) { worth_seen_ = worth; }
   void count_look(Deadline now) {
@@ -31,6 +36,7 @@ class DiscoveryBackoff {
 
   Deadline due_ = kNever;
   int looks_ = 0;
+  int follows_traffic_from_ = kRareFrom;
   int64_t worth_seen_ = 0;  // At the last look.
 };
 

@@ -34,6 +34,8 @@ struct FallbackPolicy {
   }
   // From connect or accept until set-up.
   Duration first_delay() const { return strict ? Duration{} : offload_after; }
+  // Whether KnownPeers are spared that. A longer delay than the default is meant for all.
+  bool hurries_known_peers() const { return first_delay() <= std::chrono::milliseconds(2); }
   // Whether a connection may have to earn its link; see ShortFlowFilter.
   bool filters_short_flows() const { return !offload_short && first_delay() > Duration{}; }
   // See TrialPolicy.

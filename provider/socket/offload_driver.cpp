@@ -1,4 +1,5 @@
 #include "provider/runtime/io_uring_watch.hpp"
+#include "provider/socket/known_peers.hpp"
 #include "provider/socket/socket.hpp"
 #include "provider/stats/table.hpp"
 #include "provider/support/log.hpp"
@@ -175,7 +176,9 @@ void OffloadDriver::start(Role role, const Endpoint& peer, uint16_t listening_po
            OffloadFsm::Start{.role = role,
                              .excluded = fsm_.policy().excludes(rules(), peer, listening_port),
                              .rules_allow_shm = !rules().offload_nothing(),
-                             .threshold = short_flows.threshold(Clock::now())});
+                             .threshold = short_flows.threshold(Clock::now()),
+                             .peer_is_known = KnownPeers::has(
+                                 role, role == Role::kClient ? peer : socket_.ends->local)});
 }
 
 bool OffloadDriver::is_unconnected() {
@@ -434,6 +437,9 @@ void OffloadDriver::cancel(ibwsd_link kind) {
 }
 
 void OffloadDriver::on_stream_arrived(ibwsd_link kind) {
+  const Flow arrived = flow();
+  KnownPeers::add(arrived.role,
+                  arrived.role == Role::kClient ? arrived.ends.peer : arrived.ends.local);
   on_keepalive_changed(kind);
   transports_[kind]->on_stream_arrived(request());
 }

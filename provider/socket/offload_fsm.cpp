@@ -125,6 +125,15 @@ void OffloadFsm::on_connected(const Conditions& is, const Start& start) {
     due_ = is_client() ? kNever : due_ + kLongestHoldBack;
   }
   open_discovery(due_);
+  if (start.peer_is_known && !is_earning() && policy_.hurries_known_peers()) {
+    hurry();
+  }
+}
+
+// Set-up begins with the first call. A server looks for its client once that has made one too.
+void OffloadFsm::hurry() {
+  due_ = connected_at_;
+  is_client() ? open_discovery(due_) : discovery_.expect_peer();
 }
 
 void OffloadFsm::on_adopted(const Conditions& is, const Start& start) {

@@ -93,6 +93,7 @@ class OffloadFsm {
     bool rules_allow_shm = true;
     int64_t threshold = 0;  // ShortFlowFilter's.
     Duration age{};
+    bool peer_is_known = false;
   };
   void on_connected(const Conditions& is, const Start& start);
   // The connection has come from another program.
@@ -205,6 +206,7 @@ class OffloadFsm {
   // True if a stream has to be started first. `again` then repeats the action that led here.
   bool holds_sends_first(const Conditions& is, Action again);
   bool is_eager() const;
+  void hurry();
   void on_link_earned();
   Duration pause_after_link() const;
   void show_setting_up();

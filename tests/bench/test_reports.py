@@ -65,7 +65,8 @@ class Tests(unittest.TestCase):
         self.assertEqual(verdicts(results_of(runs("bulk", "ibwsd-shm", 1, None))), [])
 
     def test_a_whole_run_judges_every_goal(self):
-        names = ("setup_mib", "added_ns", "idle_own_kib_each", "idle_kib_each",
+        names = ("second_on_kernel_percent",
+                 "setup_mib", "added_ns", "idle_own_kib_each", "idle_kib_each",
                  "idle_cpu_percent", "epoll_ns")
         results = results_of(*(runs(name, contender, value, **dict.fromkeys(names, value))
                                for name, test in TESTS.items()

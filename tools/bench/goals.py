@@ -69,6 +69,8 @@ def _at_scale(ours: str) -> list[Goal]:
              lambda figure: figure(most, ours, "idle_cpu_percent"), "<", IDLE_CPU_PERCENT, "%"),
         Goal("epoll_wait with 10 busy: among 10,000 against 100", ours,
              growth("epoll_ns", "scale-100"), "<=", 1.2),
+        Goal("10,000 connections: second requests that cross the kernel", ours,
+             lambda figure: figure(most, ours, "second_on_kernel_percent"), "<", 1, "%"),
         Goal("time to set up: 10,000 against 1,000", ours, growth(FIGURE, "scale-1000"), "<=", 11),
         Goal("memory added by set-up: 10,000 against 1,000", ours,
              lambda figure: (_added(figure, most, ours, "setup_mib")

@@ -65,18 +65,22 @@ def _await_rest(pids: Sequence[int]) -> None:
             return
 
 
-def _set_up(client: Process, pids: Sequence[int], offloads: bool) -> float:
-    """Sweeps until TCP carries no data. Gives the milliseconds that this took."""
+def _set_up(client: Process, pids: Sequence[int], offloads: bool) -> tuple[float, int]:
+    """Sweeps until TCP carries no data.
+
+    Gives the milliseconds that this took, and TCP's segments in the sweep of the second requests.
+    """
     def await_sweep(number: int) -> float:
         return float(client.expect(rf"sweep {number} ended at (\S+)", CONNECT_PATIENCE)[1])
 
     await_sweep(0)
-    fewest, progressed = float("inf"), time.monotonic()
+    fewest, progressed, second = float("inf"), time.monotonic(), 0
     for number in itertools.count(1):
         segments_before = data_segments(Host())
         os.kill(pids[1], signal.SIGUSR1)
         ended = await_sweep(number)
         segments = data_segments(Host()) - segments_before
+        second = segments if number == 1 else second
         if not offloads or segments == 0:
             break
         _await_rest(pids)
@@ -85,7 +89,7 @@ def _set_up(client: Process, pids: Sequence[int], offloads: bool) -> float:
         require(time.monotonic() < progressed + PROGRESS_PATIENCE,
                 f"not offloaded: about {(segments + 1) // 2} connections stay on the kernel; "
                 "IBWSD_DBG_LEVEL=3 with IBWSD_LOG_FILE shows why")
-    return ended
+    return ended, second
 
 
 def _idle_costs(pids: Sequence[int], connections: int, seconds: int) -> dict[str, float]:
@@ -112,8 +116,9 @@ def crowd(connections: int, trial: Trial, idles: bool = False) -> Outcome:
         with ends.start_client(*all_descriptors, *probe("crowd", ends, trial.seconds),
                                "--connections", connections) as client:
             pids = [int(end.expect(r"process (\d+)")[1]) for end in (server, client)]
-            took = _set_up(client, pids, offloads)
-            details = {"setup_mib": _memory_kib(pids) / 1024}
+            took, segments = _set_up(client, pids, offloads)
+            details = {"setup_mib": _memory_kib(pids) / 1024,
+                       "second_on_kernel_percent": 100 * segments / (2 * connections)}
             if idles:
                 details |= _idle_costs(pids, connections, trial.seconds)
             trial.witness.restart()

@@ -13,6 +13,7 @@ COLUMNS = {
     "p99_us": "p99 us", "setup_mib": "MiB", "idle_kib_each": "idle KiB each",
     "idle_cpu_percent": "idle CPU %", "epoll_ns": "epoll_wait ns", "round_us": "round us",
     "added_ns": "added ns", "idle_own_kib_each": "less simulator, tables",
+    "second_on_kernel_percent": "second requests on TCP %",
     "thousands": "thousand/s", "cpu_us_each": "CPU us each",
     "unconnected_mib": "MiB with none", "first_mib": "MiB for the first",
     "unread_mib": "MiB unread", "tcp_mib": "TCP MiB", "shared_mib": "Shmem MiB",

@@ -15,6 +15,7 @@ namespace probe {
 namespace {
 
 constexpr size_t kBusyConnections = 10;
+constexpr Clock::duration kTimeForFirstLink = std::chrono::milliseconds(100);
 
 class Crowd {
  public:
@@ -48,6 +49,13 @@ Status exchange_bytes(std::span<const Socket> sockets) {
     if (!receive_byte(socket.fd())) return os_error("recv");
   }
   return {};
+}
+
+// Without the exchange, the client would overflow the server's backlog, and lose a second.
+Status connect_one(Crowd& crowd, const Options& options) {
+  auto socket = IBWSD_TRY(Socket::connect(options.address));
+  IBWSD_TRY(crowd.add(std::move(socket)));
+  return exchange_bytes(crowd.sockets().last(1));
 }
 
 Status time_epoll(Crowd& crowd, Clock::duration duration) {
@@ -117,12 +125,14 @@ Status drive_crowd(const Options& options) {
   std::printf("process %d\n", getpid());
 
   Crowd crowd;
+  IBWSD_TRY(connect_one(crowd, options));
+  // The first connection gets its link, so that the others go to a known peer.
+  for (const Clock::time_point until = Clock::now() + kTimeForFirstLink; Clock::now() < until;) {
+    IBWSD_TRY(exchange_bytes(crowd.sockets()));
+  }
   const Clock::time_point start = Clock::now();
-  for (int made = 0; made < options.connections; ++made) {
-    auto socket = IBWSD_TRY(Socket::connect(options.address));
-    IBWSD_TRY(crowd.add(std::move(socket)));
-    // Or the client would overflow the server's backlog, and lose a second.
-    IBWSD_TRY(exchange_bytes(crowd.sockets().last(1)));
+  for (int made = 1; made < options.connections; ++made) {
+    IBWSD_TRY(connect_one(crowd, options));
   }
   for (int sweep = 0;; ++sweep) {
     std::printf("sweep %d ended at %.3f ms\n", sweep,
