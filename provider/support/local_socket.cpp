@@ -88,12 +88,19 @@ bool send_with_fds(int line, std::span<const std::byte> bytes,
 FdMessage receive_with_fds(int line, std::span<std::byte> into) {
   Envelope envelope(into.data(), into.size(), kMostReceived);
   FdMessage received;
-  {
-    // The kernel closes the descriptors for which the envelope or the process has no room.
-    const LingerLimit limit;
-    received.size = recvmsg(line, &envelope.message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+  // A peek opens copies of the descriptors. The read then closes the message's own, and so makes a
+  // last close only of those for which the envelope or the process has had no room.
+  received.size = recvmsg(line, &envelope.message, MSG_PEEK | MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+  if (received.size < 0) {
+    return received;
   }
-  const cmsghdr* header = received.size >= 0 ? CMSG_FIRSTHDR(&envelope.message) : nullptr;
+  std::optional<LingerLimit> limit;
+  if ((envelope.message.msg_flags & MSG_CTRUNC) != 0) {
+    limit.emplace();
+  }
+  recv(line, nullptr, 0, MSG_DONTWAIT);
+  limit.reset();
+  const cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
   if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
     return received;
   }
