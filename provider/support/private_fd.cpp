@@ -158,15 +158,18 @@ PrivateFd PrivateFd::duplicate(int fd) {
 
 PrivateFd PrivateFd::exposed(int fd) {
   PrivateFd made(fd);
-  made.exposed_ = true;
+  made.exposed_in_ = made ? getpid() : 0;
   return made;
 }
 
 PrivateFd::~PrivateFd() {
   forget_private(fd_);
   if (is_exposed()) {
-    // A child that is starting a program may have a copy, and so make the last close.
-    stop_receiving(fd_);
+    // A child that is starting a program may have a copy, and so make the last close. A child's own
+    // close must leave its parent's socket working.
+    if (exposed_in_ == getpid()) {
+      stop_receiving(fd_);
+    }
     const LingerLimit limit;
     close(fd_);
   } else if (fd_ >= 0) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <utility>
 
 namespace ibwsd {
@@ -32,24 +34,24 @@ class PrivateFd {
   // For one that a peer has passed, or can pass others into. It stops receiving as it is closed.
   static PrivateFd exposed(int fd);
   // Another process has taken an exposed one over, so this one's close must leave it working.
-  void on_handed_over() { exposed_ = false; }
+  void on_handed_over() { exposed_in_ = 0; }
 
-  PrivateFd(PrivateFd&& other) noexcept : fd_(other.release()), exposed_(other.exposed_) {}
+  PrivateFd(PrivateFd&& other) noexcept : fd_(other.release()), exposed_in_(other.exposed_in_) {}
   PrivateFd& operator=(PrivateFd other) noexcept {
     std::swap(fd_, other.fd_);
-    std::swap(exposed_, other.exposed_);
+    std::swap(exposed_in_, other.exposed_in_);
     return *this;
   }
   ~PrivateFd();
 
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
-  bool is_exposed() const { return fd_ >= 0 && exposed_; }
+  bool is_exposed() const { return fd_ >= 0 && exposed_in_ != 0; }
   int release() { return std::exchange(fd_, -1); }
 
  private:
   int fd_ = -1;
-  bool exposed_ = false;
+  pid_t exposed_in_ = 0;  // The process that has made it so.
 };
 
 }  // namespace ibwsd

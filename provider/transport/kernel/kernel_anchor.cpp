@@ -131,12 +131,11 @@ IoResult KernelAnchor::receive(IoCursor& into, size_t limit, bool peek) {
 
 // Setting TCP_NODELAY sends what is queued, even under TCP_CORK.
 void KernelAnchor::push() {
-  if (unsent() == 0) {
-    return;
-  }
   const int before = option(IPPROTO_TCP, TCP_NODELAY);
   set_option(IPPROTO_TCP, TCP_NODELAY, 1);
-  set_option(IPPROTO_TCP, TCP_NODELAY, before);
+  if (before == 0) {
+    set_option(IPPROTO_TCP, TCP_NODELAY, 0);
+  }
 }
 
 void KernelAnchor::acknowledge() {
