@@ -29,7 +29,7 @@ IoResult RendezvousIo::send(IoCursor& from, int flags) {
 // `begin` gives the stream the transfer, or false. `cut_short` takes it back, which breaks the
 // queue pair if the bytes are on their way. So that is left for a stopped peer, or a lost path.
 size_t RendezvousIo::transfer(const std::function<bool(Stream&, Transfer&)>& begin,
-                              void (Stream::*cut_short)()) {
+                              void (RndvExchange::*cut_short)()) {
   constexpr Duration kPatience = std::chrono::seconds(1);
   constexpr Duration kPatienceWithASignal = std::chrono::milliseconds(100);
   Transfer moved;
@@ -43,12 +43,12 @@ size_t RendezvousIo::transfer(const std::function<bool(Stream&, Transfer&)>& beg
                              [&] { return moved.over || this_thread.interrupted; });
     }
     if (!moved.over) {
-      (socket_.stream()->*cut_short)();
+      (socket_.stream()->rndv().*cut_short)();
     }
   } catch (const std::bad_alloc&) {
     // The stream must not keep the program's buffer, nor the address of `moved`.
     if (socket_.stream() != nullptr && !moved.over) {
-      socket_.stream()->stop_rndv_receive();
+      socket_.stream()->rndv().stop_receive();
       socket_.stream()->abort_for_lack_of_memory();
     }
   }
@@ -62,8 +62,8 @@ bool RendezvousIo::send_piece(IoCursor& from) {
     return false;
   }
   const size_t read = transfer(
-      [&](Stream& stream, Transfer& moved) { return stream.rndv_send(from.piece(), moved); },
-      &Stream::cancel_rndv);
+      [&](Stream& stream, Transfer& moved) { return stream.rndv().send(from.piece(), moved); },
+      &RndvExchange::cancel_send);
   from.skip(read);
   return read > 0;
 }
@@ -72,14 +72,14 @@ void RendezvousIo::send_hint(size_t size) {
   Stream* stream = socket_.stream();
   if (stream != nullptr && stream->receiver().received() >= settings().smallest_read() &&
       !socket_.options.for_waits().receive_timeout) {
-    stream->send_rndv_hint(size);
+    stream->rndv().send_hint(size);
   }
 }
 
 IoResult RendezvousIo::receive(IoCursor& into) {
   const size_t got = transfer(
-      [&](Stream& stream, Transfer& moved) { return stream.rndv_receive(into.piece(), moved); },
-      &Stream::stop_rndv_receive);
+      [&](Stream& stream, Transfer& moved) { return stream.rndv().receive(into.piece(), moved); },
+      &RndvExchange::stop_receive);
   socket_.stats.count_read_by_rdma(got);
   into.skip(got);
   return got > 0 ? static_cast<IoResult>(got) : -EAGAIN;

@@ -24,7 +24,7 @@ class RendezvousIo {
   // False when the rest is to be copied.
   bool send_piece(IoCursor& from) SOCKET_LOCKED;
   size_t transfer(const std::function<bool(Stream&, Transfer&)>& begin,
-                  void (Stream::*cut_short)()) SOCKET_LOCKED;
+                  void (RndvExchange::*cut_short)()) SOCKET_LOCKED;
 
   Socket& socket_;
   // Pinning a buffer costs more than copying it on some adapters, and less on others.

@@ -326,7 +326,7 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
     }
     const bool met_rts = socket_.stream() != nullptr && socket_.stream()->holds_rts();
     if (met_rts && !large) [[unlikely]] {
-      socket_.stream()->decline_rts();
+      socket_.stream()->rndv().decline_rts();
     } else if (met_rts && got == -EAGAIN) [[unlikely]] {
       got = socket_.rendezvous.receive(into);
     }
@@ -434,7 +434,7 @@ std::optional<uint32_t> SocketIo::events() {
   if (stream == nullptr) {
     return std::nullopt;
   }
-  stream->decline_rts();
+  stream->rndv().decline_rts();
   const uint32_t events = stream->events(socket_.options.for_waits().low_water);
   const uint32_t shown = socket_.held.takes_sends(*stream) ? socket_.held.amend(events) : events;
   socket_.driver.follow();

@@ -126,7 +126,8 @@ class Link {
   virtual std::unique_ptr<Block> pin(std::span<std::byte> /*bytes*/, Use /*use*/) {
     return nullptr;
   }
-  // Fills the block from the peer's memory. Stream::on_fetched follows, unless this gives false.
+  // Fills the block from the peer's memory. RndvExchange::on_fetched follows, unless this gives
+  // false.
   virtual bool fetch(const Block& /*into*/, RemoteRing /*from*/) { return false; }
   // Wakes the peer even if its program is busy elsewhere.
   virtual void send(const RecordFrame& frame) = 0;

@@ -40,9 +40,9 @@ void Closer::close(bool abortive) {
   ends_by_reset_ = abortive || has_unread();
   stream_.mover_.end_replay_hold();
   if (ends_by_reset_) {
-    stream_.tell_anchor_length();
+    stream_.reset_guard_.tell_anchor_length();
   }
-  stream_.reset_if_written_unseen();
+  stream_.reset_guard_.reset_if_written_unseen();
   if (sender_.on_link() && !stream_.mover_.leaving()) {
     transition(State::kDue);
     sender_.finish();
@@ -56,7 +56,7 @@ void Closer::close(bool abortive) {
 }
 
 void Closer::announce_exit(ExitKind kind, bool abortive) {
-  stream_.reset_if_written_unseen();
+  stream_.reset_guard_.reset_if_written_unseen();
   if (!sender_.on_link()) {
     stream_.leave(IBWSD_REASON_CLOSING, false);
   } else if (!closed()) {
@@ -90,7 +90,7 @@ void Closer::refuse_data() {
 }
 
 bool Closer::may_release() {
-  stream_.review_reset_guard();
+  stream_.reset_guard_.review();
   if (close_delivered() || stream_.peer_closed_ ||
       (state_ == State::kSent && stream_.has_link() && acknowledged())) {
     stream_.reset_guard_.set(false);
@@ -126,7 +126,7 @@ bool Closer::outlives_process() {
 }
 
 bool Closer::delivered() {
-  stream_.review_reset_guard();
+  stream_.reset_guard_.review();
   if (stream_.over() || close_delivered()) {
     return true;
   }
@@ -202,7 +202,7 @@ void Closer::tick() {
 
 const char* Closer::handle(const record::Finish& finish) {
   stream_.changes_ = kAnyEvent;
-  stream_.guard_unread_bytes();
+  stream_.reset_guard_.review_unread();
   return receiver_.on_end(finish.end) ? nullptr : "an end at the wrong offset";
 }
 
@@ -259,7 +259,7 @@ void Closer::on_peer_closed(const record::Close& close) {
   }
   sender_.abandon();
   stream_.reset_guard_.set(false);
-  stream_.guard_unread_bytes();
+  stream_.reset_guard_.review_unread();
 }
 
 void Closer::on_peer_died(std::optional<uint64_t> anchor_length, uint64_t consumed) {
@@ -299,7 +299,7 @@ void Closer::on_link_closed(bool fault) {
     stream_.abort(ECONNRESET, IBWSD_REASON_CLOSING);
   }
   if (!close_delivered()) {
-    stream_.reset_if_written_unseen();
+    stream_.reset_guard_.reset_if_written_unseen();
   }
 }
 

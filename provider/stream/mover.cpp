@@ -31,7 +31,7 @@ void Mover::attach(Link& link, Role role, const Secrets& secrets) {
   if (!stream_.is_shared()) {
     receiver_.mirror_consumed(link.consumed_word());
   }
-  stream_.tell_anchor_length();
+  stream_.reset_guard_.tell_anchor_length();
 }
 
 void Mover::start_proof(Proof::Order order) {
@@ -223,7 +223,7 @@ void Mover::leave(ibwsd_reason reason, bool refill) {
   if (!stream_.has_link() || leaving() || (stream_.closer_.closed() && sender_.on_link())) {
     return;
   }
-  stream_.decline_rts();
+  stream_.rndv_.decline_rts();
   leave_.queue();
   stream_.reason_ = reason;
   proof_.reset();
@@ -303,12 +303,12 @@ void Mover::on_link_closed(bool fault) {
   proof_.reset();
   attachment_ = Attachment::kEnding;
   link_ticks_left_ = 0;
-  stream_.rndv_.reset();
+  stream_.rndv_.forget_receive();
   receiver_.on_link_closed(link_end);
   if (!stream_.is_shared()) {
     receiver_.mirror_consumed(nullptr);
   }
-  stream_.guard_unread_bytes();
+  stream_.reset_guard_.review_unread();
   // The peer may have given up first, but its reset is not the cause.
   if (!stream_.may_use_anchor() && fault && sender_.on_link() && !closer.close_delivered()) {
     stream_.abort(ETIMEDOUT, stream_.reason_);
@@ -330,7 +330,7 @@ void Mover::secure_link_bytes() {
       stream_.abort_for_lack_of_memory();
     }
   }
-  stream_.cancel_rndv_or_abort();
+  stream_.rndv_.cancel_or_abort();
   if (!closer.close_delivered() && !closer.last_holder_died() && !sender_.reserve_replay()) {
     stream_.abort_for_lack_of_memory();
   }

@@ -30,7 +30,7 @@ IoResult Stream::write_or_queue(IoCursor& from, int flags) {
   if (from.remaining() > 0) {
     sender_.inject(from.contiguous());
     from.skip(from.remaining());
-    review_reset_guard();
+    reset_guard_.review();
   }
   return static_cast<IoResult>(size);
 }
@@ -106,13 +106,13 @@ IoResult Stream::write_elsewhere(IoCursor& from, int flags) {
     return -EAGAIN;
   }
   const IoResult sent = sender_.write_to_anchor(from, flags);
-  review_reset_guard();
+  reset_guard_.review();
   if (sent > 0) {
     // As in Proof::on_propose().
     if (receiver_.expecting()) {
       sender_.push();
     }
-    tell_anchor_length();
+    reset_guard_.tell_anchor_length();
   }
   if (sent < 0 && sent != -EAGAIN && sent != -EFAULT) {
     on_anchor_error(static_cast<int>(-sent));
@@ -145,7 +145,7 @@ IoResult Stream::read(IoCursor& into, bool peek) {
     return end_of_input(got);
   }
   if (reset_guard_.armed_for_unread()) [[unlikely]] {
-    guard_unread_bytes();
+    reset_guard_.review_unread();
   }
   if (receiver_.consumed() - credit_sent_ >= receiver_.credit_step()) [[unlikely]] {
     pump();
@@ -200,7 +200,7 @@ int Stream::shut_down(int how) {
     return ENOTCONN;
   }
   if (how != SHUT_RD) {
-    reset_if_written_unseen();
+    reset_guard_.reset_if_written_unseen();
   }
   const bool was_over = reset_ || (sender_.finished() && receiver_.ended());
   read_shut_ = read_shut_ || how != SHUT_WR;
@@ -271,7 +271,7 @@ void Stream::pump() {
     mover_.send_records();
   }
   if (!quiet_due_ && reset_guard_.armed()) [[unlikely]] {
-    review_reset_guard();
+    reset_guard_.review();
   }
 }
 
@@ -344,137 +344,11 @@ bool Stream::needs_tick() const {
   return cork_.holds() || awaits_anchor || holds_rts() || mover_.needs_tick();
 }
 
-// ---- Rendezvous.
-
-bool Stream::rndv_send(std::span<const std::byte> bytes, Transfer& transfer) {
-  push();
-  const bool offered = carries_records() && sender_.rndv_send(bytes, transfer);
-  if (offered) {
-    congested_ = true;
-    on_written();
-  }
-  return offered;
-}
-
-// The peer may have read some of a rendezvous, so without a copy the stream cannot go on.
-bool Stream::cancel_rndv_or_abort() {
-  const RndvSender::Cancellation outcome = sender_.cancel_rndv();
-  if (outcome == RndvSender::Cancellation::kNoCopy) {
-    abort_for_lack_of_memory();
-  }
-  return outcome == RndvSender::Cancellation::kDone;
-}
-
-void Stream::cancel_rndv() {
-  if (cancel_rndv_or_abort()) {
-    link_->send_record(record::RndvCancel{});
-    changes_ |= kWritable;
-  }
-}
-
-void Stream::send_rndv_hint(size_t size) {
-  if (carries_records() && link_->fetches()) {
-    rndv_.send_rndv_hint(*link_, size);
-  }
-}
-
-bool Stream::rndv_receive(std::span<std::byte> into, Transfer& transfer) {
-  if (holds_rts() && carries_records() && receiver_.at_ring_end() && !read_shut_ &&
-      rndv_.rndv_receive(*link_, into, transfer)) {
-    return true;
-  }
-  decline_rts();
-  return false;
-}
-
-void Stream::decline_rts() {
-  if (rndv_.holds_rts()) [[unlikely]] {
-    rndv_.decline(*link_);
-  }
-}
-
-void Stream::on_fetched() {
-  changes_ |= kReadable;
-  if (reset_ || peer_closed_) {
-    rndv_.reset();
-  } else if (!receiver_.on_rndv_read(rndv_.fetching())) {
-    rndv_.reset();
-    violated("bytes, or an end, before the answer to its RNDV_RTS");
-  } else {
-    closer_.on_peer_goes_on();
-    credit_sent_ = receiver_.consumed();
-    rndv_.on_fetched(*link_);
-  }
-}
-
-const char* Stream::handle(const record::RndvHint& hint) {
-  sender_.on_rndv_hint(hint.size);
-  return nullptr;
-}
-
-const char* Stream::handle(const record::RndvRts& rts) {
-  if (!receiver_.on_rts() || !rndv_.on_rts(rts)) {
-    return "an RNDV_RTS out of turn";
-  }
-  closer_.on_peer_goes_on();
-  changes_ |= kReadable;
-  return nullptr;
-}
-
-const char* Stream::handle(const record::RndvAck& ack) {
-  if (!sender_.on_rndv_ack(ack.size)) {
-    return "an RNDV_ACK for bytes that were not offered";
-  }
-  on_written();
-  changes_ |= kWritable;
-  pump();
-  return nullptr;
-}
-
-const char* Stream::handle(const record::RndvCancel& /*cancel*/) {
-  decline_rts();
-  return nullptr;
-}
-
-// ---- Guarding the end.
-
-void Stream::review_reset_guard() {
-  bool at_risk = sender_.owes_anchor() || bytes_elsewhere_;
-  if (sender_.on_link() && reset_guard_.armed()) {
-    const bool arrived = sender_.shares_ring()
-                             ? link_->tail_visible()
-                             : !quiet_due_ && sender_.unposted() == 0 && link_->acknowledged();
-    at_risk = at_risk || !arrived || moving() || sender_.rndv_pending();
-  }
-  // Bytes that a reset has dropped stay missing.
-  reset_guard_.set(at_risk || (reset_ && reset_guard_.armed()));
-}
-
-// The peer of a shared ring can see for itself how far this end has read.
-void Stream::guard_unread_bytes() {
-  reset_guard_.set_for_unread(receiver_.on_link() && !sender_.shares_ring() && !peer_closed_ &&
-                              receiver_.unread_in_ring() > 0);
-}
-
-// Such bytes have no place in the stream's order, and an end that ignored them would be false.
-bool Stream::reset_if_written_unseen() {
-  const bool unseen = sender_.on_link() && sender_.anchor_has_strays();
-  if (unseen) {
-    abort(ECONNRESET, IBWSD_REASON_UNSEEN_IO);
-  }
-  return unseen;
-}
+// ---- Other holders, and a lack of memory.
 
 void Stream::abort_for_lack_of_memory() {
   lacked_memory_ = true;
   abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
-}
-
-void Stream::tell_anchor_length() {
-  if (link_ != nullptr) {
-    const bool believe_reset = is_shared() || reset_ || closer_.ends_by_reset() || bytes_elsewhere_;
-    link_->on_anchor_length(believe_reset ? std::nullopt : std::optional(sender_.anchor_length()));
-  }
 }
 
 void Stream::on_closed_before_link() {
@@ -488,11 +362,11 @@ void Stream::on_shared() {
   sender_.on_shared();
   buffers_record_.queue();
   follow_buffers();
-  tell_anchor_length();
+  reset_guard_.tell_anchor_length();
 }
 
 void Stream::on_superseded() {
-  rndv_.reset();
+  rndv_.forget_receive();
   sender_.abandon();
   close_link();
 }
@@ -500,11 +374,11 @@ void Stream::on_superseded() {
 // ---- Following the carriers.
 
 void Stream::pause() {
-  changes_ |= sender_.rndv_pending() || rndv_.fetching() > 0 ? kReadable | kWritable : 0;
-  cancel_rndv_or_abort();
+  changes_ |= sender_.rndv_pending() || rndv_.is_fetching() ? kReadable | kWritable : 0;
+  rndv_.cancel_or_abort();
   cork_.release();
   sender_.pause();
-  rndv_.reset();
+  rndv_.forget_receive();
 }
 
 void Stream::resume() {
@@ -528,7 +402,7 @@ void Stream::reset_with(int error) {
     error_ = error;
     changes_ = kAnyEvent;
   }
-  tell_anchor_length();
+  reset_guard_.tell_anchor_length();
   mover_.give_up_proof();
   sender_.abandon();
   close_link();
@@ -559,13 +433,13 @@ void Stream::drain_anchor() {
   if (reset_ || peer_closed_ || (closer_.closed() && closer_.ends_by_reset())) {
     return;
   }
-  review_reset_guard();
+  reset_guard_.review();
   if (mover_.holds_replay()) {
     return;
   }
   const int error = sender_.drain();
   if (error == 0) {
-    review_reset_guard();
+    reset_guard_.review();
   } else if (error == ECONNRESET) {
     receiver_.on_unreported_reset();
   }
@@ -585,9 +459,7 @@ void Stream::drain_anchor() {
 void Stream::tick() {
   cork_.tick();
   pump();
-  if (holds_rts()) {
-    rndv_.tick(*link_);
-  }
+  rndv_.tick();
   if (sender_.on_link() && !moving()) {
     tick_sender();
   }
@@ -644,7 +516,7 @@ void Stream::on_data(size_t size, ImmData imm) {
     changes_ |= kReadable;
     closer_.on_peer_goes_on();
   } else if (imm.quiet) {
-    guard_unread_bytes();
+    reset_guard_.review_unread();
   }
 }
 
@@ -669,6 +541,8 @@ void Stream::on_record(const RecordFrame& frame) {
       return closer_.handle(known);
     } else if constexpr (requires { mover_.handle(known); }) {
       return mover_.handle(known);
+    } else if constexpr (requires { rndv_.handle(known); }) {
+      return rndv_.handle(known);
     } else {
       return handle(known);
     }

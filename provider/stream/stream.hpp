@@ -13,6 +13,7 @@
 #include "provider/stream/mover.hpp"
 #include "provider/stream/reset_guard.hpp"
 #include "provider/stream/ring_sizer.hpp"
+#include "provider/stream/rndv_exchange.hpp"
 #include "provider/stream/tick.hpp"
 
 namespace ibwsd {
@@ -24,8 +25,8 @@ inline constexpr uint32_t kAnyEvent = ~0U;
 // Keeps a TCP connection behaving as on Linux while its bytes move from carrier to carrier.
 //
 // It does no I/O of its own, reads no clock and takes no lock: the owner feeds it events, and calls
-// tick() every kTick while needs_tick() says so. It leaves its moves to a Mover, and its endings to
-// a Closer.
+// tick() every kTick while needs_tick() says so. It leaves its moves to a Mover, its endings to
+// a Closer and a ResetGuard, and its rendezvous to an RndvExchange.
 class Stream {
  public:
   static constexpr std::chrono::milliseconds kTick = kStreamTick;
@@ -41,7 +42,6 @@ class Stream {
       : sender_(anchor, anchor_sent),
         receiver_(anchor, anchor_read),
         anchor_(anchor),
-        reset_guard_(anchor),
         carriers_(carriers) {
     if (!may_use_anchor()) {
       buffers_record_.queue();
@@ -109,18 +109,8 @@ class Stream {
     cork_.release();
     pump();
   }
-  // A blocking send or read that gets true from these two waits until `transfer` is over.
-  // The second is for a read that has found nothing, and declines a rendezvous that it cannot take.
-  bool rndv_send(std::span<const std::byte> bytes, Transfer& transfer);
-  bool rndv_receive(std::span<std::byte> into, Transfer& transfer);
-  // These end the sender's wait and the reader's. If the bytes are being fetched just then, the
-  // link fails.
-  void cancel_rndv();
-  void stop_rndv_receive() { rndv_.give_up(); }
-  void send_rndv_hint(size_t size);
+  RndvExchange& rndv() { return rndv_; }
   bool holds_rts() const { return rndv_.holds_rts(); }
-  // For a call that cannot read by RDMA.
-  void decline_rts();
 
   // Endings.
   // The last descriptor is closed. The anchor must stay open until may_release().
@@ -139,13 +129,7 @@ class Stream {
   }
   // For such a stream: the anchor's FIN is the peer's close.
   void on_closed_before_link();
-  // The program has sent bytes that the stream has yet to be given.
-  void set_bytes_elsewhere(bool any) {
-    if (std::exchange(bytes_elsewhere_, any) != any) {
-      tell_anchor_length();
-      review_reset_guard();
-    }
-  }
+  void set_bytes_elsewhere(bool any) { reset_guard_.set_bytes_elsewhere(any); }
   // Another process holds the socket too, and may reset it when this one has died.
   void on_shared();
   // Asks how far the peer's program has read.
@@ -190,7 +174,6 @@ class Stream {
   }
   void on_record(const RecordFrame& frame);
   void on_link_ready() { pump(); }
-  void on_fetched();
   // The last event of a link that shares its rings: the peer had put this much into them, and
   // used the one of this size last.
   void on_tail(uint64_t offset, size_t ring_size);
@@ -254,6 +237,8 @@ class Stream {
  private:
   friend class Closer;
   friend class Mover;
+  friend class ResetGuard;
+  friend class RndvExchange;
   friend class StreamCheckpoint;
 
   bool may_use_anchor() const { return carriers_ == Carriers::kAny; }
@@ -278,7 +263,6 @@ class Stream {
   void tell_buffers();
   void follow_buffers();
   void tick_sender();
-  bool cancel_rndv_or_abort();
   uint64_t traffic() const {
     return sender_.written() + receiver_.received() + receiver_.consumed();
   }
@@ -287,10 +271,6 @@ class Stream {
   const char* handle(const record::RingOffer&);
   const char* handle(const record::WantRoom&);
   const char* handle(const record::Switch&);
-  const char* handle(const record::RndvHint&);
-  const char* handle(const record::RndvRts&);
-  const char* handle(const record::RndvAck&);
-  const char* handle(const record::RndvCancel&);
   const char* handle(const record::Probe&);
   const char* handle(const record::Buffers&);
 
@@ -303,17 +283,12 @@ class Stream {
   // The peer's first bytes may still be on the anchor, and then their loss must show.
   int error_after_peers_end() { return receiver_.ended() ? EPIPE : ECONNRESET; }
 
-  void review_reset_guard();
-  void guard_unread_bytes();
-  bool reset_if_written_unseen();
-  void tell_anchor_length();
-
   Sender sender_;
   Receiver receiver_;
   Anchor& anchor_;
-  ResetGuard reset_guard_;
+  ResetGuard reset_guard_{*this};
   Link* link_ = nullptr;
-  RndvReceiver rndv_;
+  RndvExchange rndv_{*this};
   uint32_t changes_ = 0;
   uint64_t credit_sent_ = 0;
   Carriers carriers_;
@@ -338,7 +313,6 @@ class Stream {
   Queued buffers_record_;
   bool peer_is_shared_ = false;
   Carriers peer_carriers_ = Carriers::kAny;
-  bool bytes_elsewhere_ = false;
   ibwsd_reason reason_ = IBWSD_REASON_NONE;
   const char* violation_ = nullptr;
   bool lacked_memory_ = false;

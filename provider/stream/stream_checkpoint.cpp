@@ -87,7 +87,7 @@ void StreamCheckpoint::recover(Decoder& decoder, const Remains& remains) {
     sender.replay_for_last_owner(remains.windows[kKept]);
     receiver.excuse_reset();
   }
-  stream_.review_reset_guard();
+  stream_.reset_guard_.review();
 }
 
 }  // namespace ibwsd

@@ -38,7 +38,7 @@ class StreamCheckpoint {
   // The same for a settled stream, even within its next call; see Anchor::commit_sent().
   bool may_be_preempted() const {
     return stream_.may_use_anchor() && !stream_.sender_.rndv_pending() && !stream_.holds_rts() &&
-           stream_.rndv_.fetching() == 0;
+           !stream_.rndv_.is_fetching();
   }
 
   // For a new stream.

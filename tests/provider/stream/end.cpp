@@ -99,7 +99,7 @@ IoResult End::rndv_send(size_t size) {
     const auto bytes = pattern(role_ == Role::kClient, written, std::min(size, kLargestCall));
     rndv_sending_.buffer.assign(bytes.begin(), bytes.end());
     if (stream == nullptr ||
-        !stream->rndv_send(rndv_sending_.buffer, rndv_sending_.transfer.emplace())) {
+        !stream->rndv().send(rndv_sending_.buffer, rndv_sending_.transfer.emplace())) {
       rndv_sending_.transfer.reset();
       return 0;
     }
@@ -118,12 +118,12 @@ IoResult End::rndv_receive(size_t size) {
     if (stream == nullptr) {
       return 0;
     }
-    stream->send_rndv_hint(size);
+    stream->rndv().send_hint(size);
     if (!stream->holds_rts() || stream->available(1) > 0) {
       return 0;
     }
     rndv_receiving_.buffer.resize(std::min(size, kLargestCall));
-    if (!stream->rndv_receive(rndv_receiving_.buffer, rndv_receiving_.transfer.emplace())) {
+    if (!stream->rndv().receive(rndv_receiving_.buffer, rndv_receiving_.transfer.emplace())) {
       rndv_receiving_.transfer.reset();
       return 0;
     }
@@ -139,8 +139,8 @@ IoResult End::rndv_receive(size_t size) {
 
 void End::cancel_rndv() {
   if (stream != nullptr) {
-    stream->cancel_rndv();
-    stream->stop_rndv_receive();
+    stream->rndv().cancel_send();
+    stream->rndv().stop_receive();
     wakes |= kReadable;
     follow();
   }

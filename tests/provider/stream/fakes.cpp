@@ -405,7 +405,7 @@ void FakeLink::acknowledge(Stream& stream) {
   }
   lock.unlock();
   if (fetched) {
-    stream.on_fetched();
+    stream.rndv().on_fetched();
   }
   stream.on_link_ready();
 }

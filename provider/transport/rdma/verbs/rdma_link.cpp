@@ -170,7 +170,7 @@ void RdmaLink::on_ready() {
   if (stream_ != nullptr) {
     if (fetch_ != 0 && fetch_ <= sends_.settled()) {
       fetch_ = 0;
-      stream_->on_fetched();
+      stream_->rndv().on_fetched();
     }
     stream_->on_link_ready();
   }
