@@ -185,7 +185,8 @@ constexpr std::array kRows{
                    "wrong, none. docs/rules.md has the format."),
     row<Time<&Settings::offload_after, 0, 3'600'000>>(
         "IBWSD_OFFLOAD_AFTER", "2",
-        "Set-up starts at a connection's first I/O past this age. 0: at connect."),
+        "Set-up starts at a connection's first I/O past this age. 0: at connect. Up to 2 ms, a "
+        "further connection to a peer that has had a link does not wait."),
     row<Switch<&Settings::offload_short>>(
         "IBWSD_OFFLOAD_SHORT", "0",
         "Set links up even while recent connections have been too short to repay theirs."),

@@ -160,14 +160,14 @@ struct FsmStep {
 
 void add_program_steps(std::vector<FsmStep>& steps) {
   for (const Role role : {Role::kClient, Role::kServer}) {
-    for (const int kind : {0, 1, 2}) {
-      steps.push_back(
-          {"connected", [=](SocketModel& m) {
-             m.excused |= kind == 2;
-             if (!m.is.closed) {
-               m.raise(&Fsm::on_connected, Fsm::Start{role, kind == 2, true, kind * 64});
-             }
-           }});
+    for (const int kind : {0, 1, 2, 3}) {
+      steps.push_back({"connected", [=](SocketModel& m) {
+                         m.excused |= kind == 2;
+                         if (!m.is.closed) {
+                           m.raise(&Fsm::on_connected,
+                                   Fsm::Start{role, kind == 2, true, kind % 3 * 64, {}, kind == 3});
+                         }
+                       }});
     }
   }
   for (const int64_t worth : {int64_t{0}, kMuchTraffic}) {
@@ -401,6 +401,20 @@ TEST_F(LongDiscovery, GoesOnForAPeerInAnotherNamespaceThatHasHadALink) {
   EXPECT_TRUE(model_.fsm.is_discovering());
 }
 
+TEST(KnownPeer, IsSetUpAtTheFirstCallUnlessSomethingHoldsItBack) {
+  const auto is_due = [](Duration offload_after, const Fsm::Start& start) {
+    SocketModel model(FallbackPolicy{.offload_after = offload_after});
+    model.raise(&Fsm::on_connected, start);
+    return model.fsm.use_is_due(model.is.now, 0);
+  };
+  for (const Role role : {Role::kClient, Role::kServer}) {
+    EXPECT_TRUE(is_due(2ms, {.role = role, .peer_is_known = true}));
+    EXPECT_FALSE(is_due(2ms, {.role = role}));
+    EXPECT_FALSE(is_due(1s, {.role = role, .peer_is_known = true}));
+    EXPECT_FALSE(is_due(2ms, {.role = role, .threshold = 64, .peer_is_known = true}));
+  }
+}
+
 TEST(UnusedLinks, AreAskedForEverMoreRarelyUntilOneCarriesTheStream) {
   SocketModel model(FallbackPolicy{.offload_after = 2ms});
   model.raise(&Fsm::on_connected, Fsm::Start{Role::kClient});
@@ -429,7 +443,7 @@ TEST_P(OffloadOrders, KeepEveryInvariant) {
   for (const auto add : {add_program_steps, add_answers, add_transport_steps, add_process_steps}) {
     add(steps);
   }
-  const SocketModel first({.strict = strict, .shm = shm, .offload_after = at_once ? 0ms : 10ms});
+  const SocketModel first({.strict = strict, .shm = shm, .offload_after = at_once ? 0ms : 2ms});
   std::deque<std::pair<SocketModel, std::string>> unexplored{{first, ""}};
   std::set known{first.key()};
   std::set<FsmState> states;

@@ -190,6 +190,22 @@ class FabricTest(unittest.TestCase):
         client = self.start("a", *options, **settings)
         return self.connect(client, self.start("b", *options, **settings).listen())
 
+    def check_further_connections_need_one_request(self) -> None:
+        """With the default delay, they are offloaded without a call after their first request."""
+        program, listener = self.start("a", OFFLOAD_AFTER=2), self.start("b", OFFLOAD_AFTER=2).listen()
+        first = program.connect(), listener.accept()
+        until(lambda: ping_pong(*first) or all(end.reason() == Reason.NONE for end in first),
+              "the first link", 30)
+        for _ in range(10):
+            client = program.socket()
+            listener.begin("accept_and_pong")
+            client.connect_and_ping(ADDRESSES["b"], PORT)
+            server = Socket(listener.program, listener.program.answer())
+            await_offload(client, server)
+            before = loopback_bytes()
+            ping_pong(client, server, 1, 10_000)
+            self.assertLess(loopback_bytes() - before, 10_000)
+
     def assert_on_rdma(self, client: Socket, server: Socket) -> None:
         kernel_before, fabric_before = loopback_bytes(), fabric_bytes()
         ping_pong(client, server, 1, MIB)

@@ -65,6 +65,15 @@ class Socket:
     def connect(self, address: str, port: int) -> None:
         self._socket.connect((address, port))
 
+    def accept_and_pong(self) -> int:
+        number = self.accept()
+        sockets[number].pong(1, 1)
+        return number
+
+    def connect_and_ping(self, address: str, port: int) -> None:
+        self.connect(address, port)
+        self.ping(1, 1)
+
     def connect_in_new_thread(self, address: str, port: int) -> None:
         self._start(lambda: self.connect(address, port))
         self.join()

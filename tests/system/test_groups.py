@@ -159,6 +159,10 @@ class Tests(FabricTest):
         self.assert_on_rdma(*self.connect(program, new))
         old.program.signal(signal.SIGCONT)
 
+    def test_further_connection_is_offloaded_by_its_second_request(self):
+        self.check_further_connections_need_one_request()
+        self.assertEqual(total("qps_created"), 2)
+
     def test_slow_accept_makes_no_further_group(self):
         program, listener = self.start("a"), self.start("b").listen()
         first = self.connect(program, listener)

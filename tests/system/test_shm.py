@@ -49,6 +49,10 @@ class Tests(FabricTest):
               "offload", 30)
 
     @without_device
+    def test_further_connection_is_offloaded_by_its_second_request(self):
+        self.check_further_connections_need_one_request()
+
+    @without_device
     def test_killed_writer_loses_nothing_and_leaves_nothing(self):
         client, server = self.pair()
         self.assert_on_shm(client, server)
