@@ -77,11 +77,11 @@ def _blocks(size: int) -> tuple[str, Test]:
 
 
 def _server(title: str, workload: Callable[[Trial], Outcome], paced: bool, long_lived: bool,
-            *peers: str) -> Test:
+            *peers: str, in_turns: bool = False) -> Test:
     # Short connections are meant to stay on the kernel, and many long ones take a while to leave it.
     return Test(title + ", paced" * paced, "us, 99th percentile" if paced else THOUSANDS, workload,
                 (*ON_BOTH_LINKS, *peers), 0.5 if long_lived else None, lower_wins=paced,
-                needs_one_host=True, charted=False)
+                in_turns=in_turns, needs_one_host=True, charted=False)
 
 
 def _mariadb(kind: str, threads: int, events_a_second: int = 0) -> tuple[str, Test]:
@@ -100,12 +100,15 @@ def _mariadb_apart(kind: str, threads: int) -> tuple[str, Test]:
 
 def _web_servers(paced: bool) -> dict[str, Test]:
     suffix = "-paced" * paced
+    # Short connections lose less than one run differs from the next, so they are measured in turns.
     return {
         **{f"nginx-{count}{suffix}": _server(
             f"nginx, {count:,} request{'s' * (count > 1)} per connection",
-            partial(crowded_servers.nginx, count, paced), paced, False)
+            partial(crowded_servers.nginx, count, paced), paced, False,
+            in_turns=count <= 100 and not paced)
            for count in (1, 5, 20, 100, 1000)},
-        f"apache{suffix}": _server("Apache", partial(crowded_servers.apache, paced), paced, False),
+        f"apache{suffix}": _server("Apache", partial(crowded_servers.apache, paced), paced, False,
+                                   in_turns=not paced),
         f"haproxy{suffix}": _server("HAProxy to nginx", partial(crowded_servers.haproxy, paced),
                                     paced, not paced)}
 

@@ -114,6 +114,9 @@ def _run_wrk(trial: Trial, ends: Ends, directory: pathlib.Path, paced: bool) -> 
                       trial.seconds, "--latency", *(pace if paced else []),
                       f"http://{ends.address}:{ends.port}/small")
     requests, rate, p99_us = read_wrk(output)
+    if trial.teams > 1:
+        # The others' turns spoil the percentile and the CPU time.
+        return Outcome(requests * SMALL_FILE_BYTES, rate * trial.teams / 1e3)
     return _outcome(paced, requests, SMALL_FILE_BYTES, rate, p99_us, cpu)
 
 

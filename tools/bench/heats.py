@@ -45,7 +45,7 @@ def _measure(test: Test, names: Sequence[str], venue: Venue,
              seconds: int) -> list[dict[str, float]]:
     witness, rota = Witness([venue.server, venue.client]), Rota()
     trials = [Trial(venue, CONTENDERS[name], seconds * len(names), witness,
-                    functools.partial(rota.add, name)) for name in names]
+                    functools.partial(rota.add, name), len(names)) for name in names]
     outcomes = _run_in_turns(test, trials, rota) if len(trials) > 1 else [test.workload(trials[0])]
     witnessed = {}
     if test.kernel_share is not None and CONTENDERS[names[0]].link is not Link.KERNEL:

@@ -16,11 +16,12 @@ _SPARE_SECONDS = 30
 
 class Trial:
     def __init__(self, venue: Venue, contender: Contender, seconds: int, witness: Witness,
-                 on_start: Callable[[End], object]) -> None:
+                 on_start: Callable[[End], object], teams: int = 1) -> None:
         self.venue = venue
         self.contender = contender
         self.seconds = seconds
         self.witness = witness
+        self.teams = teams  # So many contenders have the CPUs in turns.
         self._on_start = on_start
         self._started: dict[str, list[End]] = {"server": [], "client": []}
 
