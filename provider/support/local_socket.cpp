@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstddef>
 #include <cstring>
 
@@ -98,7 +99,10 @@ FdMessage receive_with_fds(int line, std::span<std::byte> into) {
   if ((envelope.message.msg_flags & MSG_CTRUNC) != 0) {
     limit.emplace();
   }
-  recv(line, nullptr, 0, MSG_DONTWAIT);
+  // A reset that has come since is reported once, ahead of the message.
+  if (recv(line, nullptr, 0, MSG_DONTWAIT) < 0 && errno == ECONNRESET) {
+    recv(line, nullptr, 0, MSG_DONTWAIT);
+  }
   limit.reset();
   const cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
   if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
