@@ -5,16 +5,23 @@
 
 namespace ibwsd {
 
+void Doorbell::transition(State to) {
+  IBWSD_ASSERT(state_ == (to == State::kBusy ? State::kIdle : State::kBusy));
+  state_.store(to, std::memory_order_release);
+}
+
 void Doorbell::hold(const ibv_send_wr& first) {
   const Guard guard(mutex_);
   copy(first);
-  busy_.store(true, std::memory_order_relaxed);
+  if (state_ == State::kIdle) {
+    transition(State::kBusy);
+  }
 }
 
 // The last ring() may have ended since the caller looked.
 bool Doorbell::hold_if_busy(const ibv_send_wr& first) {
   const Guard guard(mutex_);
-  if (!busy_.load(std::memory_order_relaxed)) {
+  if (state_ == State::kIdle) {
     return false;
   }
   copy(first);
@@ -45,7 +52,7 @@ void Doorbell::ring() NO_THREAD_SAFETY_ANALYSIS {
   // The last of these keeps the others out, or they could keep this thread posting for ever.
   constexpr int kMostBatches = 4;
   Lock lock(mutex_);
-  if (held_.empty() || failed_ || !ringing_.try_lock()) {
+  if (held_.empty() || state_ == State::kFailed || !ringing_.try_lock()) {
     return;
   }
   const Lock ringing(ringing_, std::adopt_lock);
@@ -58,13 +65,11 @@ void Doorbell::ring() NO_THREAD_SAFETY_ANALYSIS {
     }
     failure = post_batch();
   }
+  transition(failure == 0 ? State::kIdle : State::kFailed);
   if (failure != 0) {
-    // It stays busy, so that nothing is posted past the gap.
-    failed_ = true;
     lock.unlock();
-    return on_failure_(failure);
+    on_failure_(failure);
   }
-  busy_.store(false, std::memory_order_release);
 }
 
 int Doorbell::post_batch() {

@@ -29,7 +29,9 @@ class Doorbell final : public DeferredWake::Task {
   // Their callers take turns. Each takes a list of requests, of which none has more than one piece.
   // The first gives 0 or an errno. It waits for no ring(), unless earlier requests do.
   [[gnu::always_inline]] int post(ibv_send_wr& first) {
-    return busy_.load(std::memory_order_acquire) && hold_if_busy(first) ? 0 : hand_over(first);
+    return state_.load(std::memory_order_acquire) != State::kIdle && hold_if_busy(first)
+               ? 0
+               : hand_over(first);
   }
   // Its caller must see to a ring().
   void hold(const ibv_send_wr& first);
@@ -41,6 +43,11 @@ class Doorbell final : public DeferredWake::Task {
   void close();
 
  private:
+  enum class State : uint8_t {
+    kIdle,
+    kBusy,    // Requests are held or being posted, and no other may pass them.
+    kFailed,  // Nothing may be posted past the gap.
+  };
   struct Held {
     ibv_send_wr request;
     ibv_sge piece;
@@ -68,20 +75,19 @@ class Doorbell final : public DeferredWake::Task {
     return ibv_wr_complete(extended_);
   }
   [[gnu::noinline]] bool hold_if_busy(const ibv_send_wr& first);
+  void transition(State to) REQUIRES(mutex_);
   void copy(const ibv_send_wr& first) REQUIRES(mutex_);
   int post_batch() REQUIRES(ringing_);
 
   ibv_qp* const qp_;
   ibv_qp_ex* const extended_;
-  // Requests are held or being posted, and no other may pass them.
-  std::atomic<bool> busy_ = false;
+  std::atomic<State> state_ = State::kIdle;
   const std::function<void(int)> on_failure_;
   // ring() takes and releases it under `mutex_`, so that no request is left without a poster.
   Mutex ringing_{LockRank::kDoorbell};
   std::vector<Held> batch_ GUARDED_BY(ringing_);
   Mutex mutex_{LockRank::kTransport};
   std::vector<Held> held_ GUARDED_BY(mutex_);
-  bool failed_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ibwsd
