@@ -21,12 +21,13 @@ class Tests(FabricTest):
         pairs = [(program.connect(), listener.accept()) for _ in range(1000)]
         for ends in pairs:
             await_offload(*ends)
-        sends, carried = total("extended_sends"), fabric_bytes()
+        sends, extended, carried = total("sends"), total("extended_sends"), fabric_bytes()
         for ends in pairs:
             ping_pong(*ends, 1, 100)
         self.assertGreaterEqual(fabric_bytes() - carried, 200 * len(pairs))
+        self.assertGreaterEqual(total("sends") - sends, 2 * len(pairs))
         # A write that meets another thread's post joins a list, which takes the classic verb.
-        self.assertGreater(total("extended_sends") - sends, len(pairs))
+        self.assertGreater(total("extended_sends") - extended, len(pairs))
         self.assertEqual({end.reason() for ends in pairs for end in ends}, {Reason.NONE})
         self.assertEqual(calls("pins_refused"), 0)
 
