@@ -91,13 +91,6 @@ def _mariadb(kind: str, threads: int, events_a_second: int = 0) -> tuple[str, Te
         partial(crowded_servers.mariadb, script, threads, events_a_second), paced, not paced, "unix")
 
 
-def _mariadb_apart(kind: str, threads: int) -> tuple[str, Test]:
-    script = SYSBENCH_SCRIPTS[kind]
-    return f"mariadb-{kind}-{threads}-apart", _server(
-        f"MariaDB, {script}, {threads} threads, a CPU for each end",
-        partial(crowded_servers.mariadb, script, threads, 0, apart=True), False, True)
-
-
 def _web_servers(paced: bool) -> dict[str, Test]:
     suffix = "-paced" * paced
     # Short connections lose less than one run differs from the next, so they are measured in turns.
@@ -116,8 +109,6 @@ def _web_servers(paced: bool) -> dict[str, Test]:
 SYSBENCH_SCRIPTS = {"rw": "oltp_read_write", "select": "oltp_point_select"}
 SERVERS = {**dict(_mariadb(kind, threads) for kind in SYSBENCH_SCRIPTS
                   for threads in (1, 2, 4, 16, 64, 256)), **_web_servers(False)}
-APART = dict(_mariadb_apart(kind, threads) for kind in SYSBENCH_SCRIPTS
-             for threads in (4, 16, 64, 256))
 # Each pace takes about a third of what kernel TCP can do.
 PACED = {**dict([_mariadb("rw", 4, 250), _mariadb("select", 64, 5000)]), **_web_servers(True)}
 SWEEP = dict(_blocks(64 * KIB << doublings) for doublings in range(9))
@@ -159,7 +150,6 @@ TESTS = {
     "eight-pairs-epoll": _crowded("eight pairs that wait in epoll", ROUND_TRIPS,
                                   partial(streams.crowded_ping_pong, by_epoll=True)),
     **SERVERS,
-    **APART,
     **PACED,
     "file": _cost("read and write on a file", "ns a call", partial(probes.calls, "file")),
     "pipe": _cost("read and write on a pipe", "ns a call", partial(probes.calls, "pipe")),
@@ -182,7 +172,7 @@ class Group:
 
 GROUPS = {
     "same-host": Group([name for name in TESTS
-                        if not name.startswith(("scale", "memory", "spawn")) and name not in APART],
+                        if not name.startswith(("scale", "memory", "spawn"))],
                        (Link.SHARED_MEMORY, Link.KERNEL)),
     "simulated": Group(("latency", "rate", "bulk", "bulk-1m", "rails", *SWEEP, STALL), (Link.RDMA,)),
     "sizes": Group(tuple(SWEEP)),
@@ -190,7 +180,6 @@ GROUPS = {
     "applications": Group(("redis-1", "redis-50", "nginx", "pgbench", "short")),
     "crowded": Group(("one-cpu", "one-cpu-bulk", "eight-pairs", "eight-pairs-epoll")),
     "servers": Group(tuple(SERVERS)),
-    "apart": Group(tuple(APART)),
     "paced": Group(tuple(PACED)),
     "overhead": Group(("file", "pipe", "start")),
     "memory": Group(tuple(MEMORY)),

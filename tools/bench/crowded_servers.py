@@ -77,10 +77,9 @@ def _percentile_99(histogram: str) -> float:
     return 0
 
 
-def mariadb(script: str, threads: int, events_a_second: int, trial: Trial,
-            apart: bool = False) -> Outcome:
-    """With 0 events a second, as fast as it goes. `apart` gives each end a CPU, as on two hosts."""
-    ends, user, cpu = trial.ends(() if apart else trial.venue.cpus), without_root(trial), CpuTime()
+def mariadb(script: str, threads: int, events_a_second: int, trial: Trial) -> Outcome:
+    """With 0 events a second, as fast as it goes."""
+    ends, user, cpu = trial.ends(trial.venue.cpus), without_root(trial), CpuTime()
     with tempfile.TemporaryDirectory(prefix="ibwsd-bench-", dir=MEMORY) as directory:
         data = shutil.copytree(_prepared_database(*user).name, pathlib.Path(directory, "data"))
         where = ([f"--mysql-socket={data}/socket"] if trial.contender.by_unix_socket else

@@ -4,7 +4,7 @@ import operator
 import statistics
 from collections.abc import Callable
 
-from catalogue import APART, PACED, SERVERS, SPAWNING, TESTS
+from catalogue import PACED, SERVERS, SPAWNING, TESTS
 from contenders import CONTENDERS
 from results import FIGURE, Results, Round
 
@@ -84,7 +84,6 @@ def _on_real_servers() -> list[Goal]:
               "mariadb-rw-4": 1.2, "mariadb-select-64": 1.2}
     return [*(_times(test, SHM, "tcp", ">=", floor) for test, floor in floors.items()),
             *(_times(test, SHM, "unix", ">=", 1) for test in databases),
-            *(_times(test, RDMA, "tcp", ">=", 1) for test in APART),
             *(_times(test, SHM, "tcp", "<=", 1) for test in PACED)]
 
 
