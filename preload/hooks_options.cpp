@@ -161,8 +161,9 @@ IBWSD_HOOK int setsockopt(int fd, int level, int name, const void* value, sockle
     if (file && file->socket && kernel_option != nullptr) {
       file->socket->options.note_kernel_option(kernel_option);
     }
-    if (file.tracked_socket() != nullptr) {
-      file->socket->options.on_set(level, name);
+    while (file.tracked_socket() != nullptr && !file->socket->options.on_set(level, name)) {
+      file->socket->options.before_set(level, name);
+      real::setsockopt(fd, level, name, value, size);
     }
   });
   return 0;

@@ -53,7 +53,7 @@ class Splice {
       : socket_(socket), pipe_(pipe), pipe_blocks_(pipe_blocks), staging_(staging) {}
 
   // As on Linux it waits for the pipe first, and SPLICE_F_NONBLOCK does not apply to the socket.
-  IoResult fill_pipe(size_t count) {
+  IoResult fill_pipe(int fd, size_t count) {
     for (;;) {
       const IoResult events = await_pipe(POLLOUT);
       if (events < 0 || (events & POLLERR) != 0) {
@@ -63,10 +63,7 @@ class Splice {
       if (const IoResult waiting = socket_.io.receive(first, MSG_PEEK); waiting <= 0) {
         return waiting;
       }
-      const IoResult moved = in_pieces(count, [&](size_t most) {
-        return receive_offered(socket_, staging_.buffer(most),
-                               [&](size_t size) { return staging_.put(pipe_, size); });
-      });
+      const IoResult moved = receive_pieces(fd, count);
       if (moved != -EAGAIN) {
         return moved;
       }
@@ -133,17 +130,57 @@ class Splice {
     return entry.revents != 0 ? entry.revents : -EAGAIN;
   }
 
-  // Goes on for as long as whole pieces move.
-  template <typename Move>
-  static IoResult in_pieces(size_t count, Move move) {
+  // A pipe counts pages, and tells only whether it is empty or full.
+  size_t sure_room() const {
+    int queued = 0;
+    if (ioctl(pipe_, FIONREAD, &queued) == 0 && queued == 0) {
+      return std::max(real::fcntl(pipe_, F_GETPIPE_SZ), PIPE_BUF);
+    }
+    return pipe_events(POLLOUT) != 0 ? PIPE_BUF : 0;
+  }
+
+  // Goes on for as long as whole pieces move. Where another holder may go on meanwhile, what the
+  // pipe refuses cannot always be put back.
+  IoResult receive_pieces(int fd, size_t count) {
+    const bool is_shared = socket_.ownership.is_shared();
     for (size_t total = 0;;) {
-      const size_t most = std::min(count - total, StagingPipe::kPiece);
-      const IoResult moved = move(most);
+      const size_t most =
+          std::min({count - total, StagingPipe::kPiece, is_shared ? sure_room() : count});
+      const IoResult moved = most > 0 ? receive_piece(fd, most) : -EAGAIN;
       total += std::max<IoResult>(moved, 0);
       if (moved != static_cast<IoResult>(most) || total == count) {
         return total > 0 ? static_cast<IoResult>(total) : moved;
       }
     }
+  }
+
+  IoResult receive_piece(int fd, size_t most) {
+    const std::span<std::byte> buffer = staging_.buffer(most);
+    const Offered offered = receive_offered(
+        socket_, buffer, [&](size_t size) { return staging_.put(pipe_, buffer.first(size)); },
+        [&](size_t size) {
+          return real::splice(fd, nullptr, pipe_, nullptr, size, SPLICE_F_NONBLOCK);
+        });
+    if (offered.left_over == 0) {
+      return offered.taken;
+    }
+    const IoResult put = put_all(buffer.subspan(offered.taken, offered.left_over));
+    return put < 0 && offered.taken == 0 ? put : offered.taken + std::max<IoResult>(put, 0);
+  }
+
+  // Another writer has taken the room. Only a pipe that has lost its readers ends the wait for
+  // more.
+  IoResult put_all(std::span<std::byte> bytes) {
+    for (std::span<std::byte> rest = bytes; !rest.empty();) {
+      pollfd entry{pipe_, POLLOUT, 0};
+      real::poll(&entry, nfds_t{1}, -1);
+      const IoResult put = staging_.put(pipe_, rest);
+      if (put < 0 && put != -EAGAIN) {
+        return put;
+      }
+      rest = rest.subspan(std::max<IoResult>(put, 0));
+    }
+    return std::ssize(bytes);
   }
 
   IoResult send_piece(size_t most, int flags) {
@@ -234,7 +271,7 @@ IBWSD_HOOK ssize_t splice(int from, loff_t* from_offset, int to, loff_t* to_offs
     const bool blocks = (flags & SPLICE_F_NONBLOCK) == 0 && (*pipe_flags & O_NONBLOCK) == 0;
     Splice call(socket, pipe, blocks, *staging);
     if (!sends) {
-      return call.fill_pipe(count);
+      return call.fill_pipe(fd, count);
     }
     const auto sent = call.drain_pipe_by_kernel(
         [&] { return real::splice(pipe, nullptr, fd, nullptr, count, flags | SPLICE_F_NONBLOCK); });

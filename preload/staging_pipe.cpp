@@ -44,15 +44,15 @@ void StagingPipe::forget_after_fork() {
   }
 }
 
-IoResult StagingPipe::put(int pipe, size_t size) {
-  const ssize_t staged = write(writing_.get(), buffer_.data(), size);
+IoResult StagingPipe::put(int pipe, std::span<std::byte> bytes) {
+  const ssize_t staged = write(writing_.get(), bytes.data(), bytes.size());
   if (staged < 0) {
     return -errno;
   }
   const ssize_t moved = splice(reading_.get(), nullptr, pipe, nullptr, staged, SPLICE_F_NONBLOCK);
   const IoResult result = moved >= 0 ? moved : -errno;
   if (moved < staged) {
-    empty(staged - std::max<ssize_t>(moved, 0));
+    empty(bytes.first(staged).subspan(std::max<ssize_t>(moved, 0)));
   }
   return result;
 }
@@ -62,13 +62,13 @@ IoResult StagingPipe::take(int pipe, size_t most) {
   if (staged < 0) {
     return -errno;
   }
-  empty(staged);
+  empty(buffer(staged));
   return staged;
 }
 
 // A read ends with each packet, if the bytes come from a pipe with O_DIRECT.
-void StagingPipe::empty(size_t size) {
-  for (std::span<std::byte> room = buffer(size); !room.empty();) {
+void StagingPipe::empty(std::span<std::byte> room) {
+  while (!room.empty()) {
     const ssize_t got = read(reading_.get(), room.data(), room.size());
     if (got <= 0) {
       return;

@@ -24,13 +24,13 @@ class StagingPipe {
   static void forget_after_fork();
 
   std::span<std::byte> buffer(size_t size) { return std::span(buffer_).first(size); }
-  // None of these waits. From the buffer to `pipe`, as much as fits:
-  IoResult put(int pipe, size_t size);
+  // None of these waits. From a part of the buffer to `pipe`, as much as fits. The rest stays.
+  IoResult put(int pipe, std::span<std::byte> bytes);
   // From `pipe` to the buffer:
   IoResult take(int pipe, size_t most);
 
  private:
-  void empty(size_t size);
+  void empty(std::span<std::byte> room);
 
   PrivateFd reading_;
   PrivateFd writing_;

@@ -1,10 +1,13 @@
 #include "provider/socket/checkpoint_store.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 namespace ibwsd {
 namespace {
+
+using StateWords = std::array<uint64_t, sizeof(CheckpointStore::State) / sizeof(uint64_t)>;
 
 // Copies the window's bytes from offset `from` on.
 void copy_into(const OwnerArena::Mapping& ring, const ByteWindow& window, uint64_t from) {
@@ -42,48 +45,96 @@ bool CheckpointStore::can_keep_ring(size_t index, const ByteWindow& window) cons
   return window.begin >= last.begin && window.end() - oldest <= capacity(index);
 }
 
-bool CheckpointStore::commit(const State& state, const std::array<ByteWindow, kWindows>& windows) {
-  Version* const last = current();
-  const bool first = last != shared_.versions.data();
-  Version& next = shared_.versions[first ? 0 : 1];
-  std::array<OwnerArena::Mapping, kWindows> new_rings;
-  next.serial = ++shared_.last_serial;
+CheckpointStore::Version* CheckpointStore::version_of(const Head& head) const {
+  return head.current < Current::kFirst
+             ? nullptr
+             : &shared_.versions[head.current == Current::kFirst ? 0 : 1];
+}
+
+// They are to be trusted only if the lease is still held afterwards.
+CheckpointStore::Extents CheckpointStore::rings_of(const Head& head) const {
+  Extents rings;
+  if (const Version* version = version_of(head)) {
+    std::ranges::transform(version->windows, rings.begin(), [&](const Window& window) {
+      return OwnerArena::Extent{window.ring_offset.read(head.serial),
+                                window.ring_size.read(head.serial)};
+    });
+  }
+  return rings;
+}
+
+CheckpointStore::Current CheckpointStore::claim() {
+  lease_.update(shared_.head, [](Head head) {
+    ++head.claims;
+    return head;
+  });
+  return shared_.head.load().current;
+}
+
+bool CheckpointStore::publish(const Head& head) {
+  return lease_.update(shared_.head, [&](Head /*last*/) { return head; });
+}
+
+bool CheckpointStore::write_version(const Head& head, const State& state,
+                                    const std::array<ByteWindow, kWindows>& windows,
+                                    const Extents& rings) {
+  Version& version = *version_of(head);
+  bool written = true;
+  const auto write = [&](FencedWord& word, uint64_t value) {
+    written = written && word.write(lease_, head.serial, value);
+  };
+  write(version.read, 0);
   for (size_t index = 0; index < kWindows; ++index) {
+    write(version.windows[index].ring_offset, rings[index].offset);
+    write(version.windows[index].ring_size, rings[index].size);
+    write(version.windows[index].begin, windows[index].begin);
+    write(version.windows[index].end, windows[index].end());
+  }
+  const auto words = std::bit_cast<StateWords>(state);
+  for (size_t index = 0; index < words.size(); ++index) {
+    write(version.state[index], words[index]);
+  }
+  return written;
+}
+
+bool CheckpointStore::commit(const State& state, const std::array<ByteWindow, kWindows>& windows) {
+  const Head last = shared_.head;
+  const Extents former = rings_of(last);
+  Extents rings;
+  std::array<OwnerArena::Mapping, kWindows> new_rings;
+  bool has_memory = true;
+  for (size_t index = 0; index < kWindows && has_memory; ++index) {
     const ByteWindow& window = windows[index];
-    Window& saved = next.windows[index];
-    saved.ring = {};
     if (can_keep_ring(index, window)) {
-      saved.ring = last->windows[index].ring;
+      rings[index] = rings_[index].get_deleter().extent;
       copy_into(rings_[index], window, ranges_[index].end);
     } else if (window.size() > 0) {
       // One that has outgrown its ring is likely to grow again.
       new_rings[index] = arena_.allocate(window.size() * (rings_[index] ? 2 : 1));
-      if (!new_rings[index]) {
-        for (const OwnerArena::Mapping& ring : new_rings) {
-          arena_.free(ring.get_deleter().extent);
-        }
-        return false;
+      has_memory = new_rings[index] != nullptr;
+      if (has_memory) {
+        rings[index] = new_rings[index].get_deleter().extent;
+        copy_into(new_rings[index], window, 0);
       }
-      saved.ring = new_rings[index].get_deleter().extent;
-      copy_into(new_rings[index], window, 0);
     }
-    saved.begin.start(next.serial, window.begin);
-    saved.end.start(next.serial, window.end());
   }
-  next.consumed.store(0, std::memory_order_relaxed);
-  next.read.start(next.serial, 0);
-  next.state = state;
-  shared_.current = first ? Current::kFirst : Current::kSecond;
-  written_ = &next;
+  const Head next{++shared_.last_serial, last.claims,
+                  last.current == Current::kFirst ? Current::kSecond : Current::kFirst};
+  if (!has_memory || !write_version(next, state, windows, rings) || !publish(next)) {
+    for (const OwnerArena::Mapping& ring : new_rings) {
+      arena_.free(ring.get_deleter().extent);
+    }
+    return false;
+  }
+  written_ = version_of(next);
   serial_ = next.serial;
   read_ = 0;
   kept_end_at_commit_ = windows[StreamCheckpoint::kKept].end();
   for (size_t index = 0; index < kWindows; ++index) {
     ranges_[index] = {windows[index].begin, windows[index].end()};
-    const OwnerArena::Extent former = last ? last->windows[index].ring : OwnerArena::Extent{};
-    if (former.offset != next.windows[index].ring.offset) {
+    if (former[index].offset != rings[index].offset) {
       rings_[index] = std::move(new_rings[index]);
-      arena_.free(former);
+      arena_.free(former[index]);
     }
   }
   return true;
@@ -115,27 +166,36 @@ bool CheckpointStore::move_read(uint64_t offset) {
 }
 
 void CheckpointStore::discard(Current instead) {
-  const Version* const last = current();
-  shared_.current = instead;
+  const Head last = shared_.head;
+  const Extents former = rings_of(last);
   written_ = nullptr;
   rings_ = {};
-  for (size_t index = 0; last != nullptr && index < kWindows; ++index) {
-    arena_.free(last->windows[index].ring);
+  if (publish({last.serial, last.claims, instead})) {
+    for (const OwnerArena::Extent& ring : former) {
+      arena_.free(ring);
+    }
   }
 }
 
 std::optional<CheckpointStore::Saved> CheckpointStore::load() const {
-  Version* const version = current();
+  const Head head = shared_.head;
+  Version* const version = version_of(head);
   if (version == nullptr) {
     return std::nullopt;
   }
-  const uint64_t serial = version->serial;
-  Saved saved{version->state, std::max(version->consumed.load(), version->read.fence(serial))};
+  StateWords words{};
+  std::ranges::transform(version->state, words.begin(),
+                         [&](const FencedWord& word) { return word.read(head.serial); });
+  Saved saved{std::bit_cast<State>(words), version->read.fence(lease_, head.serial)};
+  const Extents rings = rings_of(head);
   for (size_t index = 0; index < kWindows; ++index) {
-    const OwnerArena::Extent& ring = version->windows[index].ring;
+    const OwnerArena::Extent& ring = rings[index];
     // The writer advances the start first, so in this order the window never outgrows its ring.
-    const uint64_t end = version->windows[index].end.fence(serial);
-    const uint64_t begin = version->windows[index].begin.fence(serial);
+    const uint64_t end = version->windows[index].end.fence(lease_, head.serial);
+    const uint64_t begin = version->windows[index].begin.fence(lease_, head.serial);
+    if (!lease_.held()) {
+      return std::nullopt;
+    }
     SavedWindow& window = saved.windows[index];
     window.begin = begin;
     if (begin < end) {
@@ -149,7 +209,8 @@ std::optional<CheckpointStore::Saved> CheckpointStore::load() const {
       }
     }
   }
-  return saved;
+  // A later owner may have freed the rings meanwhile.
+  return lease_.held() ? std::optional(std::move(saved)) : std::nullopt;
 }
 
 }  // namespace ibwsd

@@ -4,46 +4,50 @@
 #include <atomic>
 #include <optional>
 
-#include "provider/socket/fenced_offset.hpp"
+#include "provider/socket/fenced_word.hpp"
 #include "provider/socket/owner_arena.hpp"
 #include "provider/stream/stream_checkpoint.hpp"
 
 namespace ibwsd {
 
-// Keeps a socket's checkpoint in an OwnerArena, so that it is whole wherever its writer is killed.
+// Keeps a socket's checkpoint in an OwnerArena, so that it is whole wherever its writer is killed
+// or stopped. A writer that has lost its lease changes nothing that the next one has seen.
 //
 // Of two versions the spare one is written, and then one store makes it the current one. Each
-// window's bytes lie in a ring in the arena, to which a later version only adds. The current
-// version's offsets may advance until another process loads it.
+// window's bytes lie in a ring in the arena, which has one writer for all its life, and to which a
+// later version only adds. The current version's offsets may advance until another process loads
+// it.
 class CheckpointStore {
  public:
   // The stream's windows, and then the held sends.
   static constexpr size_t kWindows = StreamCheckpoint::kWindows + 1;
   using State = std::array<std::byte, 336>;
-  enum class Current : uint8_t {
+  enum class Current : uint16_t {
     kOnKernel,  // There is no stream.
     kLost,      // There is one, but only its owner has it.
     kFirst,
     kSecond,
   };
+  struct Head {
+    uint32_t serial;  // The current version's.
+    uint16_t claims;
+    Current current;
+  };
   struct Window {
-    OwnerArena::Extent ring;
-    FencedOffset begin;
-    FencedOffset end;  // The window is empty if this is lower.
+    FencedWord ring_offset;
+    FencedWord ring_size;
+    FencedWord begin;
+    FencedWord end;  // The window is empty if this is lower.
   };
   struct Version {
-    uint64_t serial;
-    // How far the program has read is the later of these two. The first is written only while the
-    // other holders are kept out.
-    std::atomic<uint64_t> consumed;
-    FencedOffset read;
+    FencedWord read;  // How far the program has read, if that is further than the state says.
     std::array<Window, kWindows> windows;
-    State state;
+    std::array<FencedWord, sizeof(State) / sizeof(uint64_t)> state;
   };
-  // The part that lies in the OwnerRecord. Only the owner touches it.
+  // The part that lies in the OwnerRecord.
   struct Shared {
-    std::atomic<Current> current;
-    uint64_t last_serial;
+    std::atomic<Head> head;
+    std::atomic<uint32_t> last_serial;
     std::array<Version, 2> versions;
   };
   struct Saved {
@@ -52,28 +56,34 @@ class CheckpointStore {
     std::array<SavedWindow, kWindows> windows;
   };
 
-  CheckpointStore(OwnerArena& arena, Shared& shared) : arena_(arena), shared_(shared) {}
+  CheckpointStore(OwnerArena& arena, Shared& shared, const Lease& lease)
+      : arena_(arena), shared_(shared), lease_(lease) {}
 
-  // Null unless there is a checkpoint.
-  Version* current() const {
-    const Current current = shared_.current.load(std::memory_order_relaxed);
-    return current < Current::kFirst ? nullptr
-                                     : &shared_.versions[current == Current::kFirst ? 0 : 1];
-  }
-  // Null unless this store has written one, and has not discarded it.
-  Version* written() const { return written_; }
-  // False, with nothing changed, if there is no memory.
+  // Comes first under a new lease. From here on, no commit of the last owner's succeeds.
+  Current claim();
+  // Also stops that owner's offsets. Empty if there is no checkpoint, if it cannot be read, or if
+  // the lease is lost.
+  std::optional<Saved> load() const;
+
+  // False, with the checkpoint as it was, if there is no memory or the lease is lost.
   bool commit(const State& state, const std::array<ByteWindow, kWindows>& windows);
-  // These two change only a part of the version that this store wrote last. They give false if that
-  // takes a commit(), or if the version has been loaded, and have then added nothing to it.
+  // This store has written the current version.
+  bool has_written() const { return written_ != nullptr; }
+  // These two change only a part of that version. They give false if that takes a commit(), or if
+  // the version has been loaded, and have then added nothing to it.
   bool move_window(size_t index, const ByteWindow& window);
   bool move_read(uint64_t offset);
   // `instead` is one of the first two.
   void discard(Current instead);
-  // Fences the checkpoint off from its writer. Empty if there is none, or if it cannot be read.
-  std::optional<Saved> load() const;
 
  private:
+  using Extents = std::array<OwnerArena::Extent, kWindows>;
+
+  Version* version_of(const Head& head) const;
+  Extents rings_of(const Head& head) const;
+  bool write_version(const Head& head, const State& state,
+                     const std::array<ByteWindow, kWindows>& windows, const Extents& rings);
+  bool publish(const Head& head);
   size_t capacity(size_t index) const {
     return rings_[index] ? rings_[index].get_deleter().extent.size : 0;
   }
@@ -81,13 +91,14 @@ class CheckpointStore {
 
   OwnerArena& arena_;
   Shared& shared_;
+  Lease lease_;
   // What this wrote last. A writer that has lost the socket cannot trust the shared copy.
   struct Range {
     uint64_t begin;
     uint64_t end;
   };
   Version* written_ = nullptr;
-  uint64_t serial_ = 0;
+  uint32_t serial_ = 0;
   uint64_t read_ = 0;
   uint64_t kept_end_at_commit_ = 0;
   std::array<Range, kWindows> ranges_{};

@@ -7,76 +7,71 @@
 namespace ibwsd {
 
 void Checkpointer::start(OwnerRecord& record) {
-  if (exclude_other_holders()) {
-    record.enter();
-  }
+  alone_ = false;
   if (record_ == nullptr) {
     record_ = &record;
     store_.emplace(record.checkpoints());
+    socket_.anchor.set_lease(record.lease());
     socket_.stream()->on_shared();
     socket_.mutex.set_observer(this);
     socket_.anchor.set_keeper(this);
   }
-  commit();
+  socket_.ownership.has_other_holders() ? save_changes() : void(discard());
 }
 
 void Checkpointer::stop() {
-  if (record_ != nullptr && socket_.stream() != nullptr) {
-    StreamCheckpoint(*socket_.stream()).follow_reads_in(nullptr);
-  }
   record_ = nullptr;
-  hold_ = Hold::kExclusive;
+  alone_ = true;
   only_bytes_move_ = false;
   store_.reset();
   socket_.mutex.set_observer(nullptr);
   socket_.anchor.set_keeper(nullptr);
+  socket_.anchor.set_lease(std::nullopt);
 }
 
-void Checkpointer::give_up() {
-  if (record_ != nullptr && exclude_other_holders() && record_->mine()) {
-    discard();
+bool Checkpointer::give_up() {
+  if (record_ != nullptr && !discard()) {
+    let_go_if_superseded();
+    return false;
   }
   stop();
+  return true;
 }
 
-void Checkpointer::discard() {
+bool Checkpointer::discard() {
   only_bytes_move_ = false;
-  StreamCheckpoint(*socket_.stream()).follow_reads_in(nullptr);
+  if (!record_->set_pinned(true)) {
+    return too_late();
+  }
   on_own_stack([this]() NO_THREAD_SAFETY_ANALYSIS {
     const NoCancellation no_cancellation;
     store_->discard(CheckpointStore::Current::kLost);
   });
+  return true;
+}
+
+// The peer must not learn of a step that the other holder's checkpoint lacks.
+bool Checkpointer::too_late() {
+  if (PeerLink* link = socket_.link.get()) {
+    link->close();
+  }
+  return false;
 }
 
 bool Checkpointer::is_settled() const {
   return socket_.driver.steady() && StreamCheckpoint(*socket_.stream()).is_settled();
 }
 
-// Only a holder makes another, so a process that is alone need not keep others out.
+// Only a holder makes another, so none can come during this hold.
 void Checkpointer::on_locked() noexcept NO_THREAD_SAFETY_ANALYSIS {
-  StreamCheckpoint checkpoint(*socket_.stream());
-  if (!socket_.ownership.has_other_holders() && record_->mine()) {
-    hold_ = Hold::kExclusive;
+  alone_ = !socket_.ownership.has_other_holders() && record_->pinned() && record_->mine();
+  let_go_if_superseded();
+}
+
+void Checkpointer::let_go_if_superseded() {
+  if (!superseded()) [[likely]] {
     return;
   }
-  hold_ = Hold::kPreemptible;
-  if (only_bytes_move_ && record_->resumable() && checkpoint.may_be_preempted()) {
-    checkpoint.follow_reads_in(nullptr);
-  } else {
-    make_exclusive();
-  }
-}
-
-bool Checkpointer::exclude_other_holders() NO_THREAD_SAFETY_ANALYSIS {
-  if (hold_ == Hold::kPreemptible) {
-    hold_ = record_->enter() ? Hold::kExclusive : Hold::kPreempted;
-    CheckpointStore::Version* const version = exclusive() ? store_->written() : nullptr;
-    StreamCheckpoint(*socket_.stream()).follow_reads_in(version ? &version->consumed : nullptr);
-  }
-  return exclusive();
-}
-
-void Checkpointer::let_go() {
   on_own_stack([this]() NO_THREAD_SAFETY_ANALYSIS {
     const NoCancellation no_cancellation;
     try {
@@ -88,58 +83,56 @@ void Checkpointer::let_go() {
 }
 
 void Checkpointer::before_unlock() noexcept NO_THREAD_SAFETY_ANALYSIS {
-  constexpr auto kKept = StreamCheckpoint::kKept;
-  const StreamCheckpoint checkpoint(*socket_.stream());
-  const bool holding = socket_.ownership.holding();
-  if (!record_->mine()) {
-    return;
-  }
   if (socket_.ownership.has_other_holders()) {
-    if (!record_->owner_is_noted(holding, record_->waiting()) && exclude_other_holders()) {
-      record_->note_owner(holding, record_->waiting());
-    }
-    const bool settled = is_settled();
-    if (!only_bytes_move_ || !settled || !store_->move_window(kKept, checkpoint.window(kKept)))
-        [[unlikely]] {
-      only_bytes_move_ = save() && settled;
-    }
-  } else if (store_->current() != nullptr && exclude_other_holders()) [[unlikely]] {
+    record_->note_owner(socket_.ownership.holding(), record_->waiting());
+    save_changes();
+  } else if (store_->has_written()) [[unlikely]] {
     discard();
   }
-  record_->leave(store_->current() != nullptr && checkpoint.may_be_superseded());
+  let_go_if_superseded();
 }
 
-void Checkpointer::commit() NO_THREAD_SAFETY_ANALYSIS {
-  if (exclude_other_holders() && record_->mine()) {
-    socket_.ownership.has_other_holders() ? void(save()) : discard();
+void Checkpointer::save_changes() {
+  const bool settled = is_settled();
+  if (!settled || record_->pinned() || !move_kept_window()) [[unlikely]] {
+    only_bytes_move_ = save() && settled;
   }
 }
 
-// An exclusive hold saves its bytes as it ends.
-bool Checkpointer::commit_sent() NO_THREAD_SAFETY_ANALYSIS {
+bool Checkpointer::move_kept_window() {
   constexpr auto kKept = StreamCheckpoint::kKept;
-  return (hold_ == Hold::kPreemptible &&
-          store_->move_window(kKept, StreamCheckpoint(*socket_.stream()).window(kKept))) ||
-         exclude_other_holders();
+  return only_bytes_move_ &&
+         store_->move_window(kKept, StreamCheckpoint(*socket_.stream()).window(kKept));
 }
 
-// The offset is fenced only once the record is another's, so a failure never finds it ours.
-bool Checkpointer::commit_read() NO_THREAD_SAFETY_ANALYSIS {
-  return (hold_ == Hold::kPreemptible &&
-          store_->move_read(socket_.stream()->receiver().consumed())) ||
-         exclude_other_holders();
+// A step that could not be saved counts all the same once the socket is pinned.
+bool Checkpointer::commit() NO_THREAD_SAFETY_ANALYSIS {
+  if (alone_) {
+    return true;
+  }
+  return socket_.ownership.has_other_holders() ? save() || !superseded() : discard();
+}
+
+bool Checkpointer::commit_sent() NO_THREAD_SAFETY_ANALYSIS {
+  return move_kept_window() || commit();
+}
+
+// A step may have failed before the offset was fenced, and no later one may count.
+bool Checkpointer::commit_read(uint64_t offset) NO_THREAD_SAFETY_ANALYSIS {
+  return (!superseded() && (!store_->has_written() || store_->move_read(offset))) || too_late();
 }
 
 bool Checkpointer::save() {
   only_bytes_move_ = false;
-  if (!exclude_other_holders()) {
+  if (superseded()) {
+    return too_late();
+  }
+  if (!on_own_stack([this]() NO_THREAD_SAFETY_ANALYSIS { return write(); })) {
+    discard();
     return false;
   }
-  const bool saved = on_own_stack([this]() NO_THREAD_SAFETY_ANALYSIS { return write(); });
-  if (!saved) {
-    discard();
-  }
-  return saved;
+  record_->set_pinned(!StreamCheckpoint(*socket_.stream()).may_be_superseded());
+  return true;
 }
 
 bool Checkpointer::write() {
@@ -152,16 +145,13 @@ bool Checkpointer::write() {
   windows.back() = socket_.held.window();
   CheckpointStore::State state{};
   Encoder encoder(state);
-  socket_.anchor.options().fields(socket_.anchor.fd(), encoder);
+  socket_.anchor.options().fields(encoder);
   socket_.held.fields(encoder);
-  if (!checkpoint.save(encoder) || !store_->commit(state, windows)) {
-    return false;
-  }
-  checkpoint.follow_reads_in(&store_->current()->consumed);
-  return true;
+  return checkpoint.save(encoder) && store_->commit(state, windows);
 }
 
 std::optional<uint64_t> Checkpointer::recover(OwnerRecord& record) {
+  socket_.anchor.set_lease(record.lease());
   std::optional<CheckpointStore::Saved> saved = record.checkpoints().load();
   if (!saved) {
     return std::nullopt;
@@ -170,7 +160,7 @@ std::optional<uint64_t> Checkpointer::recover(OwnerRecord& record) {
   const uint64_t sent_on_link = kept.begin + kept.bytes.size();
   KernelAnchor& anchor = socket_.anchor;
   Decoder decoder(saved->state);
-  anchor.options().fields(anchor.fd(), decoder);
+  anchor.options().fields(decoder);
   anchor.resume_options();
   socket_.held.fields(decoder);
   socket_.held.recover(std::move(saved->windows.back().bytes));

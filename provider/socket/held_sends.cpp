@@ -25,7 +25,7 @@ IoResult HeldSends::send(IoCursor& from) {
   const size_t wanted = from.remaining();
   while (from.remaining() > 0 && room() > 0) {
     const std::span<std::byte> piece = from.piece().first(std::min(from.piece().size(), room()));
-    if (piece.empty() || !bytes_.try_push(piece)) {
+    if (piece.empty() || !bytes_.try_push(piece) || !socket_.checkpointer.commit()) {
       return -EFAULT;
     }
     from.skip(piece.size());
@@ -49,6 +49,13 @@ uint32_t HeldSends::amend(uint32_t events) const {
   return events | (output_shut_ && (events & POLLRDHUP) != 0 ? POLLHUP : 0);
 }
 
+IoResult HeldSends::pass_on(Stream& stream) {
+  written_before_ = stream.sender().written();
+  const Finally passed_on([this]() SOCKET_LOCKED { written_before_.reset(); });
+  IoCursor from(bytes_.front());
+  return stream.write(from, MSG_DONTWAIT, false);
+}
+
 void HeldSends::follow(Stream& stream) {
   // A peer that runs ibwsd holds its shutdown back as this end does, so a FIN is its close.
   if (stream.awaits_link() && socket_.link.get() == nullptr && socket_.ends &&
@@ -57,8 +64,7 @@ void HeldSends::follow(Stream& stream) {
     socket_.offload.dispatch(&OffloadFsm::on_aborted);
   }
   if (any() && !stream.awaits_link()) {
-    IoCursor from(bytes_.front());
-    const IoResult sent = stream.was_reset() ? 0 : stream.write(from, MSG_DONTWAIT, false);
+    const IoResult sent = stream.was_reset() ? 0 : pass_on(stream);
     bytes_.drop(stream.over() ? size() : std::max<IoResult>(sent, 0));
     if (bytes_.empty() && std::exchange(input_shut_, false)) {
       stream.shut_down(SHUT_RD);
@@ -69,6 +75,12 @@ void HeldSends::follow(Stream& stream) {
     socket_.watchers.notify(stream.take_changes() | (sent > 0 ? kWritable : 0));
   }
   stream.set_bytes_elsewhere(!bytes_.empty());
+}
+
+// The stream saves a checkpoint as it takes each piece, and no byte may be in it twice.
+ByteWindow HeldSends::window() const {
+  return bytes_.window(written_before_ ? socket_.stream()->sender().written() - *written_before_
+                                       : 0);
 }
 
 void HeldSends::forget() {

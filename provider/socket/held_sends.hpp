@@ -31,12 +31,15 @@ class HeldSends {
   void forget() SOCKET_LOCKED;
   // For the checkpoint.
   void fields(auto& codec) SOCKET_LOCKED { codec(input_shut_, output_shut_); }
-  ByteWindow window() const SOCKET_LOCKED { return bytes_.window(); }
+  ByteWindow window() const SOCKET_LOCKED;
   void recover(std::vector<std::byte> bytes) SOCKET_LOCKED { bytes_ = ByteQueue(std::move(bytes)); }
 
  private:
+  IoResult pass_on(Stream& stream) SOCKET_LOCKED;
+
   Socket& socket_;
   ByteQueue bytes_ SOCKET_GUARDED;
+  std::optional<uint64_t> written_before_ SOCKET_GUARDED;  // The stream's count, in pass_on().
   bool input_shut_ SOCKET_GUARDED = false;
   bool output_shut_ SOCKET_GUARDED = false;
 };

@@ -61,8 +61,7 @@ void OffloadDriver::carry_out(OffloadFsm::Action action, const std::string& deta
       return socket_.stream()->leave(
           fsm_.barred(IBWSD_REASON_NONE) ? IBWSD_REASON_UNSEEN_IO : IBWSD_REASON_TURNED_OFF, true);
     case OffloadFsm::kDropStream:
-      socket_.stream()->hand_to_kernel();
-      return socket_.driver.stop();
+      return drop_stream();
     case OffloadFsm::kPassThrough:
       announce_passthrough();
       listener_.reset();
@@ -192,7 +191,7 @@ int OffloadDriver::on_connect(const Endpoint& peer, bool in_progress, const SynM
   const bool is_new = fsm_.state() == OffloadFsm::State::kIdle;
   if (fsm_.forbids_connect() && !fsm_.policy().excludes(rules(), peer, peer.port)) {
     fail_connection("");
-    socket_.anchor.option(SOL_SOCKET, SO_ERROR);
+    socket_.anchor.take_error();
     return fsm_.error();
   }
   if (!is_new && !socket_.stats.is_open() && socket_.passthrough()) {
@@ -225,7 +224,7 @@ int OffloadDriver::await_path() {
   if (stream != nullptr) {
     socket_.driver.stop();
   }
-  socket_.anchor.option(SOL_SOCKET, SO_ERROR);
+  socket_.anchor.take_error();
   dispatch(&OffloadFsm::on_connect_failed);
   socket_.driver.set_passthrough(false);
   socket_.ends.reset();
@@ -381,11 +380,25 @@ Status OffloadDriver::open(ibwsd_link kind) {
   return {};
 }
 
-// Another thread may start the stream while the lock is dropped.
+void OffloadDriver::drop_stream() {
+  if (socket_.stream()->may_be_renewed()) {
+    socket_.driver.renew();
+    return dispatch(&OffloadFsm::on_sends_held, true);
+  }
+  socket_.stream()->hand_to_kernel();
+  socket_.driver.stop();
+}
+
+// Another thread may start the stream while the lock is dropped, and another holder may take the
+// socket at any time.
 void OffloadDriver::hold_sends() {
   const bool has_services = socket_.services != nullptr || start_services();
-  if (socket_.stream() == nullptr && !socket_.passthrough()) {
-    dispatch(&OffloadFsm::on_sends_held, has_services && socket_.driver.start());
+  if (socket_.stream() != nullptr || socket_.passthrough()) {
+    return;
+  }
+  const bool held = has_services && socket_.driver.start();
+  if (held || !socket_.ownership.foreign()) {
+    dispatch(&OffloadFsm::on_sends_held, held);
   }
 }
 

@@ -91,6 +91,7 @@ class OffloadDriver {
   void learn_syn() SOCKET_LOCKED;
   void set_look_timer() SOCKET_LOCKED;
   Status open(ibwsd_link kind) SOCKET_LOCKED;
+  void drop_stream() SOCKET_LOCKED;
   void hold_sends() SOCKET_LOCKED;
   void open_rdma() SOCKET_LOCKED;
   void fail_connection(const std::string& detail) SOCKET_LOCKED;

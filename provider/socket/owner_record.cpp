@@ -17,6 +17,9 @@
 namespace ibwsd {
 namespace {
 
+// A killed or stopped owner wakes nobody.
+constexpr Duration kLookForOwner = std::chrono::milliseconds(50);
+
 constinit int request_event_fd = -1;
 
 // The arena that this process made last.
@@ -53,7 +56,7 @@ std::vector<OwnerRecord> OwnerRecord::create(size_t count, size_t held) {
   std::vector<OwnerRecord> records;
   while (arena && records.size() < count) {
     OwnerRecord record(arena, newest_arena->used++);
-    new (record.record_) Record{self_, 1};
+    new (record.record_) Record{{self_}, 1};
     record.has_owned_ = self_;
     records.push_back(std::move(record));
   }
@@ -69,9 +72,8 @@ void OwnerRecord::join_family(PrivateFd event_fd) {
 OwnerRecord OwnerRecord::inherit(std::shared_ptr<OwnerArena> arena, size_t slot) {
   OwnerRecord record(std::move(arena), slot);
   // What this process knew before its exec is gone, as if it had ended.
-  for (uint32_t word = record.record_->word; (word & kOwner) == self_;) {
-    record.record_->word.compare_exchange_weak(word,
-                                               (word & kIntercepted) != 0 ? word | kOwner : 0);
+  for (uint32_t seen = record.word(); (seen & kOwner) == self_;) {
+    record.word().compare_exchange_weak(seen, (seen & kIntercepted) != 0 ? seen | kOwner : 0);
   }
   return record;
 }
@@ -97,21 +99,13 @@ bool OwnerRecord::drop_holder_unless_last() {
 
 OwnerRecord::Call OwnerRecord::begin_call() {
   uint32_t expected = self_;
-  return Call(record_->word.compare_exchange_strong(expected, self_ | kInCall) ? this : nullptr);
-}
-
-void OwnerRecord::end_call() {
-  for (uint32_t word = record_->word; (word & kOwner) == self_;) {
-    if (record_->word.compare_exchange_weak(word, self_)) {
-      return wake_if_wanted(word);
-    }
-  }
+  return Call(word().compare_exchange_strong(expected, self_ | kInCall) ? this : nullptr);
 }
 
 bool OwnerRecord::intercept() {
   uint32_t expected = self_;
-  return record_->word.compare_exchange_strong(expected, self_ | kIntercepted) ||
-         (expected & (kOwner | kIntercepted)) == (self_ | kIntercepted);
+  return word().compare_exchange_strong(expected, self_ | kIntercepted) ||
+         (lease().is_held_in(expected) && (expected & kIntercepted) != 0);
 }
 
 void OwnerRecord::stop_intercepting() {
@@ -131,33 +125,16 @@ void OwnerRecord::release_spilled() {
 bool OwnerRecord::claim_spilled() {
   self_ = getpid();
   uint32_t expected = kSpilled;
-  return record_->word.compare_exchange_strong(expected, self_ | kIntercepted);
-}
-
-bool OwnerRecord::enter() {
-  for (uint32_t word = record_->word; (word & kOwner) == self_;) {
-    if (record_->word.compare_exchange_weak(word, (word | kInCall) & ~kResumable)) {
-      return true;
-    }
-  }
-  return false;
-}
-
-void OwnerRecord::leave(bool resumable) {
-  uint32_t word = record_->word;
-  while ((word & (kOwner | kInCall)) == (self_ | kInCall) &&
-         !record_->word.compare_exchange_weak(word,
-                                              (word & ~kInCall) | (resumable ? kResumable : 0))) {
-  }
+  return word().compare_exchange_strong(expected, self_ | kIntercepted);
 }
 
 // A child that closes a thousand sockets asks about one owner for each.
 bool OwnerRecord::orphaned() const {
   static constinit std::atomic<pid_t> alive = 0;
   static constinit std::atomic<Deadline> alive_until{};
-  const uint32_t word = record_->word;
-  const auto owner = static_cast<pid_t>(word & kOwner);
-  if ((word & kIntercepted) == 0 || mine() ||
+  const uint32_t seen = word();
+  const auto owner = static_cast<pid_t>(seen & kOwner);
+  if ((seen & kIntercepted) == 0 || mine() ||
       (owner == alive && Clock::now() < alive_until.load())) {
     return false;
   }
@@ -169,14 +146,9 @@ bool OwnerRecord::orphaned() const {
   return false;
 }
 
-void OwnerRecord::publish(uint32_t word) {
-  note_owner(false, false);
-  wake_if_wanted(record_->word.exchange(word));
-}
-
-void OwnerRecord::wake_if_wanted(uint32_t former_word) {
-  if ((former_word & kWanted) != 0) {
-    futex_wake_all(&record_->word);
+void OwnerRecord::publish(uint32_t next) {
+  if ((lease().change(~0U, next).value_or(0) & kWanted) != 0) {
+    futex_wake_all(&word());
   }
 }
 
@@ -184,62 +156,72 @@ void OwnerRecord::wake_if_wanted(uint32_t former_word) {
 void OwnerRecord::count_return() {
   constexpr int kCostOfALink = 4;
   constexpr int kBudget = 7 * kCostOfALink;
-  const int cost = (record_->word & kIntercepted) != 0 ? kCostOfALink : 1;
+  const int cost = (word() & kIntercepted) != 0 ? kCostOfALink : 1;
   if (std::exchange(has_owned_, self_) == self_ && (record_->cost_of_returns += cost) > kBudget &&
       bar() == IBWSD_REASON_NONE) {
     set_bar(IBWSD_REASON_SHARED);
   }
 }
 
+// Gives the word to replace, if the socket may be taken from an owner that lives.
+std::optional<uint32_t> OwnerRecord::supersede(uint32_t seen, Duration waited) const {
+  const bool is_due = waited > 2 * kLookForOwner || (seen & Lease::kRevoked) != 0;
+  return is_due && (seen & (kIntercepted | kPinned)) == kIntercepted
+             ? lease().fence_off_holder(seen)
+             : std::nullopt;
+}
+
 OwnerRecord::Found OwnerRecord::take_over(Deadline deadline) {
-  // A killed or stopped owner wakes nobody.
-  constexpr Duration kLookForOwner = std::chrono::milliseconds(50);
   count_return();
-  const Deadline start = Clock::now();
-  for (bool asked = false;;) {
-    uint32_t word = record_->word;
+  Deadline start = Clock::now();
+  for (uint32_t asked = 0;;) {
+    uint32_t seen = word();
+    const uint32_t owner = seen & kOwner;
+    // Another holder may have come first, and gets as long to answer.
+    start = owner == asked ? start : Clock::now();
     const Duration waited = Clock::now() - start;
-    const bool intercepted = (word & kIntercepted) != 0;
+    const bool intercepted = (seen & kIntercepted) != 0;
     // Its owner was stopped in it, or ran exec meanwhile. On the kernel for good, no count matters.
-    if (!intercepted && (word & kInCall) != 0 && waited > 5 * kLookForOwner &&
+    if (!intercepted && (seen & kInCall) != 0 && waited > 5 * kLookForOwner &&
         bar() == IBWSD_REASON_NONE) {
       set_bar(IBWSD_REASON_SHARED);
     }
-    const bool held = intercepted || ((word & kInCall) != 0 && bar() == IBWSD_REASON_NONE);
+    const bool held = intercepted || ((seen & kInCall) != 0 && bar() == IBWSD_REASON_NONE);
     const bool owner_ended =
-        held && (asked ? has_ended(static_cast<pid_t>(word & kOwner)) : orphaned());
-    if (!held || owner_ended || ((word & kResumable) != 0 && waited > 2 * kLookForOwner)) {
-      const bool has_stream = intercepted || (word & kSpilled) != 0;
-      if (record_->word.compare_exchange_strong(word, self_ | (has_stream ? kIntercepted : 0))) {
-        return found_after(word, owner_ended);
+        held && (owner == asked ? has_ended(static_cast<pid_t>(owner)) : orphaned());
+    if (std::optional<uint32_t> former = !held || owner_ended ? seen : supersede(seen, waited)) {
+      const bool has_stream = intercepted || (seen & kSpilled) != 0;
+      if (word().compare_exchange_strong(*former, self_ | (has_stream ? kIntercepted : 0))) {
+        return found_after(*former, owner_ended);
       }
     } else if (Clock::now() >= deadline) {
       return Found::kBusy;
-    } else if (record_->word.compare_exchange_strong(word, word | kWanted)) {
-      asked = true;
+    } else if (word().compare_exchange_strong(seen, seen | kWanted)) {
+      asked = owner;
       if (intercepted) {
         signal_event_fd(request_event_fd);
       }
       const NoCancellation no_cancellation;
-      futex_wait(record_->word, word | kWanted, kLookForOwner);
+      futex_wait(word(), seen | kWanted, kLookForOwner);
     }
   }
 }
 
-OwnerRecord::Found OwnerRecord::found_after(uint32_t word, bool owner_ended) {
-  record_->holders -= record_->owner_holds.exchange(false) && owner_ended ? 1 : 0;
-  record_->waiters -= record_->owner_waits.exchange(false) && owner_ended ? 1 : 0;
-  if ((word & kIntercepted) == 0 && record_->relayed) {
+OwnerRecord::Found OwnerRecord::found_after(uint32_t former, bool owner_ended) {
+  using Current = CheckpointStore::Current;
+  record_->holders -= (former & kOwnerHolds) != 0 && owner_ended ? 1 : 0;
+  record_->waiters -= (former & kOwnerWaits) != 0 && owner_ended ? 1 : 0;
+  if ((former & kIntercepted) == 0 && record_->relayed) {
     return Found::kRelayed;
   }
-  if (checkpoints().current() != nullptr) {
-    return (word & kSpilled) != 0 ? Found::kSpilled : Found::kCheckpoint;
-  }
-  if (record_->checkpoint.current == CheckpointStore::Current::kLost) {
-    return Found::kLost;
+  const Current current = checkpoints().claim();
+  if (current != Current::kOnKernel) {
+    return current == Current::kLost  ? Found::kLost
+           : (former & kSpilled) != 0 ? Found::kSpilled
+                                      : Found::kCheckpoint;
   }
   // The owner may have ended just as its stream began or went.
-  if ((word & kIntercepted) != 0) {
+  if ((former & kIntercepted) != 0) {
     stop_intercepting();
   }
   return Found::kOnKernel;

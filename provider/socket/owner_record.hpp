@@ -12,6 +12,7 @@
 #include "provider/socket/provenance.hpp"
 #include "provider/socket/tcp_info.hpp"
 #include "provider/support/clock.hpp"
+#include "provider/support/lease.hpp"
 #include "provider/support/trigger.hpp"
 
 namespace ibwsd {
@@ -19,7 +20,8 @@ namespace ibwsd {
 // What the processes that hold one socket after fork or exec know of each other. The last to use
 // the socket is its owner, and only the owner may intercept it. To take an intercepted socket over,
 // a process asks the owner to end its link and to spill what is left of the stream into a
-// checkpoint. If the owner is dead or does not answer, its last checkpoint serves instead.
+// checkpoint. If the owner is dead or does not answer, its last checkpoint serves instead. The
+// owner changes what they share only through its Lease, so it may be stopped anywhere.
 class OwnerRecord {
  public:
   enum class Found {
@@ -34,7 +36,7 @@ class OwnerRecord {
   // Keeps a socket that has no stream with its owner during one call to the kernel that does not
   // block. A new owner counts the socket's bytes, and must not miss any.
   struct EndCall {
-    void operator()(OwnerRecord* share) const { share->end_call(); }
+    void operator()(OwnerRecord* share) const { share->publish(self_); }
   };
   using Call = std::unique_ptr<OwnerRecord, EndCall>;
 
@@ -84,7 +86,7 @@ class OwnerRecord {
   // It says so before it makes sure that it is the owner, so that every later owner knows.
   void set_waiting(bool waiting) {
     if (std::exchange(waiting_, waiting) != waiting) {
-      note_owner(record_->owner_holds, false);
+      note_owner((word() & kOwnerHolds) != 0, false);
       record_->waiters += waiting ? 1 : -1;
     }
   }
@@ -94,32 +96,25 @@ class OwnerRecord {
   void forget_waiting() { waiting_ = false; }
   bool others_wait() const { return record_->waiters > (waiting_ ? 1 : 0); }
 
-  bool mine() const { return (record_->word.load(std::memory_order_acquire) & kOwner) == self_; }
-  bool wanted() const { return (record_->word & kWanted) != 0; }
-  bool spilled() const { return (record_->word & kSpilled) != 0; }
-  bool has_stream() const { return (record_->word & (kSpilled | kIntercepted)) != 0; }
+  Lease lease() const { return {record_->lease, self_}; }
+  bool mine() const { return lease().held(); }
+  bool wanted() const { return (word() & kWanted) != 0; }
+  bool spilled() const { return (word() & kSpilled) != 0; }
+  bool has_stream() const { return (word() & (kSpilled | kIntercepted)) != 0; }
   // A process that has ended had the stream.
   bool orphaned() const;
   // These two fail if another process has taken the socket meanwhile.
   Call begin_call();
   bool intercept();
   void stop_intercepting();
-  // Between these two, no other process takes an intercepted socket while its owner lives. The
-  // first fails if one has. With `resumable`, one may afterwards do so without asking.
-  bool enter();
-  void leave(bool resumable);
-  // It is this process's, and was left so.
-  bool resumable() const { return (record_->word & (kOwner | kResumable)) == (self_ | kResumable); }
-  CheckpointStore checkpoints() const { return {*arena_, record_->checkpoint}; }
-  bool owner_is_noted(bool holds, bool waits) const {
-    return record_->owner_holds == holds && record_->owner_waits == waits;
-  }
+  // No other process takes a pinned socket while its owner lives, since none could go on with it.
+  // False if one has taken it already.
+  bool set_pinned(bool pinned) { return set_bits(kPinned, pinned ? kPinned : 0); }
+  bool pinned() const { return (word() & kPinned) != 0; }
+  CheckpointStore checkpoints() const { return {*arena_, record_->checkpoint, lease()}; }
   // Says in which counts the owner is, for the holder that finds it dead. Others have no effect.
   void note_owner(bool holds, bool waits) {
-    if (mine()) {
-      record_->owner_holds.store(holds, std::memory_order_relaxed);
-      record_->owner_waits.store(waits, std::memory_order_relaxed);
-    }
+    set_bits(kOwnerHolds | kOwnerWaits, (holds ? kOwnerHolds : 0) | (waits ? kOwnerWaits : 0));
   }
 
   // Give up the socket: all on the kernel, or with the stream in its checkpoint.
@@ -137,34 +132,39 @@ class OwnerRecord {
   void set_bar(ibwsd_reason reason) { record_->bar = reason; }
 
  private:
-  static constexpr uint32_t kOwner = (1U << 27) - 1;  // A process id.
-  static constexpr uint32_t kResumable = 1U << 27;
+  // The bits of the lease's word.
+  static constexpr uint32_t kOwner = Lease::kProcess;
+  static constexpr uint32_t kOwnerHolds = 1U << 25;
+  static constexpr uint32_t kOwnerWaits = 1U << 26;
+  static constexpr uint32_t kPinned = 1U << 27;
   static constexpr uint32_t kInCall = 1U << 28;
   static constexpr uint32_t kIntercepted = 1U << 29;
   static constexpr uint32_t kWanted = 1U << 30;
   static constexpr uint32_t kSpilled = 1U << 31;
 
   struct Record {
-    std::atomic<uint32_t> word;
+    Lease::Shared lease;
     std::atomic<int> holders;
     std::atomic<int> cost_of_returns;  // To a process that has owned it before.
     std::atomic<ibwsd_reason> bar;
     std::atomic<int> waiters;
     std::atomic<bool> relayed;
-    std::atomic<bool> owner_holds;
-    std::atomic<bool> owner_waits;
     Common common;
     Identity identity;
     CheckpointStore::Shared checkpoint;
   };
   static_assert(sizeof(Record) <= OwnerArena::kSlotSize);
 
+  std::atomic<uint32_t>& word() const { return record_->lease.word; }
+  bool set_bits(uint32_t mask, uint32_t bits) {
+    const uint32_t now = word();
+    return (now & mask) == bits ? lease().is_held_in(now) : lease().change(mask, bits).has_value();
+  }
   void count_return();
-  Found found_after(uint32_t word, bool owner_ended);
+  std::optional<uint32_t> supersede(uint32_t seen, Duration waited) const;
+  Found found_after(uint32_t former, bool owner_ended);
 
-  void end_call();
-  void publish(uint32_t word);
-  void wake_if_wanted(uint32_t former_word);
+  void publish(uint32_t next);
 
   static inline constinit uint32_t self_ = 0;
 

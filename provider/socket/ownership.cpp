@@ -97,7 +97,7 @@ void Ownership::set_waiting(bool waiting) {
 }
 
 OwnerRecord::Call Ownership::begin_kernel_call() {
-  for (; socket_.stream() == nullptr && !socket_.passthrough(); acquire()) {
+  for (; record_ && socket_.stream() == nullptr && !socket_.passthrough(); acquire()) {
     if (OwnerRecord::Call call = record_->begin_call(); call || !foreign()) {
       return call;
     }
@@ -156,6 +156,7 @@ bool Ownership::stop_holding() {
   }
   // That drops the lock, so another thread may have let go meanwhile.
   const bool last = std::exchange(holding_, false) ? record_->drop_holder() : record_->abandoned();
+  socket_.checkpointer.let_go_if_superseded();
   if (last && foreign() && record_->spilled()) {
     take_over();
   }

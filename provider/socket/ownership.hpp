@@ -17,7 +17,7 @@ class Ownership {
     kOwner,
     kAcquiring,  // The stream, or the kernel's counts, are not here yet.
     kYielding,   // The link is being ended, for another holder to go on.
-    kForeign,  // Another process owns the socket. That may begin at any time, if it has no stream.
+    kForeign,    // Another process owns the socket. That may begin at any time.
   };
 
   explicit Ownership(Socket& socket) : socket_(socket) {}
@@ -78,7 +78,7 @@ class Ownership {
     }
   }
   [[nodiscard]] OwnerRecord::Call begin_kernel_call() SOCKET_LOCKED;
-  // As acquire(), for a call that must not block. False if the owner is stopped within a call.
+  // As acquire(), for a call that must not block. False if the owner cannot be superseded in time.
   bool try_acquire() SOCKET_LOCKED {
     if (foreign()) [[unlikely]] {
       return take_over(Clock::now() + std::chrono::milliseconds(500));

@@ -7,7 +7,7 @@ IoResult RendezvousIo::send(IoCursor& from, int flags) {
   SocketLock lock(socket_);
   // No other holder could go on while the owner was stopped in a rendezvous.
   if (socket_.stream() == nullptr || socket_.stream()->sender().rndv_hint() == 0 ||
-      socket_.ownership.has_other_holders() || socket_.options.for_waits().send_timeout) {
+      !socket_.checkpointer.alone() || socket_.options.for_waits().send_timeout) {
     lock.unlock();
     return socket_.io.send_by_copy(from, flags, 0);
   }
@@ -58,7 +58,8 @@ size_t RendezvousIo::transfer(const std::function<bool(Stream&, Transfer&)>& beg
 
 bool RendezvousIo::send_piece(IoCursor& from) {
   if (from.piece().size() < std::max<size_t>(settings().smallest_read() / 4, 1) ||
-      socket_.stream() == nullptr || socket_.teardown.exiting() || this_thread.interrupted) {
+      socket_.stream() == nullptr || !socket_.checkpointer.alone() || socket_.teardown.exiting() ||
+      this_thread.interrupted) {
     return false;
   }
   const size_t read = transfer(

@@ -46,15 +46,20 @@ class Socket final : public std::enable_shared_from_this<Socket> {
   void post_after(Duration delay, std::function<void()> task) SOCKET_LOCKED;
   template <typename Task>
   auto unlocked(Task task) SOCKET_LOCKED {
-    const Finally exclude([this]() SOCKET_LOCKED { checkpointer.make_exclusive(); });
-    return unlocked_in_transfer(task);
-  }
-  // The same for a send or a read, which another holder may preempt afterwards as before.
-  template <typename Task>
-  auto unlocked_in_transfer(Task task) SOCKET_LOCKED {
     mutex.assert_held();
     const Unlocked unlocked(mutex);
     return task();
+  }
+  // Makes this process the owner and runs the step, again if another holder has taken the stream
+  // meanwhile. It may drop the lock before each try.
+  template <typename Step>
+  auto as_owner(Step step) SOCKET_LOCKED {
+    for (;;) {
+      ownership.acquire();
+      if (auto result = step(); !checkpointer.superseded()) [[likely]] {
+        return result;
+      }
+    }
   }
   // The caller has held the lock since before the fork, and this releases it.
   void after_fork_in_child();

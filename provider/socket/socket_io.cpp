@@ -61,7 +61,7 @@ IoResult SocketIo::send_at_once(std::span<const std::byte> bytes) NO_THREAD_SAFE
   socket_.mutex.lock();
   Stream* stream = socket_.stream();
   IoResult sent = 0;
-  if (socket_.driver.steady() && socket_.checkpointer.exclusive() && !stream->sender().finished() &&
+  if (socket_.driver.steady() && socket_.checkpointer.alone() && !stream->sender().finished() &&
       !stream->cork_matters() && bytes.size() <= stream->sender().room() &&
       bytes.size() < settings().smallest_read()) {
     const Sender& sender = stream->sender();
@@ -134,7 +134,7 @@ IoResult SocketIo::send_by_copy(IoCursor& from, int flags, size_t sent_before) {
     DeferredWake wake(from.remaining() <= Sender::kPiece);
     const IoResult sent = try_send(from, flags);
     call.reset();
-    if (socket_.checkpointer.preempted() && from.remaining() > 0) [[unlikely]] {
+    if ((sent < 0 || from.remaining() > 0) && socket_.checkpointer.superseded()) [[unlikely]] {
       wake.finish();
       if (never_waits(flags) && !socket_.ownership.try_acquire()) {
         return so_far(-EAGAIN);
@@ -154,7 +154,7 @@ IoResult SocketIo::send_by_copy(IoCursor& from, int flags, size_t sent_before) {
       return so_far(0);
     }
     if (socket_.stream() != nullptr && !polled) {
-      socket_.unlocked_in_transfer([&] {
+      socket_.unlocked([&] {
         wake.finish();
         socket_.link.poll();
       });
@@ -215,7 +215,7 @@ IoResult SocketIo::poll_and_receive(std::span<std::byte> bytes) {
 }
 
 bool SocketIo::reads_from_ring() const {
-  return socket_.driver.steady() && socket_.checkpointer.exclusive() &&
+  return socket_.driver.steady() && socket_.checkpointer.alone() &&
          socket_.options.reads_are_simple() && socket_.stream()->receiver().on_ring() &&
          socket_.stream()->receiver().unread_in_ring() > 0;
 }
@@ -251,7 +251,7 @@ void SocketIo::after_link_events() {
 bool SocketIo::serve_spinning_read(size_t size, ImmData imm) {
   SpinningRead* read = this_thread.spinning_read;
   if (read == nullptr || read->io != this || read->got != 0 || !socket_.driver.steady() ||
-      !socket_.checkpointer.exclusive() || !socket_.driver.timers_are_set() ||
+      !socket_.checkpointer.alone() || !socket_.driver.timers_are_set() ||
       !socket_.driver.reader_waits() || !socket_.watchers.empty() || size > read->bytes.size() ||
       !socket_.stream()->read_on_arrival(imm, read->bytes.first(size))) [[unlikely]] {
     return false;
@@ -318,7 +318,7 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
     IoCursor peeking = into;
     IoResult got = try_receive(peek ? peeking : into, peek);
     call.reset();
-    if (socket_.checkpointer.preempted() && got <= 0) [[unlikely]] {
+    if (got <= 0 && socket_.checkpointer.superseded()) [[unlikely]] {
       if (never_waits(flags) && !socket_.ownership.try_acquire()) {
         return so_far(-EAGAIN);
       }
@@ -352,7 +352,10 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
     if (got > 0 && ((stream ? stream->events(1) : anchor.events()) & POLLRDHUP) != 0) {
       if (peek) {
         peeking = into;
-        return try_receive(peeking, true);
+        got = try_receive(peeking, true);
+      }
+      if (peek && !socket_.checkpointer.superseded()) {
+        return got;
       }
       blocking.anchor_failed = stream == nullptr && (anchor.events() & POLLERR) != 0;
       continue;
@@ -402,7 +405,7 @@ IoResult SocketIo::block(Blocking& blocking) {
   if (socket_.ownership.foreign() && !socket_.passthrough()) [[unlikely]] {
     waiter.wake();
   }
-  const Waiter::Outcome outcome = socket_.unlocked_in_transfer([&] {
+  const Waiter::Outcome outcome = socket_.unlocked([&] {
     Services::take_turn();
     return waiter.wait(std::span(&polled, how.on_links ? 0 : 1), how);
   });
@@ -429,7 +432,10 @@ std::optional<uint32_t> SocketIo::events(uint32_t wanted) {
 
 std::optional<uint32_t> SocketIo::events() {
   const SocketLock lock(socket_);
-  socket_.ownership.acquire();
+  return socket_.as_owner([this]() SOCKET_LOCKED { return events_of_stream(); });
+}
+
+std::optional<uint32_t> SocketIo::events_of_stream() {
   Stream* stream = socket_.stream();
   if (stream == nullptr) {
     return std::nullopt;
@@ -444,7 +450,19 @@ std::optional<uint32_t> SocketIo::events() {
 std::optional<int> SocketIo::shut_down(int how) {
   socket_.link.poll();
   const SocketUpdate update(socket_);
-  socket_.ownership.acquire();
+  // A repeat may find the connection ended by what the first try did.
+  bool has_succeeded = false;
+  return socket_.as_owner([&]() SOCKET_LOCKED {
+    const std::optional<int> error = try_shut_down(how);
+    has_succeeded = has_succeeded || error == 0;
+    socket_.checkpointer.commit();
+    return error && has_succeeded ? 0 : error;
+  });
+}
+
+std::optional<int> SocketIo::try_shut_down(int how) {
+  // No other holder may set a link up before the bar is there.
+  const OwnerRecord::Call call = socket_.ownership.begin_kernel_call();
   if (Stream* stream = socket_.stream()) {
     return socket_.held.takes_sends(*stream) ? socket_.held.shut_down(how) : stream->shut_down(how);
   }
@@ -459,10 +477,10 @@ std::optional<size_t> SocketIo::unread() {
   socket_.link.poll();
   const SocketUpdate update(socket_);
   prepare_for_use();
-  if (socket_.stream() == nullptr) {
-    return std::nullopt;
-  }
-  const size_t count = socket_.stream()->available(kMostStaged);
+  const std::optional<size_t> count = socket_.as_owner([this]() SOCKET_LOCKED {
+    Stream* stream = socket_.stream();
+    return stream != nullptr ? std::optional(stream->available(kMostStaged)) : std::nullopt;
+  });
   // More may lie behind, and a reader that trusts the count waits for an edge before it asks again.
   if (count >= kMostStaged) {
     socket_.watchers.notify(kReadable);

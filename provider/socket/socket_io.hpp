@@ -72,6 +72,8 @@ class SocketIo {
   bool is_large(size_t size, int flags) const;
   [[gnu::always_inline]] inline void prepare_for_use() SOCKET_LOCKED;
   void make_recent();
+  std::optional<uint32_t> events_of_stream() SOCKET_LOCKED;
+  std::optional<int> try_shut_down(int how) SOCKET_LOCKED;
   IoResult post_at_once(std::span<const std::byte> bytes) RELEASE(socket_lock);
   IoResult poll_and_receive(std::span<std::byte> bytes);
   [[gnu::always_inline]] inline IoResult receive_from_ring(std::span<std::byte> bytes);

@@ -54,6 +54,13 @@ std::optional<int> SocketOptions::take_error() {
     socket_.io.events();
   }
   const SocketUpdate update(socket_);
+  if (socket_.stream() == nullptr) {
+    return std::nullopt;
+  }
+  return socket_.as_owner([this]() SOCKET_LOCKED { return take_error_of_stream(); });
+}
+
+std::optional<int> SocketOptions::take_error_of_stream() {
   Stream* stream = socket_.stream();
   if (stream == nullptr) {
     return std::nullopt;
@@ -62,7 +69,7 @@ std::optional<int> SocketOptions::take_error() {
   if ((stream->events(1) & POLLERR) == 0 || stream->has_error()) {
     return stream->take_error();
   }
-  const int error = socket_.anchor.option(SOL_SOCKET, SO_ERROR);
+  const int error = socket_.anchor.take_error();
   stream->on_anchor_error(error);
   return error;
 }
@@ -97,9 +104,11 @@ linger SocketOptions::lingering() {
 
 bool SocketOptions::set_lingering(const linger& value) {
   const SocketUpdate update(socket_);
-  socket_.ownership.acquire();
-  socket_.anchor.set_lingering(value);
-  return socket_.anchor.fd() >= 0;
+  return socket_.as_owner([&]() SOCKET_LOCKED {
+    socket_.anchor.set_lingering(value);
+    socket_.checkpointer.commit();
+    return socket_.anchor.fd() >= 0;
+  });
 }
 
 void SocketOptions::before_set(int level, int name) {
@@ -108,8 +117,14 @@ void SocketOptions::before_set(int level, int name) {
   }
 }
 
-void SocketOptions::on_set(int level, int name) {
+bool SocketOptions::on_set(int level, int name) {
   const SocketUpdate update(socket_);
+  follow(level, name);
+  return !AnchorOptions::name_of(level, name) || socket_.passthrough() ||
+         (!socket_.ownership.foreign() && socket_.checkpointer.commit());
+}
+
+void SocketOptions::follow(int level, int name) {
   level == SOL_SOCKET ? forget() : reports_unread_.reset();
   const auto hidden = AnchorOptions::name_of(level, name);
   if (socket_.stream() == nullptr) {
@@ -122,7 +137,7 @@ void SocketOptions::on_set(int level, int name) {
     socket_.link.on_tos_set();
   }
   if (hidden) {
-    socket_.anchor.options().on_set(socket_.anchor.fd(), *hidden);
+    socket_.anchor.options().on_set(*hidden);
   }
   if (hidden == AnchorOptions::Name::kLowWater) {
     socket_.watchers.notify(kReadable);

@@ -34,9 +34,10 @@ class SocketOptions {
 
   // Empty where the kernel has the answer.
   std::optional<int> get(int level, int name);
-  // Call the second when the kernel has accepted the option.
+  // Call the second when the kernel has accepted the option. It gives false if another holder has
+  // taken the socket in between, and may have put the former value back.
   void before_set(int level, int name);
-  void on_set(int level, int name);
+  bool on_set(int level, int name);
   // The same for TCP_CORK or TCP_NODELAY, on a socket that is intercepted.
   void on_cork_set(int name, bool on);
   // Fills in TCP_INFO, and gives its size. Empty where the kernel has the answer.
@@ -60,6 +61,8 @@ class SocketOptions {
 
  private:
   std::optional<int> take_error();
+  std::optional<int> take_error_of_stream() SOCKET_LOCKED;
+  void follow(int level, int name) SOCKET_LOCKED;
 
   Socket& socket_;
   bool reads_are_simple_ SOCKET_GUARDED = false;

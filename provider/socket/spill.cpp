@@ -31,11 +31,11 @@ void Spill::store() {
   Stream& stream = *socket_.stream();
   socket_.tcp_info.on_stream_stopped(stream, Clock::now(), record.common().surplus);
   if (stream.on_kernel() && !stream.shut() && !socket_.held.any()) {
-    socket_.checkpointer.stop();
     socket_.anchor.reset_on_close(false);
+    socket_.checkpointer.stop();
     return record.release();
   }
-  if (!socket_.checkpointer.save()) {
+  if (!socket_.checkpointer.save() && record.mine()) {
     log(Level::kError, Part::kSocket, socket_.label(),
         ": reset, as there is no memory to hand it over");
     socket_.anchor.reset();
@@ -66,8 +66,9 @@ bool Spill::load(Found found) {
 }
 
 void Spill::resume(Found found, bool has_services) {
+  const OwnerRecord& record = socket_.ownership.record();
   if (!has_services || !socket_.driver.start_blank()) {
-    return return_without_service_thread(found);
+    return record.mine() ? return_without_service_thread(found) : void();
   }
   if (found == Found::kRelayed) {
     // The socket now belongs to another holder's relay, and this one must not even touch it.
@@ -76,7 +77,7 @@ void Spill::resume(Found found, bool has_services) {
     socket_.offload.dispatch(&OffloadFsm::on_aborted);
   } else if (load(found)) {
     return;
-  } else {
+  } else if (record.mine()) {
     log(Level::kWarning, Part::kSocket, socket_.label(),
         ": reset, as its stream was lost with the process that had it");
   }
@@ -91,10 +92,14 @@ void Spill::return_without_service_thread(Found found) {
   Stream& stream = socket_.driver.start_unwatched();
   bool returned = found != Found::kRelayed && load(found);
   while (returned && !stream.on_kernel() && !stream.ended_as_anchor_did()) {
-    returned = stream.may_return_to_kernel() && Clock::now() < deadline;
+    returned =
+        !socket_.ownership.foreign() && stream.may_return_to_kernel() && Clock::now() < deadline;
     const NoCancellation no_cancellation;
     poll(nullptr, 0, 1);
     stream.on_anchor_ready();
+  }
+  if (socket_.ownership.foreign()) {
+    return socket_.driver.stop_unwatched();
   }
   if (returned) {
     stream.hand_to_kernel();
@@ -117,7 +122,7 @@ void Spill::deliver_backlog() {
     return;
   }
   const bool peer_reads = deliver_until(*socket_.stream(), socket_.anchor, [&]() SOCKET_LOCKED {
-    return socket_.stream()->delivered() || record.wanted();
+    return socket_.stream()->delivered() || record.wanted() || !record.mine();
   });
   store();
   // The last holder may have let go while the stream was here, and so could not end it.

@@ -5,12 +5,6 @@
 namespace ibwsd {
 namespace {
 
-// Bytes that have left or entered a pipe cannot be put back, so no other holder may preempt this.
-OwnerRecord::Call prepare_for_pipe(Socket& socket) SOCKET_LOCKED {
-  socket.checkpointer.make_exclusive();
-  return socket.io.prepare_for_transfer();
-}
-
 // How much the next send will take, or a negated errno value.
 IoResult room_to_fill(Socket& socket) SOCKET_LOCKED {
   const auto on_link = [&]() SOCKET_LOCKED {
@@ -43,7 +37,7 @@ IoResult send_all(Socket& socket, OwnerRecord::Call& call, std::span<const std::
                   int flags) SOCKET_LOCKED {
   IoCursor from(bytes);
   SocketIo::Blocking blocking{.events = kWritable, .for_hold = true};
-  for (;; call = prepare_for_pipe(socket)) {
+  for (;; call = socket.io.prepare_for_transfer()) {
     Stream* stream = socket.stream();
     const bool queues =
         stream != nullptr && !stream->sender().on_link() && !socket.held.takes_sends(*stream);
@@ -53,6 +47,9 @@ IoResult send_all(Socket& socket, OwnerRecord::Call& call, std::span<const std::
       socket.sync();
     }
     call.reset();
+    if (from.remaining() > 0 && socket.checkpointer.superseded()) {
+      continue;
+    }
     if (sent < 0 && sent != -EAGAIN) {
       return sent;
     }
@@ -67,19 +64,24 @@ IoResult send_all(Socket& socket, OwnerRecord::Call& call, std::span<const std::
   return std::ssize(bytes);
 }
 
+IoResult move_by_kernel(Socket& socket, Direction direction,
+                        const std::function<ssize_t()>& call) SOCKET_LOCKED {
+  const ssize_t moved = call();
+  const IoResult result = moved >= 0 ? moved : -errno;
+  socket.traffic.count(direction, moved);
+  socket.stats.count_on_anchor();
+  return result;
+}
+
 }  // namespace
 
 std::optional<IoResult> send_by_kernel(Socket& socket, const std::function<ssize_t()>& call) {
   const SocketLock lock(socket);
-  const OwnerRecord::Call held = prepare_for_pipe(socket);
+  const OwnerRecord::Call held = socket.io.prepare_for_transfer();
   if (socket.stream() != nullptr || !socket.io.nonblocking()) {
     return std::nullopt;
   }
-  const ssize_t sent = call();
-  const IoResult result = sent >= 0 ? sent : -errno;
-  socket.traffic.count(Direction::kSend, sent);
-  socket.stats.count_on_anchor();
-  return result;
+  return move_by_kernel(socket, Direction::kSend, call);
 }
 
 IoResult send_filled(Socket& socket, std::span<std::byte> buffer,
@@ -87,13 +89,16 @@ IoResult send_filled(Socket& socket, std::span<std::byte> buffer,
   const SocketLock lock(socket);
   SocketIo::Blocking blocking{.events = kWritable};
   for (bool polled = false;; polled = !polled) {
-    OwnerRecord::Call call = prepare_for_pipe(socket);
+    OwnerRecord::Call call = socket.io.prepare_for_transfer();
     const IoResult room = socket.passthrough() ? kAskKernel : room_to_fill(socket);
     if (room > 0) {
       const IoResult size = fill(std::min<size_t>(buffer.size(), room));
       return size > 0 ? send_all(socket, call, buffer.first(size), flags) : size;
     }
     call.reset();
+    if (socket.checkpointer.superseded()) {
+      continue;
+    }
     if (room != -EAGAIN) {
       return room;
     }
@@ -105,21 +110,37 @@ IoResult send_filled(Socket& socket, std::span<std::byte> buffer,
   }
 }
 
-IoResult receive_offered(Socket& socket, std::span<std::byte> buffer,
-                         const std::function<IoResult(size_t)>& take) {
+Offered receive_offered(Socket& socket, std::span<std::byte> buffer,
+                        const std::function<IoResult(size_t)>& take,
+                        const std::function<ssize_t(size_t)>& by_kernel) {
   const SocketLock lock(socket);
-  const OwnerRecord::Call call = prepare_for_pipe(socket);
+  const OwnerRecord::Call call = socket.io.prepare_for_transfer();
   // Other readers no longer take the lock, so the bytes could go between the two steps.
   if (socket.passthrough()) {
-    return kAskKernel;
+    return {kAskKernel};
   }
   IoCursor into(buffer);
   const IoResult shown = socket.io.try_receive(into, true);
-  const IoResult taken = shown > 0 ? take(shown) : shown;
-  IoCursor nowhere = IoCursor::discarding(std::max<IoResult>(taken, 0));
+  if (shown <= 0) {
+    return {socket.checkpointer.superseded() ? -EAGAIN : shown};
+  }
+  // Another holder may go on between the two steps, and must not get these bytes too.
+  Stream* const stream = socket.stream();
+  if (stream == nullptr && socket.ownership.has_other_holders()) {
+    return {move_by_kernel(socket, Direction::kReceive, [&] { return by_kernel(shown); })};
+  }
+  if (stream != nullptr && !stream->commit_peeked(shown)) {
+    return {-EAGAIN};
+  }
+  const IoResult result = take(shown);
+  const IoResult taken = std::max<IoResult>(result, 0);
+  if (stream != nullptr && taken < shown && !stream->commit_peeked(taken)) {
+    return {taken, static_cast<size_t>(shown - taken)};
+  }
+  IoCursor nowhere = IoCursor::discarding(taken);
   while (nowhere.remaining() > 0 && socket.io.try_receive(nowhere, false) > 0) {
   }
-  return taken;
+  return {result};
 }
 
 }  // namespace ibwsd

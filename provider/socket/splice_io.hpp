@@ -17,8 +17,16 @@ std::optional<IoResult> send_by_kernel(Socket& socket, const std::function<ssize
 // all. `fill` must not wait.
 IoResult send_filled(Socket& socket, std::span<std::byte> buffer,
                      const std::function<IoResult(size_t)>& fill, int flags);
-// Shows `take` the next bytes in `buffer`, and reads as many as it says it took. Never waits.
-IoResult receive_offered(Socket& socket, std::span<std::byte> buffer,
-                         const std::function<IoResult(size_t)>& take);
+
+struct Offered {
+  IoResult taken;
+  // Another holder has gone on behind so many further bytes of the buffer, which must not be lost.
+  size_t left_over = 0;
+};
+// Shows `take` the next bytes in `buffer`, and reads as many as it says it took. `by_kernel` does
+// both at once for bytes that the kernel has. Never waits.
+Offered receive_offered(Socket& socket, std::span<std::byte> buffer,
+                        const std::function<IoResult(size_t)>& take,
+                        const std::function<ssize_t(size_t)>& by_kernel);
 
 }  // namespace ibwsd

@@ -22,32 +22,44 @@ bool StreamDriver::start_blank() {
   start_unwatched();
   set_mode(Mode::kKernel, Mode::kIntercepted);
   // From here on the hook passes changes on, so none is missed.
-  stream_->set_cork(socket_.anchor.option(IPPROTO_TCP, TCP_CORK) != 0);
-  stream_->set_buffers(socket_.anchor.buffers());
+  read_options();
   socket_.services->enlist(socket_.shared_from_this());
   socket_.watchers.on_interception(true);
   return true;
 }
 
+std::unique_ptr<Stream> StreamDriver::make_stream() {
+  return std::make_unique<Stream>(socket_.anchor, socket_.traffic.sent, socket_.traffic.read,
+                                  socket_.offload.fsm().may_use_kernel()
+                                      ? Stream::Carriers::kAny
+                                      : Stream::Carriers::kLinksOnly);
+}
+
+void StreamDriver::read_options() {
+  stream_->set_cork(socket_.anchor.option(IPPROTO_TCP, TCP_CORK) != 0);
+  stream_->set_buffers(socket_.anchor.buffers());
+}
+
 Stream& StreamDriver::start_unwatched() {
-  stream_ = std::make_unique<Stream>(socket_.anchor, socket_.traffic.sent, socket_.traffic.read,
-                                     socket_.offload.fsm().may_use_kernel()
-                                         ? Stream::Carriers::kAny
-                                         : Stream::Carriers::kLinksOnly);
+  stream_ = make_stream();
   return *stream_;
 }
 
-void StreamDriver::stop_unwatched() {
-  socket_.checkpointer.stop();
+void StreamDriver::count_carried_bytes() {
   socket_.traffic.sent = stream_->sender().anchor_length();
   socket_.traffic.read = stream_->receiver().anchor_position();
   // A holder that has let go has counted the stream's bytes already.
   if (!socket_.ownership.foreign()) {
     socket_.tcp_info.on_stream_stopped(*stream_, Clock::now(), socket_.ownership.common().surplus);
   }
+}
+
+void StreamDriver::stop_unwatched() {
+  count_carried_bytes();
   stream_.reset();
   socket_.anchor.reset_on_close(false);
   socket_.anchor.forget_options();
+  socket_.checkpointer.stop();
   socket_.ownership.end_interception();
 }
 
@@ -63,12 +75,25 @@ void StreamDriver::stop() {
   socket_.watchers.on_interception(false);
 }
 
+// The socket stays intercepted, so another holder would go on from the last stream's checkpoint.
+void StreamDriver::renew() {
+  count_carried_bytes();
+  const std::unique_ptr<Stream> last = std::exchange(stream_, make_stream());
+  stream_->renew_from(*last);
+  read_options();
+  socket_.anchor.reset_on_close(false);
+  socket_.liveness.reset();
+  socket_.checkpointer.stop();
+  socket_.ownership.on_stream_started();
+  socket_.watchers.notify(kAnyEvent);
+}
+
 void StreamDriver::set_passthrough(bool passthrough) {
   mode_ = passthrough ? Mode::kPassthrough : Mode::kKernel;
 }
 
 void StreamDriver::follow_closely() {
-  if (!socket_.checkpointer.exclude_other_holders()) {
+  if (socket_.checkpointer.superseded()) {
     return;
   }
   if (const char* violation = stream_->take_violation()) {
@@ -96,6 +121,11 @@ void StreamDriver::follow_closely() {
   }
 }
 
+bool StreamDriver::is_back() const {
+  return (stream_->on_kernel() && (stream_->was_attached() || stream_->shut())) ||
+         stream_->may_be_renewed();
+}
+
 // Each of these steps may end the stream.
 void StreamDriver::follow_ending() {
   socket_.teardown.follow_held_sends();
@@ -106,8 +136,7 @@ void StreamDriver::follow_ending() {
   const bool stays_here = stream_ && !socket_.ownership.yielding();
   if (stays_here && closed && anchor_watch_ && stream_->may_release()) {
     release_anchor();
-  } else if (stays_here && !closed && stream_->on_kernel() &&
-             (stream_->was_attached() || stream_->shut())) {
+  } else if (stays_here && !closed && is_back()) {
     socket_.offload.dispatch(&OffloadFsm::on_stream_back);
   }
   if (stream_ && closed && !anchor_watch_ && socket_.link.get() == nullptr) {

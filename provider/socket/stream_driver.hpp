@@ -46,6 +46,8 @@ class StreamDriver {
   // The same for a stream that its caller runs to the end, without dropping the lock.
   Stream& start_unwatched() SOCKET_LOCKED;
   void stop_unwatched() SOCKET_LOCKED;
+  // Puts a new stream in the place of one that may_be_renewed().
+  void renew() SOCKET_LOCKED;
   void set_passthrough(bool passthrough) SOCKET_LOCKED;
   // Passes the stream's changes on. Unless `all`, a steady stream is spared most of the checks.
   [[gnu::always_inline]] inline void follow(bool all = false) SOCKET_LOCKED;
@@ -75,6 +77,10 @@ class StreamDriver {
     return !stream_->receiver().has_end() && !stream_->shut() && !stream_->holds_rts();
   }
   [[gnu::noinline]] void follow_closely() SOCKET_LOCKED;
+  std::unique_ptr<Stream> make_stream() SOCKET_LOCKED;
+  void read_options() SOCKET_LOCKED;
+  void count_carried_bytes() SOCKET_LOCKED;
+  bool is_back() const SOCKET_LOCKED;
   void follow_ending() SOCKET_LOCKED;
   void set_timers() SOCKET_LOCKED;
   bool watch_anchor() SOCKET_LOCKED;

@@ -210,19 +210,26 @@ void Teardown::finish_return(Use use, const Replace& replace, std::optional<Dead
   if (use == Use::kBrief) {
     return finish_brief_return(deadline);
   }
-  // Another holder may have taken the stream since.
-  socket_.ownership.acquire();
-  await_return(deadline);
-  if (socket_.stream() == nullptr) {
-    return;
-  }
+  // Another holder may take the stream at any point.
+  do {
+    socket_.ownership.acquire();
+    await_return(deadline);
+    if (socket_.stream() != nullptr) {
+      hand_over(use, replace, *deadline);
+    }
+  } while (!socket_.passthrough() && socket_.ownership.stream_is_elsewhere());
+}
+
+// For a stream that has not returned to the kernel by itself.
+void Teardown::hand_over(Use use, const Replace& replace, Deadline deadline) {
   socket_.offload.dispatch(&OffloadFsm::on_barred, IBWSD_REASON_UNSEEN_IO);
   if (socket_.stream()->ended_as_anchor_did()) {
     socket_.stream()->hand_to_kernel();
     socket_.driver.stop();
-  } else if (use == Use::kMeant || meant_to_pass_on_ ||
-             !left_to_other_holders(replace, *deadline)) {
-    hand_to_relay(replace);
+  } else if ((use == Use::kMeant || meant_to_pass_on_ ||
+              !left_to_other_holders(replace, deadline)) &&
+             !hand_to_relay(replace)) {
+    return;
   }
   socket_.offload.dispatch(&OffloadFsm::on_handed_over, IBWSD_REASON_UNSEEN_IO);
 }
@@ -242,9 +249,11 @@ bool Teardown::left_to_other_holders(const Replace& replace, Deadline deadline) 
 }
 
 // For a stream that has no link and that the kernel cannot take over. With no `replace`, the
-// program is done with it.
-void Teardown::hand_to_relay(const Replace& replace) {
-  socket_.checkpointer.give_up();
+// program is done with it. False if another holder has taken it first.
+bool Teardown::hand_to_relay(const Replace& replace) {
+  if (!socket_.checkpointer.give_up()) {
+    return false;
+  }
   const auto substitute =
       start_relay(*socket_.stream(), socket_.anchor, static_cast<bool>(replace));
   socket_.anchor.forget_options();
@@ -257,6 +266,7 @@ void Teardown::hand_to_relay(const Replace& replace) {
   }
   socket_.ownership.on_relayed();
   socket_.driver.stop();
+  return true;
 }
 
 void Teardown::start_exit(ExitKind kind) {
@@ -299,8 +309,7 @@ void Teardown::finish_exit(Deadline deadline) {
   }
   if (socket_.ownership.yielding()) {
     socket_.spill.leave_for_next_owner();
-  } else {
-    hand_to_relay({});
+  } else if (hand_to_relay({})) {
     socket_.offload.dispatch(&OffloadFsm::on_handed_over, IBWSD_REASON_CLOSING);
   }
 }

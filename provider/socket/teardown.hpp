@@ -80,7 +80,8 @@ class Teardown {
   void await_handover(bool last) SOCKET_LOCKED;
   bool await_link_end(Deadline deadline = kNever) SOCKET_LOCKED;
   bool left_to_other_holders(const Replace& replace, Deadline deadline) SOCKET_LOCKED;
-  void hand_to_relay(const Replace& replace) SOCKET_LOCKED;
+  void hand_over(Use use, const Replace& replace, Deadline deadline) SOCKET_LOCKED;
+  bool hand_to_relay(const Replace& replace) SOCKET_LOCKED;
 
   Socket& socket_;
   State state_ SOCKET_GUARDED = State::kOpen;

@@ -69,7 +69,9 @@ class ByteQueue {
   void clear() { drop(size()); }
   void take_back(size_t count) { bytes_.resize(bytes_.size() - count); }
   // Its offsets count from the first byte that was ever pushed.
-  ByteWindow window() const { return {dropped_, {front()}}; }
+  ByteWindow window(size_t skipped = 0) const {
+    return {dropped_ + skipped, {front().subspan(skipped)}};
+  }
 
  private:
   std::vector<std::byte> bytes_;

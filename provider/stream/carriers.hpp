@@ -61,16 +61,16 @@ class Anchor {
   virtual bool got_fin() = 0;
 
   // If other processes hold the socket, saves the stream's StreamCheckpoint for them. A stream
-  // calls this before each step that the peer or the kernel would remember after its death.
-  virtual void commit() = 0;
-  // Another holder may take a settled stream over even within one of its owner's calls. These two
-  // add to the checkpoint what has just been written to or read from a ring, before the peer or the
-  // program learns of it. If they give false, it is too late, and the bytes must not count.
+  // calls this before each step that the peer or the kernel would remember after its death, and
+  // before any byte counts for the program.
+  //
+  // One of them may take the stream over at any moment. From then on this gives false and closes
+  // the link, and the anchor's other calls change nothing and move no byte.
+  virtual bool commit() = 0;
+  // The same, where all that has changed is what was written to a ring, or how far the link's bytes
+  // are read.
   virtual bool commit_sent() = 0;
-  virtual bool commit_read() = 0;
-  // For any other step of such a stream: keeps the other holders out for the rest of the call. If
-  // this gives false, one has the stream already, and the step must not be taken.
-  virtual bool exclude_other_holders() = 0;
+  virtual bool commit_read(uint64_t offset) = 0;
 };
 
 struct RemoteRing {

@@ -135,8 +135,8 @@ const char* Mover::handle(const record::Opened& opened) {
 
 // If the peer's owner is stopped before set-up is over, no header will say that another goes on.
 bool Mover::awaits_shared_peer() const {
-  return stream_.peer_is_shared_ && stream_.may_use_anchor() && sender_.on_link() &&
-         !receiver_.expects_header() && stays_on_link();
+  return stream_.peer_is_shared_ && sender_.on_link() && !receiver_.expects_header() &&
+         stays_on_link();
 }
 
 // ---- From link to link.
@@ -240,7 +240,8 @@ void Mover::send_records() {
     return;
   }
   if (leave_.take_turn()) {
-    replay_skips_unread_ = !refill_ && receiver_.reserve_leftover();
+    replay_skips_unread_ =
+        !(refill_ && stream_.peer_may_use_anchor()) && receiver_.reserve_leftover();
     anchor_.commit();
     stream_.link_->send_record(record::Leave{
         .unconfirmed = !sender_.confirmed(),
@@ -305,9 +306,7 @@ void Mover::on_link_closed(bool fault) {
   link_ticks_left_ = 0;
   stream_.rndv_.forget_receive();
   receiver_.on_link_closed(link_end);
-  if (!stream_.is_shared()) {
-    receiver_.mirror_consumed(nullptr);
-  }
+  receiver_.mirror_consumed(nullptr);
   stream_.reset_guard_.review_unread();
   // The peer may have given up first, but its reset is not the cause.
   if (!stream_.may_use_anchor() && fault && sender_.on_link() && !closer.close_delivered()) {
@@ -356,16 +355,18 @@ Receiver::LinkEnd Mover::kind_of_end(bool fault) {
 
 void Mover::return_to_anchor(Receiver::LinkEnd link_end) {
   const Closer& closer = stream_.closer_;
-  // What the program wrote behind our kLeave may not have arrived. To replay that is no fallback.
+  // What the program wrote behind our kLeave may not have arrived. To replay that is no fallback,
+  // and nor is it to replay what the peer's next owner may lack.
   const bool agreed = link_end == Receiver::LinkEnd::kAgreed && peer_left_ && leave_.sent();
-  if (!stream_.may_use_anchor() && agreed && stream_.link_->acknowledged()) {
+  const bool may_replay = stream_.may_use_anchor() || stream_.peer_is_shared_;
+  if (!may_replay && agreed && stream_.link_->acknowledged()) {
     sender_.skip_replay_to(sender_.written() - sender_.unposted());
   }
   if (closer.close_delivered() || closer.last_holder_died()) {
     stream_.peer_closed_ = stream_.peer_closed_ || (closer.last_holder_died() && sender_.on_link());
     sender_.abandon();
     stream_.reset_guard_.set(false);
-  } else if (!stream_.may_use_anchor() && !agreed && sender_.on_link() && sender_.needs_replay()) {
+  } else if (!may_replay && !agreed && sender_.on_link() && sender_.needs_replay()) {
     stream_.abort(ECONNRESET, stream_.reason_);
   }
   sender_.return_to_anchor();

@@ -13,6 +13,7 @@ namespace ibwsd {
 namespace {
 
 constexpr uint64_t kNoLimit = std::numeric_limits<uint64_t>::max();
+constexpr size_t kStagingPiece = 4096;
 // This many random bytes do not match by chance.
 constexpr uint64_t kSureMatch = 4;
 
@@ -23,11 +24,7 @@ IoResult Receiver::read_across_moves(IoCursor& into) {
   IoResult total = 0;
   while (into.remaining() > 0) {
     advance();
-    const bool is_staged = !staged_.empty();
-    const IoResult got = is_staged ? staged_.pop(into) : take(into, false);
-    if (is_staged) {
-      anchor_.commit();
-    }
+    const IoResult got = staged_.empty() ? take(into, false) : read_staged(into);
     if (got <= 0) {
       return total > 0 ? total : got;
     }
@@ -35,6 +32,26 @@ IoResult Receiver::read_across_moves(IoCursor& into) {
   }
   advance();
   return total;
+}
+
+IoResult Receiver::read_staged(IoCursor& into) {
+  const IoCursor start = into;
+  const IoResult got = staged_.pop(into);
+  committed_ = 0;
+  if (!anchor_.commit()) {
+    into = start;
+    return -EAGAIN;
+  }
+  return got;
+}
+
+// A peek leaves its bytes in the ring, or else stages them if there is memory.
+bool Receiver::commit_peeked(size_t size) {
+  if (on_ring()) {
+    return commit_read(size);
+  }
+  committed_ = std::min(size, staged_.size());
+  return anchor_.commit();
 }
 
 IoResult Receiver::peek(IoCursor into) {
@@ -61,10 +78,9 @@ size_t Receiver::available(size_t enough) {
 // A peek cannot look past a token or a move, so the bytes that it wants are gathered first. They
 // are copied before they are taken, so that a checkpoint never lacks them.
 void Receiver::stage(size_t wanted, bool even_from_ring) {
-  constexpr size_t kPiece = 4096;
   std::vector<std::byte> buffer;
   for (advance(); staged_.size() < wanted && (even_from_ring || !reached_ring()); advance()) {
-    buffer.resize(kPiece);
+    buffer.resize(kStagingPiece);
     IoCursor into{std::span(buffer).first(std::min(buffer.size(), wanted - staged_.size()))};
     const IoResult got = staged_.reserve(into.remaining()) ? take(into, true) : -ENOMEM;
     if (got <= 0) {
@@ -107,12 +123,15 @@ IoResult Receiver::take_from_link(IoCursor& into, bool peek) {
     }
     return ended_ ? -failure_ : -EAGAIN;
   }
-  if (link_closed_ ? leftover_.peek(into) < 0 : !ring_.get(consumed_, size, into)) {
-    return -EFAULT;
+  const auto copy = [&] {
+    return link_closed_ ? leftover_.peek(into) >= 0 : ring_.get(consumed_, size, into);
+  };
+  if (peek) {
+    return copy() ? static_cast<IoResult>(size) : -EFAULT;
   }
-  leftover_.drop(link_closed_ && !peek ? size : 0);
-  consume(peek ? 0 : size);
-  return static_cast<IoResult>(size);
+  const IoResult got = read_from_link(into, size, copy);
+  leftover_.drop(link_closed_ && got > 0 ? size : 0);
+  return got;
 }
 
 IoResult Receiver::from_anchor(IoCursor& into, uint64_t limit, bool peek) {
@@ -392,15 +411,13 @@ void Receiver::read_header() {
     header_size_ += taken;
   }
   const ReplayHeader header = ReplayHeader::decode(header_);
-  if (header.secret != secret_ || header.epoch <= epoch_ || header.offset > header.end ||
+  if (header.secret != secret_ || header.epoch <= epoch_ ||
+      header.offset > std::min(header.end, received_) ||
       (!header.takeover && header.end < received_)) {
     return end_with(EPROTO);
   }
-  if (header.offset > received_) {
-    // The checkpoint of a stream that may use only links has none of its bytes.
-    return end_with(header.takeover ? ENODATA : EPROTO);
-  }
-  // The bytes of the last owner's unfinished call are counted as if the replay ended with them.
+  // The bytes of a rendezvous that the last owner was killed in are counted as if the replay ended
+  // with them.
   const uint64_t beyond = received_ - std::min(received_, header.end);
   needless_until_ = beyond > 0 ? received_ : 0;
   replay_offset_ = header.offset + beyond;
@@ -427,12 +444,25 @@ void Receiver::skip_replay() {
   }
 }
 
+void Receiver::stage_until_on_anchor() {
+  while (link_closed_ && !on_anchor_or_staged()) {
+    const size_t before = staged_.size();
+    stage(before + kStagingPiece, true);
+    if (staged_.size() == before) {
+      return;
+    }
+  }
+}
+
 bool Receiver::on_anchor_only() const {
+  return staged_.empty() && on_anchor_or_staged();
+}
+
+bool Receiver::on_anchor_or_staged() const {
   const bool never_left = phase_ == Phase::kAnchor && !opened_ && !expecting_;
   const bool back =
       phase_ == Phase::kAnchorAgain && (prefer_anchor_ || replay_offset_ >= replay_end_);
-  return (never_left || back) && staged_.empty() && failure() == 0 && !explains_reset() &&
-         !reset_unreported_;
+  return (never_left || back) && failure() == 0 && !explains_reset() && !reset_unreported_;
 }
 
 bool Receiver::awaits_protocol_bytes() {

@@ -27,13 +27,10 @@ class Receiver {
       return has_end_ ? 0 : -EAGAIN;
     }
     const size_t size = std::min(into.remaining(), unread_in_ring());
-    if (!ring_.get(consumed_, size, into)) [[unlikely]] {
-      return -EFAULT;
-    }
-    consume(size);
-    return static_cast<IoResult>(size);
+    return read_from_link(into, size, [&] { return ring_.get(consumed_, size, into); });
   }
-  // The same for a stream on its ring, or 0 if the bytes wrap around its end or `into` is bad.
+  // The same for a stream on its ring that no other holder can take over, or 0 if the bytes wrap
+  // around its end or `into` is bad.
   size_t read_run(std::span<std::byte> into) {
     const size_t size = std::min(into.size(), unread_in_ring());
     const std::span<const std::byte> run = ring_.run(consumed_, consumed_ + size);
@@ -43,9 +40,9 @@ class Receiver {
     consume(size);
     return size;
   }
-  // Takes back the last read from the ring.
-  void unread_last(size_t size) { consumed_ -= size; }
   IoResult peek(IoCursor into);
+  // See Stream.
+  bool commit_peeked(size_t size);
   // What a one-byte peek would give.
   IoResult probe();
   // The bytes that a read could have now, counted up to about `enough`.
@@ -141,9 +138,10 @@ class Receiver {
     quiet_ = false;
     return received_ > 0 && !has_end_;
   }
-  // The program has had `size` bytes that passed no ring.
+  // The program is to have `size` bytes that passed no ring. False if another holder has taken
+  // over.
   bool on_rndv_read(size_t size) {
-    if (!at_ring_end()) {
+    if (!commit_read(size)) {
       return false;
     }
     received_ += size;
@@ -207,11 +205,22 @@ class Receiver {
   void on_unreported_reset() { reset_unreported_ = true; }
   // Where the replay has bytes that the ring had too, leave them on the anchor.
   void prefer_anchor() { prefer_anchor_ = true; }
+  // For a stream that must not wait for its program to read before it can take another link. The
+  // second is on_anchor_only() but for the staged bytes, and the first stages what is in its way.
+  void stage_until_on_anchor();
+  bool on_anchor_or_staged() const;
+  // Those bytes pass to the stream that takes this one's place.
+  void take_staged_from(Receiver& last) { staged_ = std::exchange(last.staged_, {}); }
   // Whether on_anchor_only() can still come true without the program's reading.
   bool may_reach_anchor() const;
 
   // Keeps consumed() in `word` too, unless that is null.
   void mirror_consumed(std::atomic<uint64_t>* word) { consumed_word_ = word; }
+  // Other processes may hold the socket.
+  void on_shared() {
+    shared_ = true;
+    consumed_word_ = nullptr;
+  }
 
   // For StreamCheckpoint. The state is all but the bytes.
   void fields(auto& codec) {
@@ -221,7 +230,7 @@ class Receiver {
           replay_offset_, replay_end_, needless_until_, reset_excused_, cut_short_, header_outlook_,
           anchor_error_, final_length_, taking_, staging_, urgent_, urgent_sent_);
   }
-  ByteWindow staged() const { return staged_.window(); }
+  ByteWindow staged() const { return staged_.window(committed_); }
   // The link's unread bytes. Those in a ring are left out unless `even_in_ring`.
   ByteWindow unread(bool even_in_ring) const {
     return link_closed_ ? ByteWindow{consumed_, {leftover_.front()}}
@@ -254,7 +263,23 @@ class Receiver {
       consumed_word_->store(consumed_, std::memory_order_relaxed);
     }
   }
+  bool commit_read(size_t size) { return !shared_ || anchor_.commit_read(consumed_ + size); }
+  // `copy` fills the cursor with the link's next `size` bytes, or gives false if it is bad.
+  template <typename Copy>
+  [[gnu::always_inline]] IoResult read_from_link(IoCursor& into, size_t size, Copy copy) {
+    const IoCursor start = into;
+    if (!copy()) [[unlikely]] {
+      return -EFAULT;
+    }
+    if (!commit_read(size)) [[unlikely]] {
+      into = start;
+      return -EAGAIN;
+    }
+    consume(size);
+    return static_cast<IoResult>(size);
+  }
   IoResult read_across_moves(IoCursor& into);
+  IoResult read_staged(IoCursor& into);
   IoResult take(IoCursor& into, bool peek);
   IoResult take_before_link(IoCursor& into, bool peek);
   IoResult take_from_link(IoCursor& into, bool peek);
@@ -284,13 +309,15 @@ class Receiver {
   bool quiet_ = true;
   bool has_end_ = false;  // The stream ends at `received_`.
   bool lost_ring_ = false;
+  bool shared_ = false;
   Ring ring_;
   uint64_t received_ = 0;
   uint64_t consumed_ = 0;
   size_t limit_ = most_unread({}, {});
   std::atomic<uint64_t>* consumed_word_ = nullptr;
-  ByteQueue staged_;      // Taken early from where they were; they precede all else.
-  uint64_t staging_ = 0;  // So many of their last may not have left that place yet.
+  ByteQueue staged_;        // Taken early from where they were; they precede all else.
+  uint64_t staging_ = 0;    // So many of their last may not have left that place yet.
+  uint64_t committed_ = 0;  // So many of their first count as read for the other holders.
   Ring offered_;
   ByteQueue leftover_;  // What the ring held when the link closed.
 

@@ -95,11 +95,11 @@ bool Sender::open(Link& link, const record::RingOffer& ring) {
 }
 
 // A replay that has no header cannot say where it ends, so it must have all that the peer has.
-void Sender::on_early_bytes(size_t size) {
+bool Sender::commit_early_bytes(size_t size) {
   if (written_ == size && size > 0) {
     first_byte_ = kept_.run(0, 1)[0];
   }
-  anchor_.commit();
+  return anchor_.commit();
 }
 
 // Small sends would each wait for a line to come back from the reader's cache. Stores to free room
@@ -137,9 +137,6 @@ void Sender::set_window(const record::RingOffer& ring) {
 }
 
 bool Sender::grow(size_t size) {
-  if (!anchor_.exclude_other_holders()) {
-    return false;
-  }
   const bool grown = replace_ring(size);
   ask_for_window(false);
   return grown;
@@ -199,7 +196,7 @@ bool Sender::on_rndv_ack(uint64_t size) {
 
 size_t Sender::accept_behind_rndv(IoCursor& from) {
   const auto piece = from.piece().first(std::min(from.piece().size(), room_behind_rndv()));
-  const size_t size = rndv_.queue_behind(piece) ? piece.size() : 0;
+  const size_t size = rndv_.queue_behind(piece) && anchor_.commit() ? piece.size() : 0;
   from.skip(size);
   return size;
 }

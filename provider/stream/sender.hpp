@@ -92,10 +92,8 @@ class Sender {
       return 0;
     }
     written_ += size;
-    if (written_ == size || !confirmed_) [[unlikely]] {
-      on_early_bytes(size);
-    }
-    if (shared_ && !anchor_.commit_sent()) [[unlikely]] {
+    const bool is_early = written_ == size || !confirmed_;
+    if (is_early ? !commit_early_bytes(size) : shared_ && !anchor_.commit_sent()) [[unlikely]] {
       written_ -= size;
       from = start;
       return 0;
@@ -193,7 +191,8 @@ class Sender {
     const size_t used = unread() + rndv_.cancelled_bytes().size();
     return rndv_.is_cancelled() ? limit_ - std::min(limit_, used) : 0;
   }
-  // Takes what fits of the cursor's next buffer. Gives 0 if that is bad, or if there is no memory.
+  // Takes what fits of the cursor's next buffer. Gives 0 as accept() does, or if there is no
+  // memory.
   size_t accept_behind_rndv(IoCursor& from);
   // Puts into the ring what fits of a cancelled rendezvous.
   void accept_cancelled_bytes();
@@ -245,7 +244,7 @@ class Sender {
   uint64_t replay_start() const { return std::max(consumed_, replay_floor_); }
   static constexpr size_t kPrefetchSize = 2048;
 
-  [[gnu::cold, gnu::noinline]] void on_early_bytes(size_t size);
+  [[gnu::cold, gnu::noinline]] bool commit_early_bytes(size_t size);
   void prefetch_lines();
   size_t room_in_ring() const { return depth_ - std::min(depth_, kOddMargin + unread()); }
   // What the next write may carry before the window ends or wraps.

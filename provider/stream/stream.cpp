@@ -29,8 +29,11 @@ IoResult Stream::write_or_queue(IoCursor& from, int flags) {
   }
   if (from.remaining() > 0) {
     sender_.inject(from.contiguous());
-    from.skip(from.remaining());
     reset_guard_.review();
+    if (!anchor_.commit()) {
+      return -EAGAIN;
+    }
+    from.skip(from.remaining());
   }
   return static_cast<IoResult>(size);
 }
@@ -128,13 +131,7 @@ IoResult Stream::read(IoCursor& into, bool peek) {
     return next > 0 ? 0 : end_of_input(next);
   }
   const bool moving = !receiver_.on_ring();
-  const IoCursor start = into;
   const IoResult got = peek ? receiver_.peek(into) : receiver_.read(into);
-  if (is_shared() && got > 0 && !peek && !anchor_.commit_read()) [[unlikely]] {
-    receiver_.unread_last(got);
-    into = start;
-    return -EAGAIN;
-  }
   if (last_unread_ && got > 0 && !peek) [[unlikely]] {
     *last_unread_ -= std::min<size_t>(got, *last_unread_);
   }
@@ -265,8 +262,7 @@ void Stream::pump() {
   if (credit > 0 && credit >= receiver_.credit_step()) [[unlikely]] {
     congested_ = !send_credit(false) || congested_;
   }
-  if ((closer_.has_record_due() || mover_.leaving()) && anchor_.exclude_other_holders())
-      [[unlikely]] {
+  if (closer_.has_record_due() || mover_.leaving()) [[unlikely]] {
     closer_.send_records();
     mover_.send_records();
   }
@@ -352,13 +348,16 @@ void Stream::abort_for_lack_of_memory() {
 }
 
 void Stream::on_closed_before_link() {
+  // It may have been a reset, which the program is to hear of.
+  receiver_.probe();
+  follow_receiver();
   peer_closed_ = true;
   reason_ = IBWSD_REASON_CLOSING;
   changes_ = kAnyEvent;
 }
 
 void Stream::on_shared() {
-  receiver_.mirror_consumed(nullptr);
+  receiver_.on_shared();
   sender_.on_shared();
   buffers_record_.queue();
   follow_buffers();
@@ -410,6 +409,9 @@ void Stream::reset_with(int error) {
 
 void Stream::follow_receiver() {
   receiver_.advance();
+  if (!may_use_anchor() && !over() && !closer_.closed()) {
+    receiver_.stage_until_on_anchor();
+  }
   mover_.follow_proof();
   if (last_unread_ && !reset_ && !closer_.closed() && receiver_.cut_off_after(*last_unread_)) {
     abort(ECONNRESET, IBWSD_REASON_CLOSING);
@@ -417,8 +419,6 @@ void Stream::follow_receiver() {
   if (const int failure = receiver_.failure(); failure == EPROTO && !reset_) {
     violation_ = "a replay with a wrong header";
     abort(ECONNRESET, IBWSD_REASON_LINK_FAILED);
-  } else if (failure == ENODATA && !reset_) {
-    abort(ECONNRESET, IBWSD_REASON_SHARED);
   } else if (failure != 0) {
     reset_with(failure);
   } else if (receiver_.peer_vanished() && !std::exchange(peer_closed_, true)) {
@@ -470,6 +470,11 @@ void Stream::tick() {
 bool Stream::on_kernel() const {
   return link_ == nullptr && !reset_ && !peer_closed_ && sender_.drained() &&
          receiver_.on_anchor_only();
+}
+
+bool Stream::may_be_renewed() const {
+  return !may_use_anchor() && was_attached() && link_ == nullptr && !over() && !shut() &&
+         sender_.drained() && receiver_.on_anchor_or_staged();
 }
 
 bool Stream::may_return_to_kernel() const {
@@ -532,7 +537,7 @@ void Stream::on_tail(uint64_t offset, size_t ring_size) {
 }
 
 void Stream::on_record(const RecordFrame& frame) {
-  if (over() || mover_.ignores(frame.type) || !anchor_.exclude_other_holders()) {
+  if (over() || mover_.ignores(frame.type)) {
     return;
   }
   // Each record goes to the one part that has a handler for it.

@@ -77,6 +77,10 @@ class Stream {
                        receiver_.received() - credit_sent_ < receiver_.credit_step();
     return quiet ? receiver_.read_run(into) : 0;
   }
+  // For bytes that a peek has shown, and that are about to go where they cannot be taken back. No
+  // other holder will get the first `size` of them. Read that many next, or call this anew. False
+  // if another holder has taken over, and the last such call stands.
+  bool commit_peeked(size_t size) { return receiver_.commit_peeked(size); }
   size_t available(size_t enough) { return receiver_.available(enough); }
   // What Linux would still have in the send buffer, for want of room in the peer's receive buffer.
   size_t unsent() const;
@@ -217,6 +221,10 @@ class Stream {
   bool briefly_held() const { return mover_.holds_sends() && may_use_anchor(); }
   // The kernel's socket alone now behaves as this stream would.
   bool on_kernel() const;
+  // It may use only links and has had one, so a new stream must take its place, with the bytes that
+  // the program has yet to read. That can be done now.
+  bool may_be_renewed() const;
+  void renew_from(Stream& last) { receiver_.take_staged_from(last.receiver_); }
   // Whether on_kernel() can come true without either program's help.
   bool may_return_to_kernel() const;
   // The peer has closed, all is read, and the anchor shows just that.

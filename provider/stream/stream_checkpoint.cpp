@@ -25,19 +25,14 @@ bool StreamCheckpoint::save(Encoder& encoder) {
     link.end = Receiver::LinkEnd::kExiting;
   }
   fields(encoder, link);
-  // A stream that may use only links replays nothing, and only a header can say that bytes are
-  // missing.
-  const bool needs_replay = link.sends && !sender.confirmed() && sender.written() > 0;
-  return encoder.ok() && !(link.attached && stream_.closer_.closed()) &&
-         (stream_.may_use_anchor() || !needs_replay);
+  return encoder.ok() && !(link.attached && stream_.closer_.closed());
 }
 
 ByteWindow StreamCheckpoint::window(Window which) const {
   switch (which) {
     case kKept:
       // Bytes that have arrived count too, since the peer's owner may be lost with its ring.
-      return stream_.may_use_anchor() ? stream_.sender_.kept()
-                                      : ByteWindow{stream_.sender_.kept().end()};
+      return stream_.sender_.kept();
     case kUnread:
       // Otherwise the peer still has them, and replays them.
       return stream_.receiver_.unread(stream_.over() || stream_.closer_.peer_exit() ||
@@ -47,17 +42,6 @@ ByteWindow StreamCheckpoint::window(Window which) const {
     default:
       return stream_.receiver_.staged();
   }
-}
-
-bool StreamCheckpoint::may_be_superseded() const {
-  const Sender& sender = stream_.sender_;
-  // A call that waits in a rendezvous would not learn how much of its buffer the peer has read.
-  if (sender.rndv_call_waits()) {
-    return false;
-  }
-  // A stream that may use only links would be reset for what it has yet to do.
-  return stream_.may_use_anchor() || !stream_.has_link() || stream_.peer_closed_ ||
-         (sender.on_link() && sender.confirmed() && sender.unsent() == 0);
 }
 
 void StreamCheckpoint::recover(Decoder& decoder, const Remains& remains) {

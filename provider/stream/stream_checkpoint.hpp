@@ -9,7 +9,7 @@ namespace ibwsd {
 //
 // A checkpoint is a small state, some windows of bytes and a word that follows the reads. The
 // stream has it saved by Anchor::commit(), and its owner saves it after each event. What a killed
-// owner did since then, the word and the kernel's counts tell.
+// or stopped owner did since then, the word and the kernel's counts tell.
 class StreamCheckpoint {
  public:
   enum Window : uint8_t { kKept, kUnread, kBacklog, kStaged, kWindows };
@@ -26,20 +26,14 @@ class StreamCheckpoint {
   // False if no other holder could go on.
   bool save(Encoder& encoder);
   ByteWindow window(Window which) const;
-  // The word is for the checkpoint that was saved last. With null there is none.
-  void follow_reads_in(std::atomic<uint64_t>* word) { stream_.receiver_.mirror_consumed(word); }
   // While this holds, the moving of bytes changes only the word and kKept.
   bool is_settled() const {
     return stream_.receiver_.on_ring() && stream_.can_move() && !stream_.moving() &&
            !stream_.over() && !stream_.last_unread_;
   }
-  // Another holder may go on although this process lives, and may continue.
-  bool may_be_superseded() const;
-  // The same for a settled stream, even within its next call; see Anchor::commit_sent().
-  bool may_be_preempted() const {
-    return stream_.may_use_anchor() && !stream_.sender_.rndv_pending() && !stream_.holds_rts() &&
-           !stream_.rndv_.is_fetching();
-  }
+  // Another holder may go on although this process lives, and may continue. A call that waits in a
+  // rendezvous would not learn how much of its buffer the peer has read.
+  bool may_be_superseded() const { return !stream_.sender_.rndv_call_waits(); }
 
   // For a new stream.
   void recover(Decoder& decoder, const Remains& remains);

@@ -3,21 +3,20 @@ import pathlib
 import sys
 from collections.abc import Mapping
 
+import continued_holders
 import interrupted_holders
 from support.process import Process, require
 from support.product import on_host, preloaded
 
 
-def run_holder_trial(directory: pathlib.Path, settings: Mapping[str, str], seed: int, count: int,
-                     patience: float) -> str:
-    """The programs check every byte. No stream may end in a reset."""
-    ledger = directory / "holders"
+def run_programs(programs: str, ledger: pathlib.Path, settings: Mapping[str, str], seed: int, count: int,
+                 patience: float) -> str:
+    """The programs check every byte. No stream may end in a reset, and no holder wait for a stopped one."""
     ledger.write_bytes(interrupted_holders.empty_ledger(count))
 
     def start(host: str, role: str) -> Process:
-        return Process([*on_host(host), *preloaded(), sys.executable, interrupted_holders.__file__, role,
-                        ledger, seed], env={**settings, "ASAN_OPTIONS": "detect_leaks=0",
-                                            "IBWSD_OFFLOAD_SHORT": "1"})
+        return Process([*on_host(host), *preloaded(), sys.executable, programs, role, ledger, seed],
+                       env={**settings, "ASAN_OPTIONS": "detect_leaks=0", "IBWSD_OFFLOAD_SHORT": "1"})
 
     with start("b", "peer") as peer:
         peer.expect("listening")
@@ -25,8 +24,19 @@ def run_holder_trial(directory: pathlib.Path, settings: Mapping[str, str], seed:
             holders.finish(patience + count)
         peer.finish(patience)
     accounts = interrupted_holders.open_ledger(ledger)
-    require(sum(account.past_kernel for account in accounts) > 0, "no interrupted owner had a link")
+    on_a_link = sum(account.past_kernel for account in accounts)
+    require(on_a_link > 0, "no interrupted owner had a link")
     resets = [number for number, account in enumerate(accounts) if account.was_reset]
     require(not resets, f"of {count} streams, these were reset with their owner: {resets}")
-    return f"{count} owners killed or stopped, {sum(account.past_kernel for account in accounts)} of " \
-           f"them mostly on a link; {sum(account.held_up for account in accounts)} held the other holder up"
+    waits = [number for number, account in enumerate(accounts) if account.held_up]
+    require(not waits, f"of {count} owners, these held the other holder up: {waits}")
+    return f"{on_a_link} of them mostly on a link"
+
+
+def run_holder_trial(directory: pathlib.Path, settings: Mapping[str, str], seed: int, count: int,
+                     patience: float) -> str:
+    ledger = directory / "holders"
+    ended = run_programs(interrupted_holders.__file__, ledger, settings, seed, count, patience)
+    continued = run_programs(continued_holders.__file__, ledger, settings, seed, count, patience)
+    run_programs(continued_holders.__file__, ledger, {**settings, "IBWSD_NO_IPOIB": "1"}, seed, count // 2, patience)
+    return f"{count} owners killed or stopped, {ended}; {count} stopped and continued, {continued}"

@@ -16,9 +16,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from support.network import loopback_bytes
+from support.process import PATIENCE
 from support.product import ADDRESSES
 
 PORT = 7002
@@ -34,7 +35,7 @@ TURNS = (math.inf, math.inf, 0.01, 0.03)
 class Account(ctypes.Structure):
     """One connection's. A call that the owner was killed in may or may not have moved its bytes."""
     _fields_ = [(name, ctypes.c_int64) for name in (
-        "sent", "sending", "read", "reading", "past_kernel", "was_reset", "held_up")]
+        "sent", "sending", "read", "reading", "past_kernel", "was_reset", "held_up", "is_over")]
 
 
 def empty_ledger(count: int) -> bytes:
@@ -90,9 +91,19 @@ def go_on(sock: socket.socket, account: Account) -> None:
     assert rest == pattern(start, len(rest)), "the second holder read wrong bytes"
 
 
-def kill_stopped_owner(owner: int, account: Account) -> None:
-    account.held_up = 1
-    os.kill(owner, signal.SIGKILL)
+@contextlib.contextmanager
+def unless_held_up(owner: int, account: Account) -> Iterator[None]:
+    """A holder that waits for the stopped owner would hang, so that is noted and the owner is killed."""
+    def end_the_wait() -> None:
+        account.held_up = 1
+        os.kill(owner, signal.SIGKILL)
+    killer = threading.Timer(PATIENCE / 10, end_the_wait)
+    killer.start()
+    try:
+        yield
+    finally:
+        killer.cancel()
+        killer.join()
 
 
 def start_holder(prepare: Callable[[], object], last_step: Callable[[], object]) -> int:
@@ -157,15 +168,11 @@ def hold(account: Account, dice: random.Random, awaits_link: bool) -> None:
             heir = start_holder(lambda: None, lambda: peek(sock))
             interrupt(heir, signal.SIGKILL, spread(dice, 1e-5, 0.01))
             reap(heir)
-        # An owner that is stopped as it sets a link up, grows a ring or uses the anchor holds the others up.
-        killer = threading.Timer(1.5, kill_stopped_owner, (owner, account))
-        killer.start()
         try:
-            go_on(sock, account)
+            with unless_held_up(owner, account):
+                go_on(sock, account)
         except OSError:
             account.was_reset = 1
-        killer.cancel()
-        killer.join()
         reap(owner)
 
 

@@ -118,7 +118,7 @@ def owner_is_stopped_within_a_call():
     steps, _ = stop_owner_within_calls(math.inf)
     points = 3 if ON_RDMA else 6
     held_up = [stop_owner_within_calls(steps * (point + 0.5) / points)[1] for point in range(points)]
-    # On RDMA the first send after a pause changes SO_LINGER, and the others wait for that call.
+    # On RDMA the first send after a pause changes SO_LINGER, and a debugger may hold it within that system call.
     assert ON_RDMA or not any(held_up), held_up
 
 

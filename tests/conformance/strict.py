@@ -92,6 +92,15 @@ def close_before_the_server_has_accepted():
 
 
 @case()
+def listener_that_closes_before_accepting_resets():
+    with listener() as server:
+        a = socket.create_connection(server.getsockname())
+        a.sendall(b"never read")
+    await_event(a, select.POLLERR)
+    assert read_to_ending(a) == (b"", errno.ECONNRESET)
+
+
+@case()
 def exit_right_after_a_write():
     with listener() as server:
         kept = []
@@ -119,6 +128,20 @@ def new_program_uses_an_inherited_socket_late():
     shell = subprocess.Popen(["sh", "-c", line], pass_fds=[b.fileno()])
     assert read_exactly(a, 5) == b"line\n"
     assert shell.wait() == 0
+
+
+@case()
+def next_holder_sends_before_it_reads_what_has_come():
+    a, b = pair()
+    a.sendall(DATA[:1000])
+    await_event(b, select.POLLIN)
+
+    def greet_and_read():
+        b.sendall(DATA)
+        assert read_exactly(b, 1000) == DATA[:1000]
+    children = []
+    arrives_past_the_kernel(lambda: children.append(in_child(greet_and_read)), lambda: read_exactly(a, len(DATA)))
+    join(children[0])
 
 
 @case()

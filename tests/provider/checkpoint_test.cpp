@@ -21,16 +21,25 @@ class Checkpoints : public testing::Test {
     return {begin, {all.first(all.size() / 3), all.subspan(all.size() / 3)}};
   }
   void expect_loaded(size_t begin, size_t end) {
-    const auto saved = CheckpointStore(*arena, shared).load();
+    const auto saved = CheckpointStore(*arena, shared, current_lease()).load();
     ASSERT_TRUE(saved);
     EXPECT_EQ(saved->windows[0].begin, begin);
     EXPECT_TRUE(
         std::ranges::equal(saved->windows[0].bytes, std::span(bytes_).subspan(begin, end - begin)));
   }
 
+  Lease current_lease() { return {lease, lease.word}; }
+  CheckpointStore take_over() {
+    ++lease.word;
+    CheckpointStore successor(*arena, shared, current_lease());
+    successor.claim();
+    return successor;
+  }
+
+  Lease::Shared lease{1};
   std::shared_ptr<OwnerArena> arena = OwnerArena::create(1);
   CheckpointStore::Shared shared{};
-  CheckpointStore store{*arena, shared};
+  CheckpointStore store{*arena, shared, current_lease()};
 
  private:
   std::vector<std::byte> bytes_ = std::vector<std::byte>(1 << 20);
@@ -55,20 +64,30 @@ TEST_F(Checkpoints, AWriterAddsNothingOnceAnotherHasLoaded) {
   EXPECT_FALSE(store.move_window(0, window(50, 100)));
   EXPECT_FALSE(store.move_read(9));
   expect_loaded(0, 100);
-  EXPECT_EQ(CheckpointStore(*arena, shared).load()->consumed, 7);
+  EXPECT_EQ(CheckpointStore(*arena, shared, current_lease()).load()->consumed, 7);
 }
 
 TEST_F(Checkpoints, AFormerWriterLeavesTheSameOffsetsOfALaterVersionAlone) {
   ASSERT_TRUE(store.commit({}, {window(0, 100)}));
-  CheckpointStore successor(*arena, shared);
+  CheckpointStore successor = take_over();
   ASSERT_TRUE(successor.load());
   ASSERT_TRUE(successor.commit({}, {window(0, 100)}));
   ASSERT_TRUE(successor.commit({}, {window(0, 100)}));
-  ASSERT_EQ(successor.written(), store.written());
   EXPECT_FALSE(store.move_window(0, window(0, 200)));
   EXPECT_FALSE(store.move_read(9));
   expect_loaded(0, 100);
   EXPECT_EQ(successor.load()->consumed, 0);
+}
+
+TEST_F(Checkpoints, AFormerWriterNeitherCommitsNorDiscardsNorLoads) {
+  ASSERT_TRUE(store.commit({}, {window(0, 100)}));
+  CheckpointStore successor = take_over();
+  EXPECT_FALSE(store.commit({}, {window(0, 200)}));
+  ASSERT_TRUE(successor.commit({}, {window(10, 100)}));
+  store.discard(CheckpointStore::Current::kLost);
+  EXPECT_FALSE(store.load());
+  EXPECT_TRUE(successor.move_window(0, window(10, 150)));
+  expect_loaded(10, 150);
 }
 
 TEST_F(Checkpoints, AWindowThatOutgrowsItsRingTakesACommit) {

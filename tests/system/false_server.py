@@ -15,7 +15,7 @@ import sys
 import time
 
 DIRECTORY = "/run/ibwsd"
-VERSION = 10
+VERSION = 11
 QUERY, ANSWER, DECLINE, OFFER = range(4)
 MESSAGE = struct.Struct("<4sBBIHBB32s16s16s")
 TIMESTAMP_CLAIMS, TIMESTAMP_ADVERTISEMENTS = 65536 << 46, (65536 + 256) << 46

@@ -24,16 +24,12 @@ size_t index_of(AnchorOptions::Name name) {
   return static_cast<size_t>(name);
 }
 
-int read_option(int fd, size_t index) {
-  return socket_option(fd, kOptions[index].level, kOptions[index].name);
+int read_option(const AnchorFd& fd, size_t index) {
+  return socket_option(fd.get(), kOptions[index].level, kOptions[index].name);
 }
 
-void write_option(int fd, size_t index, int value) {
-  set_socket_option(fd, kOptions[index].level, kOptions[index].name, value);
-}
-
-void write_linger(int fd, const linger& value) {
-  setsockopt(fd, SOL_SOCKET, SO_LINGER, &value, sizeof value);
+void write_option(const AnchorFd& fd, size_t index, int value) {
+  fd.set_option(kOptions[index].level, kOptions[index].name, value);
 }
 
 }  // namespace
@@ -58,32 +54,31 @@ std::optional<AnchorOptions::Name> AnchorOptions::name_of(int level, int name) {
   return std::nullopt;
 }
 
-void AnchorOptions::impose(int fd, Name name, int value,
-                           const std::function<void()>& before_change) {
+void AnchorOptions::impose(Name name, int value, const std::function<void()>& before_change) {
   std::optional<Imposed>& imposed = imposed_[index_of(name)];
   if (!imposed) {
-    const int programs = read_option(fd, index_of(name));
+    const int programs = read_option(fd_, index_of(name));
     imposed = {programs, programs};
   }
   if (std::exchange(imposed->value, value) != value) {
     before_change();
-    write_option(fd, index_of(name), value);
+    write_option(fd_, index_of(name), value);
   }
 }
 
 // The time-out comes back last, so that it never meets the library's own probes.
-void AnchorOptions::restore(int fd) {
+void AnchorOptions::restore() {
   for (size_t index = imposed_.size(); index-- > 0;) {
     const auto imposed = std::exchange(imposed_[index], std::nullopt);
     if (imposed && imposed->value != imposed->programs) {
-      write_option(fd, index, imposed->programs);
+      write_option(fd_, index, imposed->programs);
     }
   }
 }
 
-int AnchorOptions::programs(int fd, Name name) const {
+int AnchorOptions::programs(Name name) const {
   const std::optional<Imposed>& imposed = imposed_[index_of(name)];
-  return imposed ? imposed->programs : read_option(fd, index_of(name));
+  return imposed ? imposed->programs : read_option(fd_, index_of(name));
 }
 
 int* AnchorOptions::hidden(Name name) {
@@ -91,35 +86,41 @@ int* AnchorOptions::hidden(Name name) {
   return imposed ? &imposed->programs : nullptr;
 }
 
-void AnchorOptions::on_set(int fd, Name name) {
+void AnchorOptions::on_set(Name name) {
   if (std::optional<Imposed>& imposed = imposed_[index_of(name)]) {
-    imposed->programs = read_option(fd, index_of(name));
-    write_option(fd, index_of(name), imposed->value);
+    imposed->programs = read_option(fd_, index_of(name));
+    write_option(fd_, index_of(name), imposed->value);
   }
 }
 
-void AnchorOptions::reset_on_close(int fd, bool on) {
+void AnchorOptions::forget() {
+  imposed_ = {};
+  linger_.reset();
+  resets_ = false;
+}
+
+void AnchorOptions::reset_on_close(bool on) {
   if (std::exchange(resets_, on) != on) {
-    const linger programs = programs_linger(fd);
-    write_linger(fd, on ? linger{1, 0} : programs);
+    const linger programs = programs_linger();
+    fd_.set_linger(on ? linger{1, 0} : programs);
   }
 }
 
-linger AnchorOptions::programs_linger(int fd) {
+linger AnchorOptions::programs_linger() {
   if (!linger_) {
     socklen_t size = sizeof(linger);
-    getsockopt(fd, SOL_SOCKET, SO_LINGER, &linger_.emplace(), &size);
+    getsockopt(fd_.get(), SOL_SOCKET, SO_LINGER, &linger_.emplace(), &size);
   }
   return *linger_;
 }
 
-void AnchorOptions::set_programs_linger(int fd, const linger& value) {
+void AnchorOptions::set_programs_linger(const linger& value) {
   if (resets_) {
     // As Linux stores it.
     linger_ =
-        value.l_onoff != 0 ? linger{1, value.l_linger} : linger{0, programs_linger(fd).l_linger};
+        value.l_onoff != 0 ? linger{1, value.l_linger} : linger{0, programs_linger().l_linger};
   } else {
-    write_linger(fd, value);
+    fd_.set_linger(value);
     linger_.reset();
   }
 }

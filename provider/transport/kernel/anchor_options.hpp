@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "provider/support/clock.hpp"
+#include "provider/transport/kernel/anchor_fd.hpp"
 
 namespace ibwsd {
 
@@ -19,28 +20,34 @@ class AnchorOptions {
  public:
   enum class Name : uint8_t { kLowWater, kUserTimeout, kKeepalive, kKeepInterval, kKeepIdle };
 
+  explicit AnchorOptions(const AnchorFd& fd) : fd_(fd) {}
+  AnchorOptions(const AnchorOptions&) = delete;
+
   // Empty for an option that the library leaves alone.
   static std::optional<Name> name_of(int level, int name);
 
   // Calls `before_change` once fields() knows how to undo the change.
-  void impose(int fd, Name name, int value, const std::function<void()>& before_change);
+  void impose(Name name, int value, const std::function<void()>& before_change);
   // Gives back all but SO_LINGER.
-  void restore(int fd);
-  int programs(int fd, Name name) const;
+  void restore();
+  int programs(Name name) const;
   // The program's value while the kernel has another; else null.
   int* hidden(Name name);
   // The program has just set the option in the kernel.
-  void on_set(int fd, Name name);
+  void on_set(Name name);
 
   // Imposes a linger time of 0, or gives the program's back.
-  void reset_on_close(int fd, bool on);
-  linger programs_linger(int fd);
-  void set_programs_linger(int fd, const linger& value);
+  void reset_on_close(bool on);
+  linger programs_linger();
+  void set_programs_linger(const linger& value);
+
+  // Leaves the kernel as it is.
+  void forget();
 
   // What another process needs to take the socket over.
   template <typename Codec>
-  void fields(int fd, Codec& codec) {
-    linger_ = programs_linger(fd);
+  void fields(Codec& codec) {
+    linger_ = programs_linger();
     codec(linger_->l_onoff, linger_->l_linger);
     for (std::optional<Imposed>& imposed : imposed_) {
       bool present = imposed.has_value();
@@ -56,6 +63,7 @@ class AnchorOptions {
     int value;
   };
 
+  const AnchorFd& fd_;
   std::array<std::optional<Imposed>, 5> imposed_;
   std::optional<linger> linger_;  // The program's, once it has been read.
   bool resets_ = false;

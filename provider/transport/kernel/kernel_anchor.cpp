@@ -71,9 +71,9 @@ IoResult transfer(IoCursor& cursor, size_t limit, bool once, Call call) {
   for (;;) {
     std::array<iovec, 64> storage;
     const std::span<iovec> parts = cursor.describe(storage, limit - total);
-    const ssize_t done = call(parts);
+    const IoResult done = call(parts);
     if (done <= 0) {
-      return total > 0 || done == 0 ? total : -errno;
+      return total > 0 ? total : done;
     }
     cursor.skip(done);
     total += done;
@@ -92,26 +92,21 @@ IoResult transfer(IoCursor& cursor, size_t limit, bool once, Call call) {
 
 bool KernelAnchor::keep_open() {
   if (!kept_) {
-    kept_ = PrivateFd::duplicate(fd_);
-    fd_ = kept_ ? kept_.get() : fd_;
+    kept_ = PrivateFd::duplicate(fd());
+    fd_.set(kept_ ? kept_.get() : fd());
   }
   return static_cast<bool>(kept_);
 }
 
 void KernelAnchor::release() {
   kept_ = {};
-  fd_ = -1;
+  fd_.set(-1);
 }
 
 IoResult KernelAnchor::send(IoCursor& from, int flags) {
   flags |= MSG_DONTWAIT | MSG_NOSIGNAL;
-  return transfer(from, from.remaining(), false, [&](std::span<iovec> parts) {
-    if (parts.size() == 1) {
-      return ::send(fd_, parts[0].iov_base, parts[0].iov_len, flags);
-    }
-    const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-    return sendmsg(fd_, &message, flags);
-  });
+  return transfer(from, from.remaining(), false,
+                  [&](std::span<iovec> parts) { return fd_.send(parts, flags); });
 }
 
 IoResult KernelAnchor::receive(IoCursor& into, size_t limit, bool peek) {
@@ -120,12 +115,7 @@ IoResult KernelAnchor::receive(IoCursor& into, size_t limit, bool peek) {
     if (into.discards() && !parts.empty()) {
       parts[0] = room_to_discard(parts[0].iov_len, peek);
     }
-    if (parts.size() <= 1) {
-      const iovec part = parts.empty() ? iovec{} : parts[0];
-      return recv(fd_, part.iov_base, part.iov_len, flags);
-    }
-    msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-    return recvmsg(fd_, &message, flags);
+    return fd_.receive(parts, flags);
   });
 }
 
@@ -142,20 +132,8 @@ void KernelAnchor::acknowledge() {
   set_option(IPPROTO_TCP, TCP_QUICKACK, 1);
 }
 
-void KernelAnchor::shut_down(int how) {
-  shutdown(fd_, how);
-}
-
-void KernelAnchor::reset() {
-  if (!exclude_other_holders()) {
-    return;
-  }
-  const sockaddr nowhere{.sa_family = AF_UNSPEC};
-  [[maybe_unused]] const int result = connect(fd_, &nowhere, sizeof nowhere);
-}
-
 uint32_t KernelAnchor::events() {
-  pollfd entry{fd_, POLLIN | POLLRDNORM | POLLPRI | POLLOUT | POLLWRNORM | POLLRDHUP, 0};
+  pollfd entry{fd(), POLLIN | POLLRDNORM | POLLPRI | POLLOUT | POLLWRNORM | POLLRDHUP, 0};
   poll_now(std::span(&entry, 1));
   return static_cast<uint16_t>(entry.revents);
 }
@@ -170,7 +148,7 @@ size_t KernelAnchor::room_when_writable() const {
 
 size_t KernelAnchor::queued(unsigned long request) const {
   int bytes = 0;
-  return ioctl(fd_, request, &bytes) == 0 ? bytes : 0;
+  return ioctl(fd(), request, &bytes) == 0 ? bytes : 0;
 }
 
 size_t KernelAnchor::unread() {
@@ -186,7 +164,7 @@ size_t KernelAnchor::unsent() {
 }
 
 bool KernelAnchor::longer_than(uint64_t length) {
-  const tcp_info info = kernel_info(fd_);
+  const tcp_info info = kernel_info(fd());
   // In the other states a FIN counts as a byte, or the counts are gone.
   if (info.tcpi_state != kEstablished && info.tcpi_state != kCloseWait) {
     return false;
@@ -199,8 +177,8 @@ bool KernelAnchor::longer_than(uint64_t length) {
 bool KernelAnchor::got_fin() {
   const int programs = option(IPPROTO_TCP, TCP_INQ);
   const int on = 1;
-  if (kernel_info(fd_).tcpi_state != kClose ||
-      setsockopt(fd_, IPPROTO_TCP, TCP_INQ, &on, sizeof on) != 0) {
+  if (kernel_info(fd()).tcpi_state != kClose ||
+      setsockopt(fd(), IPPROTO_TCP, TCP_INQ, &on, sizeof on) != 0) {
     return true;
   }
   std::byte byte{};
@@ -211,24 +189,24 @@ bool KernelAnchor::got_fin() {
                  .msg_control = control.data(),
                  .msg_controllen = control.size()};
   int queued_with_fin = 0;
-  if (recvmsg(fd_, &message, MSG_PEEK | MSG_DONTWAIT) >= 0) {
+  if (fd_.receive(message, MSG_PEEK | MSG_DONTWAIT) >= 0) {
     for (cmsghdr* each = CMSG_FIRSTHDR(&message); each; each = CMSG_NXTHDR(&message, each)) {
       if (each->cmsg_level == IPPROTO_TCP && each->cmsg_type == TCP_CM_INQ) {
         std::memcpy(&queued_with_fin, CMSG_DATA(each), sizeof queued_with_fin);
       }
     }
   }
-  setsockopt(fd_, IPPROTO_TCP, TCP_INQ, &programs, sizeof programs);
+  setsockopt(fd(), IPPROTO_TCP, TCP_INQ, &programs, sizeof programs);
   return static_cast<size_t>(queued_with_fin) > unread();
 }
 
 KernelAnchor::Counts KernelAnchor::counts() {
   // The queues are read apart from the totals, so the reading counts only if no segment came
   // between.
-  for (tcp_info before = kernel_info(fd_);;) {
+  for (tcp_info before = kernel_info(fd());;) {
     const uint64_t in_queue = unread();
     const uint64_t out_queue = unacknowledged();
-    const tcp_info after = kernel_info(fd_);
+    const tcp_info after = kernel_info(fd());
     if (after.tcpi_bytes_acked == before.tcpi_bytes_acked &&
         after.tcpi_bytes_received == before.tcpi_bytes_received) {
       return {acknowledged_in(after, accepted_) + out_queue, after.tcpi_bytes_received - in_queue,
@@ -239,7 +217,7 @@ KernelAnchor::Counts KernelAnchor::counts() {
 }
 
 KernelAnchor::Counts KernelAnchor::totals() const {
-  const tcp_info info = kernel_info(fd_);
+  const tcp_info info = kernel_info(fd());
   const bool ended = info.tcpi_state >= kTimeWait;
   return {info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes,
           info.tcpi_bytes_received - (ended && info.tcpi_bytes_received > 0 ? 1 : 0),
@@ -249,7 +227,7 @@ KernelAnchor::Counts KernelAnchor::totals() const {
 // A newer kernel's structure is longer than ours, and an older one's shorter.
 size_t KernelAnchor::read_info(std::span<std::byte> into, const InfoCorrection& correction) const {
   auto size = static_cast<socklen_t>(into.size());
-  if (getsockopt(fd_, IPPROTO_TCP, TCP_INFO, into.data(), &size) != 0) {
+  if (getsockopt(fd(), IPPROTO_TCP, TCP_INFO, into.data(), &size) != 0) {
     return 0;
   }
   tcp_info info{};
@@ -275,14 +253,14 @@ size_t KernelAnchor::read_info(std::span<std::byte> into, const InfoCorrection& 
 }
 
 Duration KernelAnchor::silence() {
-  const tcp_info info = kernel_info(fd_);
+  const tcp_info info = kernel_info(fd());
   return std::chrono::milliseconds(std::min(info.tcpi_last_data_recv, info.tcpi_last_ack_recv));
 }
 
 std::optional<Duration> KernelAnchor::timeout(int name) {
   timeval value{};
   socklen_t size = sizeof value;
-  getsockopt(fd_, SOL_SOCKET, name, &value, &size);
+  getsockopt(fd(), SOL_SOCKET, name, &value, &size);
   const Duration span = to_duration({value.tv_sec, value.tv_usec * 1000});
   return span != Duration::zero() ? std::optional(span) : std::nullopt;
 }
@@ -294,11 +272,11 @@ std::optional<Duration> KernelAnchor::linger_time() {
 }
 
 bool KernelAnchor::nonblocking() const {
-  return (fcntl(fd_, F_GETFL) & O_NONBLOCK) != 0;
+  return (fcntl(fd(), F_GETFL) & O_NONBLOCK) != 0;
 }
 
 uint64_t KernelAnchor::inode() {
-  if (struct stat status{}; inode_ == 0 && fstat(fd_, &status) == 0) {
+  if (struct stat status{}; inode_ == 0 && fstat(fd(), &status) == 0) {
     inode_ = status.st_ino;
   }
   return inode_;
@@ -307,7 +285,7 @@ uint64_t KernelAnchor::inode() {
 uint64_t KernelAnchor::network() {
   uint64_t cookie = 1;  // Before Linux 5.14 all look alike.
   socklen_t size = sizeof cookie;
-  getsockopt(fd_, SOL_SOCKET, SO_NETNS_COOKIE, &cookie, &size);
+  getsockopt(fd(), SOL_SOCKET, SO_NETNS_COOKIE, &cookie, &size);
   return cookie;
 }
 
@@ -325,7 +303,7 @@ SocketBuffers KernelAnchor::buffers() const {
 }
 
 void KernelAnchor::impose(Name name, int value) {
-  options_.impose(fd_, name, value, [this] { commit(); });
+  options_.impose(name, value, [this] { commit(); });
 }
 
 // With a TCP_USER_TIMEOUT, neither unanswered probes nor retransmissions are counted.

@@ -22,10 +22,9 @@ class KernelAnchor final : public Anchor {
   // Serves the Anchor's calls of these names, for a socket that other processes may hold.
   class Keeper {
    public:
-    virtual void commit() = 0;
+    virtual bool commit() = 0;
     virtual bool commit_sent() = 0;
-    virtual bool commit_read() = 0;
-    virtual bool exclude_other_holders() = 0;
+    virtual bool commit_read(uint64_t offset) = 0;
 
    protected:
     ~Keeper() = default;
@@ -33,8 +32,8 @@ class KernelAnchor final : public Anchor {
 
   explicit KernelAnchor(int fd) : fd_(fd) {}
 
-  int fd() const { return fd_; }
-  void use_descriptor(int fd) { fd_ = fd; }
+  int fd() const { return fd_.get(); }
+  void use_descriptor(int fd) { fd_.set(fd); }
   // Keeps the socket open when the program has closed it. False if no descriptor is left for that.
   bool keep_open();
   void release();
@@ -43,13 +42,9 @@ class KernelAnchor final : public Anchor {
   IoResult receive(IoCursor& into, size_t limit, bool peek) override;
   void push() override;
   void acknowledge() override;
-  void shut_down(int how) override;
-  void reset() override;
-  void reset_on_close(bool on) override {
-    if (exclude_other_holders()) {
-      options_.reset_on_close(fd_, on);
-    }
-  }
+  void shut_down(int how) override { fd_.shut_down(how); }
+  void reset() override { fd_.disconnect(); }
+  void reset_on_close(bool on) override { options_.reset_on_close(on); }
   UrgentData& urgent() override { return urgent_; }
   uint32_t events() override;
   size_t unread() override;
@@ -57,17 +52,13 @@ class KernelAnchor final : public Anchor {
   size_t unacknowledged() override;
   bool longer_than(uint64_t length) override;
   bool got_fin() override;
-  void commit() override {
-    if (keeper_ != nullptr) {
-      keeper_->commit();
-    }
-  }
+  bool commit() override { return keeper_ == nullptr || keeper_->commit(); }
   bool commit_sent() override { return keeper_ == nullptr || keeper_->commit_sent(); }
-  bool commit_read() override { return keeper_ == nullptr || keeper_->commit_read(); }
-  bool exclude_other_holders() override {
-    return keeper_ == nullptr || keeper_->exclude_other_holders();
+  bool commit_read(uint64_t offset) override {
+    return keeper_ == nullptr || keeper_->commit_read(offset);
   }
   void set_keeper(Keeper* keeper) { keeper_ = keeper; }
+  void set_lease(const std::optional<Lease>& lease) { fd_.set_lease(lease); }
 
   struct Counts {
     uint64_t sent = 0;
@@ -100,8 +91,8 @@ class KernelAnchor final : public Anchor {
   // SO_RCVTIMEO or SO_SNDTIMEO, if set.
   std::optional<Duration> timeout(int name);
   // The program's SO_LINGER.
-  linger lingering() { return options_.programs_linger(fd_); }
-  void set_lingering(const linger& value) { options_.set_programs_linger(fd_, value); }
+  linger lingering() { return options_.programs_linger(); }
+  void set_lingering(const linger& value) { options_.set_programs_linger(value); }
   // Its time, if it is on.
   std::optional<Duration> linger_time();
   bool lingers_zero() { return linger_time() == Duration::zero(); }
@@ -114,31 +105,32 @@ class KernelAnchor final : public Anchor {
   SocketBuffers buffers() const;
   // How much a socket that polls as writable will almost certainly take at once.
   size_t room_when_writable() const;
-  int option(int level, int name) const { return socket_option(fd_, level, name); }
-  void set_option(int level, int name, int value) { set_socket_option(fd_, level, name, value); }
+  int option(int level, int name) const { return socket_option(fd(), level, name); }
+  void set_option(int level, int name, int value) { set_socket_option(fd(), level, name, value); }
+  int take_error() { return fd_.take_error(); }
 
   // A time-out destroys the socket, and its route may be the very one that failed. So while a link
   // carries the stream, the kernel has none. Nor has it a low-water mark, which would hide the
   // peer's fallback probe.
   void suspend_options();
-  void resume_options() { options_.restore(fd_); }
+  void resume_options() { options_.restore(); }
   // Has the kernel send keep-alive probes at least this often, so that a firewall on the route does
   // not forget the connection. Needs suspend_options().
   void keep_known(std::chrono::seconds period);
-  int programs_option(AnchorOptions::Name name) const { return options_.programs(fd_, name); }
+  int programs_option(AnchorOptions::Name name) const { return options_.programs(name); }
   AnchorOptions& options() { return options_; }
   // Another process has the socket now, and will give the program's options back.
-  void forget_options() { options_ = {}; }
+  void forget_options() { options_.forget(); }
 
  private:
   size_t queued(unsigned long request) const;
   void impose(AnchorOptions::Name name, int value);
 
-  int fd_;
+  AnchorFd fd_;
   bool accepted_ = false;
   uint64_t inode_ = 0;
   PrivateFd kept_;
-  AnchorOptions options_;
+  AnchorOptions options_{fd_};
   KernelUrgentData urgent_{fd_};
   Keeper* keeper_ = nullptr;
 };

@@ -14,14 +14,14 @@ namespace ibwsd {
 
 // A socket's owner gets SIGURG. With tcp_stdurg, Linux marks the byte after the one that it means.
 bool KernelUrgentData::may_arrive() {
-  return fcntl(fd_, F_GETOWN) == 0 &&
+  return fcntl(fd_.get(), F_GETOWN) == 0 &&
          !read_proc_file("/proc/sys/net/ipv4/tcp_stdurg").starts_with('1');
 }
 
 IoResult KernelUrgentData::receive(std::byte& byte, int flags) {
   const bool programs = set_inline(false);
-  const ssize_t got = recv(fd_, &byte, 1, MSG_OOB | MSG_DONTWAIT | flags);
-  const IoResult result = got < 0 ? -errno : got;
+  iovec into{&byte, 1};
+  const IoResult result = fd_.receive(std::span(&into, 1), MSG_OOB | MSG_DONTWAIT | flags);
   if (programs) {
     set_inline(true);
   }
@@ -34,7 +34,7 @@ bool KernelUrgentData::is_announced() {
   if (const IoResult got = receive(byte, MSG_PEEK); got != -ENOTCONN) {
     return got >= 0 || got == -EAGAIN;
   }
-  pollfd entry{fd_, POLLPRI, 0};
+  pollfd entry{fd_.get(), POLLPRI, 0};
   poll_now(std::span(&entry, 1));
   return (entry.revents & POLLPRI) != 0;
 }
@@ -45,21 +45,22 @@ void KernelUrgentData::take_if(std::byte value) {
   }
 }
 
+// Each change is undone a moment later, which an owner that has lost its lease must still do.
 bool KernelUrgentData::set_inline(bool on) {
-  const bool was_on = socket_option(fd_, SOL_SOCKET, SO_OOBINLINE) != 0;
+  const bool was_on = socket_option(fd_.get(), SOL_SOCKET, SO_OOBINLINE) != 0;
   if (on != was_on) {
-    set_socket_option(fd_, SOL_SOCKET, SO_OOBINLINE, on ? 1 : 0);
+    set_socket_option(fd_.get(), SOL_SOCKET, SO_OOBINLINE, on ? 1 : 0);
   }
   return was_on;
 }
 
 // TCP makes no use of this option, and it stays with the socket however that is passed on.
 bool KernelUrgentData::is_outstanding() {
-  return socket_option(fd_, SOL_SOCKET, SO_NO_CHECK) != 0;
+  return socket_option(fd_.get(), SOL_SOCKET, SO_NO_CHECK) != 0;
 }
 
 void KernelUrgentData::set_outstanding(bool outstanding) {
-  set_socket_option(fd_, SOL_SOCKET, SO_NO_CHECK, outstanding ? 1 : 0);
+  fd_.set_option(SOL_SOCKET, SO_NO_CHECK, outstanding ? 1 : 0);
 }
 
 }  // namespace ibwsd

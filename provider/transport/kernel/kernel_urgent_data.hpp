@@ -1,13 +1,14 @@
 #pragma once
 
 #include "provider/stream/carriers.hpp"
+#include "provider/transport/kernel/anchor_fd.hpp"
 
 namespace ibwsd {
 
 // The urgent data of the socket that its owner's descriptor names at the time.
 class KernelUrgentData final : public UrgentData {
  public:
-  explicit KernelUrgentData(const int& fd) : fd_(fd) {}
+  explicit KernelUrgentData(const AnchorFd& fd) : fd_(fd) {}
   KernelUrgentData(const KernelUrgentData&) = delete;
 
   bool may_arrive() override;
@@ -20,7 +21,7 @@ class KernelUrgentData final : public UrgentData {
  private:
   IoResult receive(std::byte& byte, int flags);
 
-  const int& fd_;
+  const AnchorFd& fd_;
 };
 
 }  // namespace ibwsd

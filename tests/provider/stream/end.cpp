@@ -30,7 +30,6 @@ End::End(Wire& wire, End& peer, Role role, const Options& options)
       links{FakeLink(wire, peer.links[0], options.link_depth),
             FakeLink(wire, peer.links[1], options.link_depth),
             FakeLink(wire, peer.links[2], options.link_depth)},
-      peer_(peer),
       role_(role),
       options_(options) {
   anchor.route_clears_marks = options.clears_marks;
@@ -41,9 +40,10 @@ End::End(Wire& wire, End& peer, Role role, const Options& options)
     for (FakeLink& each : links) {
       each.before_effect = anchor.before_effect;
     }
-    anchor.on_commit = [this] {
+    anchor.on_commit = [this](FakeAnchor::Commit what, uint64_t offset) {
       burn_fuse();
-      saved_.save(*stream);
+      anchor.fenced ? close_links() : saved_.commit(*stream, what, offset);
+      return !anchor.fenced;
     };
     anchor.commit();
   }
@@ -86,6 +86,9 @@ void End::drop_stream() {
 }
 
 IoResult End::note(IoResult result) {
+  if (result <= 0 && anchor.fenced) {
+    return -EINTR;
+  }
   if (result < 0 && result != -EAGAIN && error == 0) {
     error = static_cast<int>(-result);
   }
@@ -160,40 +163,11 @@ IoResult End::write(size_t size, bool gather) {
   }
   IoCursor from(pattern(role_ == Role::kClient, written, std::min(size, kLargestCall)));
   const size_t wanted = from.remaining();
-  const uint64_t on_link_before = stream != nullptr ? stream->sender().written() : 0;
-  IoResult sent = 0;
-  try {
-    sent = note(stream != nullptr ? stream->write(from, 0, gather) : anchor.send(from, 0));
-  } catch (const OwnerKilled&) {
-    const size_t count = kill_writer(wanted - from.remaining(), on_link_before);
-    sent = count > 0 ? static_cast<IoResult>(count) : -EINTR;
-  }
-  written += std::max<IoResult>(sent, 0);
-  return sent;
-}
-
-// These two give how many of the call's bytes count, so that the next holder's program can go on
-// with the pattern. If the stream disagrees, its reader finds wrong bytes.
-size_t End::kill_writer(size_t copied, uint64_t on_link_before) {
-  if (const Sender& sender = stream->sender(); sender.on_link()) {
-    while (current->can_land()) {
-      current->land();
-    }
-    const uint64_t landed = sender.written() - sender.unposted() - current->bytes_yet_to_land();
-    const uint64_t saved = saved_.window(StreamCheckpoint::kKept).end();
-    const uint64_t safe = std::max(saved, on_link_before);
-    peer_.has_unsaved_bytes_ = landed > safe && peer_.stopped_stream_ == nullptr;
-    copied = (peer_.has_unsaved_bytes_ ? landed : safe) - on_link_before;
-  }
-  take_over(true);
-  return copied;
-}
-
-size_t End::kill_reader(size_t copied) {
-  const uint64_t staged_again =
-      stream->receiver().staged().begin - saved_.window(StreamCheckpoint::kStaged).begin;
-  take_over(true);
-  return copied - staged_again;
+  const IoResult sent =
+      note(stream != nullptr ? stream->write(from, 0, gather) : anchor.send(from, 0));
+  const auto count = static_cast<IoResult>(wanted - from.remaining());
+  written += count;
+  return count > 0 ? count : sent;
 }
 
 void End::append(size_t size) {
@@ -207,14 +181,8 @@ IoResult End::read(size_t size, bool peek) {
   }
   thread_local std::vector<std::byte> buffer(kLargestCall);
   IoCursor into{std::span(buffer).first(std::min(size, kLargestCall))};
-  const size_t wanted = into.remaining();
-  IoResult got = 0;
-  try {
-    got = note(stream != nullptr ? stream->read(into, peek) : anchor.receive(into, size, peek));
-  } catch (const OwnerKilled&) {
-    const size_t count = kill_reader(wanted - into.remaining());
-    got = count > 0 ? static_cast<IoResult>(count) : -EINTR;
-  }
+  const IoResult got =
+      note(stream != nullptr ? stream->read(into, peek) : anchor.receive(into, size, peek));
   if (got > 0) {
     check_read(std::span(buffer).first(got));
     received += peek ? 0 : got;
@@ -292,16 +260,24 @@ void End::spill() {
 
 void End::burn_fuse() {
   if (fuse > 0 && stream != nullptr && --fuse == 0) {
-    throw OwnerKilled{};
+    anchor.fenced = true;
+    if (fate != Fate::kStoppedAndContinued) {
+      close_links();
+    }
   }
 }
 
-void End::take_over(bool killed) {
+void End::close_links() {
+  std::ranges::for_each(links, &FakeLink::close);
+}
+
+void End::take_over(Fate how) {
   fuse = 0;
+  anchor.fenced = false;
   if (stream == nullptr) {
     return;
   }
-  if (killed) {
+  if (how == Fate::kKilled) {
     std::ranges::for_each(links, &FakeLink::hang_up);
     drop_stream();
   } else if (StreamCheckpoint(*stream).may_be_superseded()) {
@@ -445,7 +421,7 @@ bool End::tick() {
 }
 
 void End::follow(bool only_bytes_moved) {
-  if (stream == nullptr) {
+  if (stream == nullptr || anchor.fenced) {
     return;
   }
   wakes |= stream->take_changes();
@@ -460,7 +436,9 @@ void End::follow(bool only_bytes_moved) {
     stream->close_link();
   } else if (!closed && options_.hands_over && stream->on_kernel()) {
     stream->hand_to_kernel();
-    drop_stream();
+    if (!anchor.fenced) {
+      drop_stream();
+    }
     wakes = kAnyEvent;
   }
   if (stream != nullptr && anchor.closed && !stream->has_link()) {
@@ -468,7 +446,9 @@ void End::follow(bool only_bytes_moved) {
   }
   if (stream != nullptr && options_.shared) {
     burn_fuse();
-    saved_.follow(*stream, only_bytes_moved);
+    if (!anchor.fenced) {
+      saved_.follow(*stream, only_bytes_moved);
+    }
   }
 }
 
@@ -476,7 +456,7 @@ void End::follow(bool only_bytes_moved) {
 // run, and count only as set or not.
 void End::describe(Digest& digest) {
   digest.add(written, received, closed, killed_early, saw_end, end_offset, error, fuse,
-             has_unsaved_bytes_, stream != nullptr);
+             fuse > 0 ? fate : Fate{}, stream != nullptr);
   for (const Call* call : {&rndv_sending_, &rndv_receiving_}) {
     const Transfer transfer = call->transfer.value_or(Transfer{});
     digest.add(call->transfer.has_value(), transfer.count, transfer.over);

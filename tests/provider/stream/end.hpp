@@ -56,7 +56,7 @@ class End {
 
   void start_proof() { stream->start_proof(options_.order); }
 
-  // This and read() give -EINTR if the owner was killed before it had moved a byte.
+  // This and read() give -EINTR if the owner lost the stream before it had moved a byte.
   IoResult write(size_t size, bool gather = false);
   // Adds to a batch, for which the caller has seen to the room.
   void append(size_t size);
@@ -76,15 +76,13 @@ class End {
   // Passes the state to a new stream, as to another process.
   void spill();
   // A new stream goes on from a checkpoint, as this one's process is killed or stopped.
-  // Linux too may keep or drop the bytes of an unfinished call. The peer's program has counted
-  // them, so that it can go on with its pattern, and this waits until they are out of the ring.
-  bool can_be_taken_over() const {
-    return !uses_rndv() && !rndv_receives() &&
-           !(has_unsaved_bytes_ && stream != nullptr && stream->has_link());
-  }
-  void take_over(bool killed);
-  // Thrown out of the stream when the fuse has burnt down.
-  struct OwnerKilled {};
+  enum class Fate : uint8_t {
+    kKilled,
+    kStopped,
+    kStoppedAndContinued,  // It goes on with its call, and uses its link until a commit fails.
+  };
+  bool can_be_taken_over() const { return !uses_rndv() && !rndv_receives(); }
+  void take_over(Fate how);
 
   bool can(Event event) const;
   void run(Event event, size_t segment = SIZE_MAX);
@@ -110,8 +108,10 @@ class End {
   int error = 0;
   // The events that would have woken a sleeper.
   uint32_t wakes = 0;
-  // Unless this is 0, the owner is killed just before so many more commits and effects.
+  // Unless this is 0, the owner meets its fate just before so many more commits and effects. It
+  // then ends its call in vain, which shows how many of the call's bytes count.
   int fuse = 0;
+  Fate fate = Fate::kKilled;
   std::string violation;
   std::string failure;
 
@@ -130,22 +130,19 @@ class End {
   void drop_stream();
   void recover();
   void burn_fuse();
-  size_t kill_writer(size_t copied, uint64_t on_link_before);
-  size_t kill_reader(size_t copied);
+  void close_links();
   void stop_link();
   void lose_link();
   FakeLink* next_link() const;
   void switch_to(FakeLink& next);
   IoResult note(IoResult result);
 
-  End& peer_;
   Role role_;
   Options options_;
   bool fallback_probe_sent_ = false;
   Call rndv_sending_;
   Call rndv_receiving_;
   SavedStream saved_;
-  bool has_unsaved_bytes_ = false;    // Of a call that the peer's owner was killed in.
   Stream* stopped_stream_ = nullptr;  // The peer may still write into its ring.
   alignas(Stream) std::array<std::array<std::byte, sizeof(Stream)>, 2> storage_;
 };

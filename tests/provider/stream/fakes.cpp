@@ -7,7 +7,9 @@ namespace ibwsd::test {
 using Hold = std::lock_guard<Wire>;
 
 IoResult FakeAnchor::send(IoCursor& from, int flags) {
-  before_effect();
+  if (!takes_effect()) {
+    return -EAGAIN;
+  }
   const Hold hold(wire_);
   if (dead_ || write_shut_) {
     return error_ != 0 ? -std::exchange(error_, 0) : -EPIPE;
@@ -26,8 +28,8 @@ IoResult FakeAnchor::send(IoCursor& from, int flags) {
 }
 
 IoResult FakeAnchor::receive(IoCursor& into, size_t limit, bool peek) {
-  if (!peek) {
-    before_effect();
+  if (peek ? fenced : !takes_effect()) {
+    return -EAGAIN;
   }
   const Hold hold(wire_);
   const size_t skipped = hidden();
@@ -52,11 +54,13 @@ IoResult FakeAnchor::receive(IoCursor& into, size_t limit, bool peek) {
 
 bool FakeAnchor::is_announced() {
   const Hold hold(wire_);
-  return mark_ && !urgent_taken_;
+  return fenced || (mark_ && !urgent_taken_);
 }
 
 void FakeAnchor::take_if(std::byte value) {
-  before_effect();
+  if (!takes_effect()) {
+    return;
+  }
   const Hold hold(wire_);
   urgent_taken_ =
       urgent_taken_ || (urgent_byte_is_here() && incoming_.front()[*mark_ - read] == value);
@@ -65,6 +69,10 @@ void FakeAnchor::take_if(std::byte value) {
 bool FakeAnchor::set_inline(bool on) {
   const Hold hold(wire_);
   return std::exchange(inline_, on);
+}
+
+void FakeAnchor::set_outstanding(bool outstanding) {
+  outstanding_ = fenced ? outstanding_ : outstanding;
 }
 
 // An earlier urgent byte is dropped if it is the next to be read, and otherwise turns ordinary.
@@ -89,7 +97,9 @@ void FakeAnchor::acknowledge() {
 }
 
 void FakeAnchor::shut_down(int how) {
-  before_effect();
+  if (!takes_effect()) {
+    return;
+  }
   const Hold hold(wire_);
   read_shut_ = read_shut_ || how != SHUT_WR;
   if (how != SHUT_RD && !std::exchange(write_shut_, true)) {
@@ -105,6 +115,9 @@ void FakeAnchor::break_off() {
 }
 
 void FakeAnchor::reset() {
+  if (fenced) {
+    return;
+  }
   const Hold hold(wire_);
   break_off();
   incoming_ = {};
@@ -115,7 +128,7 @@ void FakeAnchor::reset() {
 
 void FakeAnchor::reset_on_close(bool on) {
   const Hold hold(wire_);
-  resets_on_close = on;
+  resets_on_close = fenced ? resets_on_close : on;
   ++linger_calls;
 }
 
@@ -126,7 +139,7 @@ bool FakeAnchor::longer_than(uint64_t length) {
 
 bool FakeAnchor::got_fin() {
   const Hold hold(wire_);
-  error_ = got_fin_ || !incoming_.empty() ? error_ : 0;
+  error_ = fenced || got_fin_ || !incoming_.empty() ? error_ : 0;
   return got_fin_;
 }
 
@@ -460,14 +473,6 @@ size_t FakeLink::count_sent(RecordFrame::Type type) const {
   return std::count_if(requests_.begin(), requests_.end(), [&](const Request& request) {
     return request.control && request.control->type == type;
   });
-}
-
-size_t FakeLink::bytes_yet_to_land() const {
-  size_t size = 0;
-  for (const Request& request : std::span(requests_).subspan(landed_)) {
-    size += request.bytes.size();
-  }
-  return size;
 }
 
 }  // namespace ibwsd::test

@@ -41,17 +41,16 @@ class FakeAnchor final : public Anchor, public UrgentData {
   size_t unacknowledged() override;
   bool longer_than(uint64_t length) override;
   bool got_fin() override;
-  void commit() override { on_commit(); }
-  bool commit_sent() override { return !preempted; }
-  bool commit_read() override { return !preempted; }
-  bool exclude_other_holders() override { return !preempted; }
+  bool commit() override { return on_commit(Commit::kAll, 0); }
+  bool commit_sent() override { return on_commit(Commit::kSent, 0); }
+  bool commit_read(uint64_t offset) override { return on_commit(Commit::kRead, offset); }
   UrgentData& urgent() override { return *this; }
   bool may_arrive() override { return takes_urgent_data; }
   bool is_announced() override;
   void take_if(std::byte value) override;
   bool set_inline(bool on) override;
   bool is_outstanding() override { return outstanding_; }
-  void set_outstanding(bool outstanding) override { outstanding_ = outstanding; }
+  void set_outstanding(bool outstanding) override;
 
   void close();
   uint64_t read_with_fin() const { return read + (got_fin_ ? 1 : 0); }
@@ -65,8 +64,10 @@ class FakeAnchor final : public Anchor, public UrgentData {
   void clear_edge();
   void describe(Digest& digest) const;
 
-  bool preempted = false;  // Another holder has taken the stream.
-  std::function<void()> on_commit = [] {};
+  enum class Commit { kAll, kSent, kRead };
+  std::function<bool(Commit, uint64_t offset)> on_commit = [](Commit, uint64_t) { return true; };
+  // Another holder has taken the stream, so the calls that AnchorFd fences do nothing.
+  bool fenced = false;
   // Runs before each call that would leave a trace if its process were killed.
   std::function<void()> before_effect = [] {};
   bool closed = false;
@@ -85,6 +86,7 @@ class FakeAnchor final : public Anchor, public UrgentData {
   int urgent_sends = 0;
 
  private:
+  bool takes_effect() const { return before_effect(), !fenced; }
   void on_urgent_pointer(uint64_t offset);
   bool urgent_byte_is_here() const { return mark_ && *mark_ < read + incoming_.size(); }
   // So many of the first incoming bytes are left out of a read.
@@ -153,7 +155,6 @@ class FakeLink final : public Link {
   void cut();
   void describe(Digest& digest) const;
   size_t count_sent(RecordFrame::Type type) const;
-  size_t bytes_yet_to_land() const;
 
   std::function<void()> before_effect = [] {};  // As FakeAnchor's.
   int allocations_left = 1000;

@@ -24,18 +24,18 @@ TEST(Carriers, APeerKnowsOfAStreamThatMayUseOnlyLinks) {
   }
 }
 
-class Preempted : public StreamTest {
+class Superseded : public StreamTest {
  protected:
-  Preempted() : StreamTest({.shared = true}) {
+  Superseded() : StreamTest({.shared = true}) {
     offload();
     EXPECT_EQ(client.write(10), 10);
     EXPECT_EQ(server.write(1000), 1000);
     settle();
-    client.anchor.preempted = true;
+    client.anchor.fenced = true;
   }
 };
 
-TEST_F(Preempted, AWriteCountsNothingAndReachesNobody) {
+TEST_F(Superseded, AWriteCountsNothingAndReachesNobody) {
   std::array<std::byte, 5> bytes{};
   IoCursor from(bytes);
   EXPECT_LT(client.stream->write(from, 0, false), 0);
@@ -44,7 +44,7 @@ TEST_F(Preempted, AWriteCountsNothingAndReachesNobody) {
   EXPECT_EQ(client.link.bytes_written, 10);
 }
 
-TEST_F(Preempted, AReadCountsNothingAndGivesNoCredit) {
+TEST_F(Superseded, AReadCountsNothingAndGivesNoCredit) {
   std::array<std::byte, 1000> bytes{};
   IoCursor into(bytes);
   EXPECT_EQ(client.stream->read(into, false), -EAGAIN);
@@ -54,10 +54,52 @@ TEST_F(Preempted, AReadCountsNothingAndGivesNoCredit) {
   EXPECT_EQ(server.stream->sender().consumed(), 0);
 }
 
-TEST_F(Preempted, ARecordIsNotAnswered) {
+TEST_F(Superseded, ARecordIsNotAnswered) {
   server.stream->leave(IBWSD_REASON_SHARED, false);
-  settle();
-  EXPECT_EQ(client.stream->reason(), IBWSD_REASON_NONE);
+  settle({Event::kEnd});
+  EXPECT_TRUE(server.stream->has_link());
+  EXPECT_EQ(server.stream->sender().consumed(), 0);
+  EXPECT_FALSE(server.link.close_asked());
+}
+
+TEST_F(Superseded, TheNextOwnerGoesOnBehindThePeekedBytesThatWereCommitted) {
+  client.anchor.fenced = false;
+  for (const bool from_ring : {true, false}) {
+    ASSERT_GE(client.read(100, true), 100);
+    ASSERT_EQ(client.stream->receiver().on_ring(), from_ring);
+    ASSERT_TRUE(client.stream->commit_peeked(100));
+    ASSERT_TRUE(client.stream->commit_peeked(60));
+    client.received += 60;
+    client.take_over(from_ring ? End::Fate::kStopped : End::Fate::kKilled);
+    pass_ticks(100);
+  }
+  EXPECT_EQ(client.read(), 880);
+  EXPECT_EQ(client.failure, "");
+}
+
+TEST(KilledOwner, ItsPeerKeepsWhatItHasFetchedOfARendezvous) {
+  World world({.uses_rndv = true, .shared = true});
+  world.offload();
+  ASSERT_EQ(world.client.write(1), 1);
+  world.settle();
+  ASSERT_EQ(world.server.read(50), 1);
+  world.settle();
+  ASSERT_EQ(world.client.write(50), -EAGAIN);
+  world.settle();
+  ASSERT_EQ(world.server.read(50), -EAGAIN);
+  world.server.run(Event::kLand);
+  world.server.run(Event::kAcknowledge);
+  ASSERT_EQ(world.server.read(50), 50);
+  world.client.take_over(End::Fate::kKilled);
+  const std::array last{std::byte{7}};
+  IoCursor from(last);
+  world.pass_ticks(100);
+  ASSERT_EQ(world.client.stream->write(from, 0, false), 1);
+  world.settle();
+  std::array<std::byte, 2> got{};
+  IoCursor into(got);
+  EXPECT_EQ(world.server.stream->read(into, false), 1);
+  EXPECT_EQ(got[0], last[0]);
 }
 
 TEST_F(Data, GatheredWritesWaitForTheFlush) {

@@ -16,14 +16,22 @@ class SavedStream {
       windows_[which] = copy_of(checkpoint.window(StreamCheckpoint::Window{which}));
     }
     consumed_ = 0;
-    checkpoint.follow_reads_in(&consumed_);
     was_settled_ = false;
+  }
+  void commit(Stream& stream, FakeAnchor::Commit what, uint64_t offset) {
+    if (what == FakeAnchor::Commit::kRead) {
+      consumed_ = offset;
+    } else if (what == FakeAnchor::Commit::kSent && was_settled_) {
+      save_kept(stream);
+    } else {
+      save(stream);
+    }
   }
   // At the end of a hold of the socket's lock.
   void follow(Stream& stream, bool only_bytes_moved) {
     const StreamCheckpoint checkpoint(stream);
     if (only_bytes_moved && was_settled_ && checkpoint.is_settled()) {
-      windows_[StreamCheckpoint::kKept] = copy_of(checkpoint.window(StreamCheckpoint::kKept));
+      save_kept(stream);
     } else {
       save(stream);
       was_settled_ = checkpoint.is_settled();
@@ -39,10 +47,9 @@ class SavedStream {
     }
     return valid_;
   }
-  const SavedWindow& window(StreamCheckpoint::Window which) const { return windows_[which]; }
 
   void describe(Digest& digest) const {
-    digest.add(valid_, was_settled_, consumed_.load());
+    digest.add(valid_, was_settled_, consumed_);
     for (const std::byte byte : state_) {
       digest.add(byte);
     }
@@ -52,6 +59,10 @@ class SavedStream {
   }
 
  private:
+  void save_kept(Stream& stream) {
+    constexpr auto kKept = StreamCheckpoint::kKept;
+    windows_[kKept] = copy_of(StreamCheckpoint(stream).window(kKept));
+  }
   static SavedWindow copy_of(const ByteWindow& window) {
     SavedWindow copy{window.begin};
     for (const std::span<const std::byte> part : window.parts) {
@@ -63,7 +74,7 @@ class SavedStream {
   bool valid_ = false;
   bool was_settled_ = false;
   std::array<std::byte, 304> state_{};
-  std::atomic<uint64_t> consumed_ = 0;
+  uint64_t consumed_ = 0;
   std::array<SavedWindow, StreamCheckpoint::kWindows> windows_;
 };
 

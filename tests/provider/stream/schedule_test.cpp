@@ -196,6 +196,10 @@ std::vector<Scenario> small_scenarios() {
   const Thread killer = client({{kKill}});
   const Thread doomed_client = client({{kOwnerDoomed}});
   const Thread doomed_server = server({{kOwnerDoomed}});
+  const Thread halted_client = client({{kOwnerHalted}});
+  const Thread halted_server = server({{kOwnerHalted}});
+  const Thread delayed_client = client({{kOwnerDelayed}});
+  const Thread delayed_server = server({{kOwnerDelayed}});
   const auto on_rails = [](const char* name, std::vector<Thread> threads, Options options) {
     options.hands_over = true;
     const bool takes_long = options.rails == 1 && !options.anchor_blocked;
@@ -250,6 +254,14 @@ std::vector<Scenario> small_scenarios() {
       with_holders("ReadersOwnerKilledDuringSetUp", {writer, reader, doomed_server}, false),
       with_holders("WritersOwnerKilledDuringSetUp", {writer, reader, doomed_client}, false),
       with_holders("OwnerStoppedDuringSetUp", {writer, reader, server({{kOwnerStopped}})}, false),
+      with_holders("ReadersOwnerStoppedWithinACall", {writer, reader, delayed_server}),
+      with_holders("WritersOwnerStoppedWithinACall", {asker, answerer, delayed_client}),
+      with_holders("ReadersOwnerStoppedWithinAMove", {writer, reader, leaver, delayed_server}),
+      with_holders("WritersOwnerStoppedWithinAMove", {writer, reader, refiller, halted_client}),
+      with_holders("ReadersOwnerStoppedWithinSetUp", {writer, reader, halted_server}, false),
+      with_holders("WritersOwnerStoppedWithinSetUp", {writer, reader, delayed_client}, false),
+      server_first("UrgentByteAndAStoppedOwner",
+                   with_holders("", {writer, reader, delayed_server})),
       by_rndv("RndvCancelled", {client({{kRndvCancel}})}),
       by_rndv("RndvGivenUpByItsReader", {server({{kRndvCancel}})}),
       by_rndv("RndvAndAFault", {kCutter}),
@@ -356,7 +368,8 @@ void add_troubles(Scenario& scenario, std::mt19937& random) {
   const bool uses_rndv = random() % 3 == 0;
   const bool shared = random() % 2 == 0;
   if (shared) {
-    const std::array fates{kOwnerKilled, kOwnerStopped, kOwnerDoomed, kOwnerDoomed};
+    const std::array fates{kOwnerKilled, kOwnerStopped, kOwnerDoomed,
+                           kOwnerDoomed, kOwnerHalted,  kOwnerDelayed};
     const Step fate{fates[random() % (uses_rndv ? 2 : fates.size())]};
     const bool hits_client = random() % 2 == 0;
     scenario.threads.push_back(hits_client ? client({fate}) : server({fate}));

@@ -6,6 +6,10 @@ namespace {
 
 using Kind = Step::Kind;
 
+Kind next_kind(const Thread& thread) {
+  return thread.steps[thread.next].kind;
+}
+
 bool awaits_delivery(const Thread& thread) {
   const Kind last = thread.next > 0 ? thread.steps[thread.next - 1].kind : Kind::kPause;
   return last == Kind::kExiting || last == Kind::kExec;
@@ -53,7 +57,7 @@ bool World::can_step(const Thread& thread) {
     return false;
   }
   Stream* const stream = end_of(thread.role).stream;
-  const Kind kind = thread.steps[thread.next].kind;
+  const Kind kind = next_kind(thread);
   if (stream != nullptr && awaits_delivery(thread)) {
     const int fuse = std::exchange(end_of(thread.role).fuse, 0);
     const bool delivered = stream->delivered();
@@ -115,18 +119,16 @@ void World::make(Move move, size_t amount) {
   }
   End& end = mover_of(move);
   const bool was_doomed = end.fuse > 0;
-  try {
-    move < kEventMoves ? end.run(kEvents[move / 2], amount)
-                       : step(threads[move - kEventMoves], amount);
-  } catch (const End::OwnerKilled&) {
-    end.take_over(true);
-    // The next holder cannot know whether the call had any effect.
-    if (move >= kEventMoves) {
-      --threads[move - kEventMoves].next;
-    }
+  const bool moves_bytes =
+      move >= kEventMoves && next_kind(threads[move - kEventMoves]) <= Kind::kRead;
+  move < kEventMoves ? end.run(kEvents[move / 2], amount)
+                     : step(threads[move - kEventMoves], amount);
+  // A call that moves no bytes cannot tell whether it had any effect, and is repeated.
+  if (end.anchor.fenced && move >= kEventMoves && !moves_bytes) {
+    --threads[move - kEventMoves].next;
   }
-  if (was_doomed && end.fuse > 0) {
-    end.take_over(true);
+  if (end.anchor.fenced || (was_doomed && end.fuse > 0)) {
+    end.take_over(end.fate);
   }
 }
 
@@ -168,8 +170,12 @@ void World::step(Thread& thread, size_t amount) {
       return end.spill();
     case Kind::kOwnerKilled:
     case Kind::kOwnerStopped:
-      return end.take_over(now.kind == Kind::kOwnerKilled);
+      return end.take_over(now.kind == Kind::kOwnerKilled ? End::Fate::kKilled
+                                                          : End::Fate::kStopped);
     case Kind::kOwnerDoomed:
+    case Kind::kOwnerHalted:
+    case Kind::kOwnerDelayed:
+      end.fate = End::Fate(uint8_t(now.kind) - uint8_t(Kind::kOwnerDoomed));
       end.fuse = 1;
       return;
     case Kind::kExiting:
@@ -206,9 +212,10 @@ std::string World::name(Move move) const {
   constexpr std::array kEventNames{"land", "poll", "ack",    "transmit", "ready",
                                    "end",  "fail", "switch", "probe"};
   constexpr std::array kStepNames{
-      "WRITE",       "READ",    "SHUTDOWN", "CLOSE",        "LEAVE",         "REFILL",      "MOVE",
-      "SPILL",       "EXITING", "EXEC",     "EXIT",         "TAKE_BACK",     "KILL",        "CUT",
-      "RNDV_CANCEL", "STARVE",  "PAUSE",    "OWNER_KILLED", "OWNER_STOPPED", "OWNER_DOOMED"};
+      "WRITE",         "READ",         "SHUTDOWN",     "CLOSE",        "LEAVE", "REFILL",
+      "MOVE",          "SPILL",        "EXITING",      "EXEC",         "EXIT",  "TAKE_BACK",
+      "KILL",          "CUT",          "RNDV_CANCEL",  "STARVE",       "PAUSE", "OWNER_KILLED",
+      "OWNER_STOPPED", "OWNER_DOOMED", "OWNER_HALTED", "OWNER_DELAYED"};
   if (move == kLengthenFuse) {
     return "later";
   }
@@ -217,7 +224,7 @@ std::string World::name(Move move) const {
   }
   const Thread& thread = threads[move - kEventMoves];
   return std::string(thread.role == Role::kClient ? "c." : "s.") +
-         kStepNames[static_cast<size_t>(thread.steps[thread.next].kind)];
+         kStepNames[static_cast<size_t>(next_kind(thread))];
 }
 
 uint64_t World::digest() {

@@ -25,10 +25,13 @@ struct Step {
     kStarve,  // Each link has memory for only `size` more rings.
     kPause,   // The peer and the network stand still for `size` ticks.
     // Another holder goes on. The first two come between the owner's calls and events, but not
-    // while a call waits in a rendezvous. The third comes at any point within the next of them.
+    // while a call waits in a rendezvous. The others come at any point within the next of them, one
+    // for each End::Fate.
     kOwnerKilled,
     kOwnerStopped,
     kOwnerDoomed,
+    kOwnerHalted,
+    kOwnerDelayed,
   };
 
   Kind kind;

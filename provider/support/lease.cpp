@@ -1,0 +1,70 @@
+#include "provider/support/lease.hpp"
+
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "provider/support/checked_system_call.hpp"
+#include "provider/support/log.hpp"
+#include "provider/support/proc_files.hpp"
+
+namespace ibwsd {
+namespace {
+
+// Such a thread is between two instructions. One that a debugger holds has another state, and may
+// have entered a system call that the kernel has yet to make.
+bool is_stopped(uint32_t process, pid_t thread) {
+  const std::string status = read_proc_file(concat("/proc/", process, "/task/", thread, "/stat"));
+  const size_t end_of_name = status.rfind(')');
+  return end_of_name != std::string::npos && status.compare(end_of_name, 3, ") T") == 0;
+}
+
+}  // namespace
+
+std::optional<uint32_t> Lease::change(uint32_t cleared, uint32_t set) const {
+  for (uint32_t word = shared_->word; is_held_in(word);) {
+    if (shared_->word.compare_exchange_weak(word, (word & ~cleared) | set)) {
+      return word;
+    }
+  }
+  return std::nullopt;
+}
+
+// A debugger's single steps abort every restartable sequence, so the second try has none.
+long Lease::system_call(long number, const std::array<long, 6>& arguments) const {
+  const WordCheck check{&shared_->word, kProcess | kRevoked, process_};
+  for (void* area = rseq_area(); held(); area = nullptr) {
+    shared_->caller = area != nullptr ? gettid() : 0;
+    if (change(0, kInSystemCall)) {
+      const std::optional<long> result = checked_system_call(area, check, number, arguments);
+      end_system_call();
+      if (result) {
+        return *result;
+      }
+    }
+  }
+  return -EAGAIN;
+}
+
+// Whoever has revoked the lease may be waiting for this.
+void Lease::end_system_call() const {
+  uint32_t word = shared_->word;
+  while ((word & kProcess) == process_ &&
+         !shared_->word.compare_exchange_weak(word, word & ~kInSystemCall)) {
+  }
+}
+
+// The thread may be continued at any moment, so only a look that follows the revocation counts. The
+// one before it spares a holder that runs.
+std::optional<uint32_t> Lease::fence_off_holder(uint32_t word) const {
+  if ((word & kInSystemCall) == 0) {
+    return word;
+  }
+  const auto caller_is_stopped = [&] { return is_stopped(word & kProcess, shared_->caller); };
+  const bool is_fenced = caller_is_stopped() &&
+                         shared_->word.compare_exchange_strong(word, word | kRevoked) &&
+                         caller_is_stopped();
+  return is_fenced ? std::optional(word | kRevoked) : std::nullopt;
+}
+
+}  // namespace ibwsd
