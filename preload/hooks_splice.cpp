@@ -146,7 +146,7 @@ class Splice {
     for (size_t total = 0;;) {
       const size_t most =
           std::min({count - total, StagingPipe::kPiece, is_shared ? sure_room() : count});
-      const IoResult moved = most > 0 ? receive_piece(fd, most) : -EAGAIN;
+      const IoResult moved = most > 0 ? receive_piece(fd, most, total == 0) : -EAGAIN;
       total += std::max<IoResult>(moved, 0);
       if (moved != static_cast<IoResult>(most) || total == count) {
         return total > 0 ? static_cast<IoResult>(total) : moved;
@@ -154,10 +154,11 @@ class Splice {
     }
   }
 
-  IoResult receive_piece(int fd, size_t most) {
+  IoResult receive_piece(int fd, size_t most, bool is_first) {
     const std::span<std::byte> buffer = staging_.buffer(most);
     const Offered offered = receive_offered(
-        socket_, buffer, [&](size_t size) { return staging_.put(pipe_, buffer.first(size)); },
+        socket_, buffer, is_first,
+        [&](size_t size) { return staging_.put(pipe_, buffer.first(size)); },
         [&](size_t size) {
           return real::splice(fd, nullptr, pipe_, nullptr, size, SPLICE_F_NONBLOCK);
         });
@@ -168,8 +169,7 @@ class Splice {
     return put < 0 && offered.taken == 0 ? put : offered.taken + std::max<IoResult>(put, 0);
   }
 
-  // Another writer has taken the room. Only a pipe that has lost its readers ends the wait for
-  // more.
+  // This waits only if another writer has taken the room, and no signal ends that.
   IoResult put_all(std::span<std::byte> bytes) {
     for (std::span<std::byte> rest = bytes; !rest.empty();) {
       pollfd entry{pipe_, POLLOUT, 0};

@@ -8,6 +8,7 @@ namespace ibwsd {
 
 void Checkpointer::start(OwnerRecord& record) {
   alone_ = false;
+  lone_holds_ = 0;
   if (record_ == nullptr) {
     record_ = &record;
     store_.emplace(record.checkpoints());
@@ -86,10 +87,17 @@ void Checkpointer::before_unlock() noexcept NO_THREAD_SAFETY_ANALYSIS {
   if (socket_.ownership.has_other_holders()) {
     record_->note_owner(socket_.ownership.holding(), record_->waiting());
     save_changes();
-  } else if (store_->has_written()) [[unlikely]] {
+  } else if (store_->has_written() && !keep_for_next_holder()) [[unlikely]] {
     discard();
   }
   let_go_if_superseded();
+}
+
+// A program that starts one child after another would otherwise save a checkpoint for each. Keeping
+// one up to date for this many holds costs about as much as saving it.
+bool Checkpointer::keep_for_next_holder() {
+  constexpr uint8_t kMostLoneHolds = 32;
+  return ++lone_holds_ <= kMostLoneHolds && is_settled() && move_kept_window();
 }
 
 void Checkpointer::save_changes() {
@@ -167,7 +175,9 @@ std::optional<uint64_t> Checkpointer::recover(OwnerRecord& record) {
   // The count of unread bytes would stop at an urgent byte.
   const bool was_inline = anchor.urgent().set_inline(true);
   const KernelAnchor::Counts counts = anchor.counts();
-  anchor.urgent().set_inline(was_inline);
+  if (!was_inline) {
+    anchor.urgent().set_inline(false);
+  }
   StreamCheckpoint(*socket_.stream())
       .recover(decoder, {saved->windows, saved->consumed, counts.sent, counts.read, counts.ended});
   return sent_on_link;

@@ -44,6 +44,7 @@ class Checkpointer final : public Mutex::Observer, public KernelAnchor::Keeper {
 
  private:
   bool is_settled() const SOCKET_LOCKED;
+  bool keep_for_next_holder() SOCKET_LOCKED;
   void save_changes() SOCKET_LOCKED;
   bool move_kept_window() SOCKET_LOCKED;
   bool write() SOCKET_LOCKED;
@@ -54,6 +55,7 @@ class Checkpointer final : public Mutex::Observer, public KernelAnchor::Keeper {
   OwnerRecord* record_ SOCKET_GUARDED = nullptr;
   bool alone_ SOCKET_GUARDED = true;
   bool only_bytes_move_ SOCKET_GUARDED = false;  // Since the last checkpoint.
+  uint8_t lone_holds_ SOCKET_GUARDED = 0;        // Since the last holder was added.
   std::optional<CheckpointStore> store_ SOCKET_GUARDED;
 };
 

@@ -23,6 +23,7 @@ OffloadFsm::Conditions OffloadDriver::conditions() const {
           .passthrough = socket_.passthrough(),
           .closed = socket_.teardown.closed(),
           .shared = socket_.ownership.shared(),
+          .foreign = socket_.ownership.foreign(),
           .leaves_owner = socket_.ownership.foreign() || socket_.teardown.exiting(),
           .others_wait = socket_.ownership.others_wait(),
           .shared_bar = socket_.ownership.bar(),
@@ -42,21 +43,21 @@ void OffloadDriver::act(OffloadFsm::State before) {
   earning_.store(fsm_.is_earning(), std::memory_order_relaxed);
   const OffloadFsm::Actions actions = fsm_.take_actions();
   for (uint32_t left = actions.bits; left != 0; left &= left - 1) {
-    carry_out(static_cast<OffloadFsm::Action>(left & -left), actions.detail);
+    carry_out(static_cast<OffloadFsm::Action>(left & -left), actions);
   }
   socket_.stats.publish();
 }
 
-void OffloadDriver::carry_out(OffloadFsm::Action action, const std::string& detail) {
+void OffloadDriver::carry_out(OffloadFsm::Action action, const OffloadFsm::Actions& all) {
   switch (action) {
     case OffloadFsm::kCancelShm:
       return cancel(IBWSD_LINK_SHM);
     case OffloadFsm::kCancelRdma:
       return cancel(IBWSD_LINK_RDMA);
     case OffloadFsm::kLogFallback:
-      return log_fallback(detail);
+      return log_fallback(all.detail);
     case OffloadFsm::kFailConnection:
-      return fail_connection(detail);
+      return fail_connection(all.detail);
     case OffloadFsm::kLeaveLink:
       return socket_.stream()->leave(
           fsm_.barred(IBWSD_REASON_NONE) ? IBWSD_REASON_UNSEEN_IO : IBWSD_REASON_TURNED_OFF, true);
@@ -68,7 +69,9 @@ void OffloadDriver::carry_out(OffloadFsm::Action action, const std::string& deta
       socket_.held.forget();
       // Another holder must not intercept a socket that this process uses unseen.
       socket_.ownership.set_bar(fsm_.reason());
-      return socket_.driver.set_passthrough(true);
+      // One that has taken the stream just before it was dropped must give it back first.
+      return socket_.driver.set_passthrough((all.bits & OffloadFsm::kDropStream) == 0 ||
+                                            !socket_.ownership.stream_is_elsewhere());
     case OffloadFsm::kHoldSends:
       return hold_sends();
     case OffloadFsm::kSetRequestTimer:

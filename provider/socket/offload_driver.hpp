@@ -78,7 +78,7 @@ class OffloadDriver {
  private:
   OffloadFsm::Conditions conditions() const SOCKET_LOCKED;
   void act(OffloadFsm::State before) SOCKET_LOCKED;
-  void carry_out(OffloadFsm::Action action, const std::string& detail) SOCKET_LOCKED;
+  void carry_out(OffloadFsm::Action action, const OffloadFsm::Actions& all) SOCKET_LOCKED;
   void start(Role role, const Endpoint& peer, uint16_t listening_port) SOCKET_LOCKED;
   void note_accepted(const Endpoint& peer,
                      const std::shared_ptr<RequestSource>& listener) SOCKET_LOCKED;

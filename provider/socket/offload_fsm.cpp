@@ -169,9 +169,10 @@ void OffloadFsm::on_link_earned() {
   }
 }
 
+// If another holder has taken the socket, set-up waits for its next use here.
 bool OffloadFsm::holds_sends_first(const Conditions& is, Action again) {
   const bool first = !policy_.allows_kernel() && is.stream == StreamIs::kNone;
-  emit(first ? kHoldSends | again : 0);
+  emit(first && !is.foreign ? kHoldSends | again : 0);
   return first;
 }
 
@@ -412,9 +413,10 @@ void OffloadFsm::await_turned_off_peer(const Conditions& is) {
   refusals_ = std::min(refusals_ + 1, kMostDoublings);
 }
 
-// Another process may be the socket's next user, so set-up waits for a use in this one.
+// Another process may be the socket's next user, so set-up waits for a use in this one. A strict
+// owner cannot, since its program may already be waiting for bytes that need the link.
 void OffloadFsm::on_setup_resumes(const Conditions& is) {
-  if (is.shared && state_ == kConnecting) {
+  if (is.shared && state_ == kConnecting && (policy_.allows_kernel() || is.leaves_owner)) {
     transition(kDeferred);
   }
 }

@@ -47,7 +47,8 @@ class OffloadFsm {
     bool passthrough = false;
     bool closed = false;
     bool shared = false;        // Another process may hold the socket.
-    bool leaves_owner = false;  // Another process owns it, or this one is exiting.
+    bool foreign = false;       // Another process owns it.
+    bool leaves_owner = false;  // That, or this one is exiting.
     bool others_wait = false;   // Another process waits on the kernel's socket.
     ibwsd_reason shared_bar = IBWSD_REASON_NONE;
     bool ends_known = false;  // The kernel has finished connecting.

@@ -92,7 +92,7 @@ bool OwnerRecord::drop_holder_unless_last() {
   while (holders > 1 && !record_->holders.compare_exchange_weak(holders, holders - 1)) {
   }
   if (holders > 1) {
-    note_owner(false, waiting_);
+    lease().clear(kOwnerHolds);
   }
   return holders > 1;
 }

@@ -75,7 +75,7 @@ class OwnerRecord {
   void add_holder() { ++record_->holders; }
   // True if no other process holds the socket, as far as is known: a killed one never says.
   bool drop_holder() {
-    note_owner(false, waiting_);
+    lease().clear(kOwnerHolds);
     return --record_->holders <= 0;
   }
   bool drop_holder_unless_last();
@@ -86,7 +86,7 @@ class OwnerRecord {
   // It says so before it makes sure that it is the owner, so that every later owner knows.
   void set_waiting(bool waiting) {
     if (std::exchange(waiting_, waiting) != waiting) {
-      note_owner((word() & kOwnerHolds) != 0, false);
+      lease().clear(kOwnerWaits);
       record_->waiters += waiting ? 1 : -1;
     }
   }

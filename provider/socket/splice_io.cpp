@@ -110,7 +110,7 @@ IoResult send_filled(Socket& socket, std::span<std::byte> buffer,
   }
 }
 
-Offered receive_offered(Socket& socket, std::span<std::byte> buffer,
+Offered receive_offered(Socket& socket, std::span<std::byte> buffer, bool is_first,
                         const std::function<IoResult(size_t)>& take,
                         const std::function<ssize_t(size_t)>& by_kernel) {
   const SocketLock lock(socket);
@@ -118,6 +118,10 @@ Offered receive_offered(Socket& socket, std::span<std::byte> buffer,
   // Other readers no longer take the lock, so the bytes could go between the two steps.
   if (socket.passthrough()) {
     return {kAskKernel};
+  }
+  if (Stream* stream = socket.stream();
+      !is_first && (stream != nullptr ? stream->available(1) : socket.anchor.unread()) == 0) {
+    return {-EAGAIN};
   }
   IoCursor into(buffer);
   const IoResult shown = socket.io.try_receive(into, true);
@@ -127,7 +131,12 @@ Offered receive_offered(Socket& socket, std::span<std::byte> buffer,
   // Another holder may go on between the two steps, and must not get these bytes too.
   Stream* const stream = socket.stream();
   if (stream == nullptr && socket.ownership.has_other_holders()) {
-    return {move_by_kernel(socket, Direction::kReceive, [&] { return by_kernel(shown); })};
+    if (socket.io.nonblocking()) {
+      return {move_by_kernel(socket, Direction::kReceive, [&] { return by_kernel(shown); })};
+    }
+    IoCursor again(buffer);
+    const IoResult got = socket.io.try_receive(again, false);
+    return got > 0 ? Offered{0, static_cast<size_t>(got)} : Offered{got};
   }
   if (stream != nullptr && !stream->commit_peeked(shown)) {
     return {-EAGAIN};

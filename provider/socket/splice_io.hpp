@@ -20,12 +20,13 @@ IoResult send_filled(Socket& socket, std::span<std::byte> buffer,
 
 struct Offered {
   IoResult taken;
-  // Another holder has gone on behind so many further bytes of the buffer, which must not be lost.
+  // So many further bytes of the buffer have been read too, and cannot be put back.
   size_t left_over = 0;
 };
 // Shows `take` the next bytes in `buffer`, and reads as many as it says it took. `by_kernel` does
-// both at once for bytes that the kernel has. Never waits.
-Offered receive_offered(Socket& socket, std::span<std::byte> buffer,
+// both at once for bytes that the kernel has. Never waits. Only a call's first piece takes an
+// error.
+Offered receive_offered(Socket& socket, std::span<std::byte> buffer, bool is_first,
                         const std::function<IoResult(size_t)>& take,
                         const std::function<ssize_t(size_t)>& by_kernel);
 

@@ -215,7 +215,7 @@ void Mover::leave(ibwsd_reason reason, bool refill) {
     stream_.changes_ |= kWritable;
     stream_.drain_anchor();
   }
-  if (refill) {
+  if (refill && stream_.may_use_anchor()) {
     refill_ = true;
     receiver_.prefer_anchor();
     receiver_.advance();

@@ -262,7 +262,11 @@ void Receiver::strip_urgent_byte() {
     return;
   }
   UrgentData& urgent = anchor_.urgent();
-  const Finally restore([&, programs = urgent.set_inline(true)] { urgent.set_inline(programs); });
+  const Finally restore([&, programs = urgent.set_inline(true)] {
+    if (!programs) {
+      urgent.set_inline(false);
+    }
+  });
   std::byte next{};
   IoCursor into{std::span(&next, 1)};
   const IoResult got = from_anchor(into, 1, true);

@@ -30,27 +30,29 @@ std::optional<uint32_t> Lease::change(uint32_t cleared, uint32_t set) const {
   return std::nullopt;
 }
 
-// A debugger's single steps abort every restartable sequence, so the second try has none.
-long Lease::system_call(long number, const std::array<long, 6>& arguments) const {
-  const WordCheck check{&shared_->word, kProcess | kRevoked, process_};
-  for (void* area = rseq_area(); held(); area = nullptr) {
-    shared_->caller = area != nullptr ? gettid() : 0;
-    if (change(0, kInSystemCall)) {
-      const std::optional<long> result = checked_system_call(area, check, number, arguments);
-      end_system_call();
-      if (result) {
-        return *result;
-      }
-    }
+void Lease::clear(uint32_t bits) const {
+  uint32_t word = shared_->word;
+  while ((word & kProcess) == process_ && (word & bits) != 0 &&
+         !shared_->word.compare_exchange_weak(word, word & ~bits)) {
   }
-  return -EAGAIN;
 }
 
-// Whoever has revoked the lease may be waiting for this.
-void Lease::end_system_call() const {
-  uint32_t word = shared_->word;
-  while ((word & kProcess) == process_ &&
-         !shared_->word.compare_exchange_weak(word, word & ~kInSystemCall)) {
+// A debugger's single steps abort every restartable sequence, so the last try has none.
+long Lease::system_call(long number, const std::array<long, 6>& arguments) const {
+  constexpr int kMostAborts = 4;
+  const WordCheck check{&shared_->word, kProcess | kRevoked, process_};
+  for (int aborts = 0;; ++aborts) {
+    void* const area = aborts < kMostAborts ? rseq_area() : nullptr;
+    const pid_t caller = area != nullptr ? gettid() : 0;
+    if (!update(shared_->caller, [caller](pid_t /*last*/) { return caller; }) ||
+        !change(0, kInSystemCall)) {
+      return -EAGAIN;
+    }
+    const std::optional<long> result = checked_system_call(area, check, number, arguments);
+    clear(kInSystemCall);
+    if (result) {
+      return *result;
+    }
   }
 }
 

@@ -31,6 +31,8 @@ class Lease {
   bool is_held_in(uint32_t word) const { return (word & (kProcess | kRevoked)) == process_; }
   bool held() const { return is_held_in(shared_->word); }
 
+  // Also has its effect once the lease is revoked, until another process has it.
+  void clear(uint32_t bits) const;
   // These three do nothing once the lease is lost. The first gives the former word.
   std::optional<uint32_t> change(uint32_t cleared, uint32_t set) const;
   // A former holder may finish one such update, unless the place has changed since it lost the
@@ -53,8 +55,6 @@ class Lease {
   std::optional<uint32_t> fence_off_holder(uint32_t word) const;
 
  private:
-  void end_system_call() const;
-
   Shared* shared_;
   uint32_t process_;
 };

@@ -141,6 +141,21 @@ def pipe_without_a_reader():
 
 
 @case()
+def reset_behind_a_whole_number_of_pages_is_reported():
+    a, b = pair()
+    reading, writing = os.pipe()
+    fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 1 << 20)
+    b.send(b"unread")
+    await_event(a, select.POLLIN)
+    a.sendall(bytes(1 << 16))
+    eventually(lambda: len(b.recv(1 << 17, socket.MSG_PEEK)) == 1 << 16, "the bytes did not arrive")
+    a.close()
+    await_event(b, select.POLLERR)
+    assert splice(b, writing, 1 << 20) == 1 << 16
+    fails_with([errno.ECONNRESET], lambda: splice(b, writing, 1 << 20))
+
+
+@case()
 def socket_that_is_shut_or_reset():
     a, b = pair()
     r, w = os.pipe()

@@ -1,5 +1,5 @@
 """Cases for `ibwsd run --strict`, while the link is being set up. All pass on plain Linux."""
-import errno, os, select, socket, subprocess, time
+import errno, os, select, signal, socket, subprocess, time
 from harness import *
 
 DATA = os.urandom(100_000)
@@ -142,6 +142,22 @@ def next_holder_sends_before_it_reads_what_has_come():
     children = []
     arrives_past_the_kernel(lambda: children.append(in_child(greet_and_read)), lambda: read_exactly(a, len(DATA)))
     join(children[0])
+
+
+@case()
+def next_holder_sends_before_it_reads_what_a_stopped_owner_has_left():
+    a, b = pair()
+    owner = in_child(lambda: (echo_until_told(b), b.send(b"."), signal.pause()))
+    warm(a, a)
+    a.send(b"!")
+    assert a.recv(1) == b"."
+    unread = fill(a)
+    stop(owner)
+    b.sendall(b"first")
+    assert read_exactly(a, 5) == b"first"
+    assert read_exactly(b, unread) == b"x" * unread
+    kill(owner)
+    return a, b
 
 
 @case()

@@ -122,8 +122,10 @@ void GroupFinder::on_refused(const Ending& ending) {
   }
 }
 
+// The process that had the last link may be stopped, while another holder of its socket goes on.
 void GroupFinder::on_no_answer() {
-  if (++attempts_ < (history_.last_group ? 1 : settings().cm_retry)) {
+  if (source_ == Source::kLastGroup ||
+      ++attempts_ < (history_.last_group ? 1 : settings().cm_retry)) {
     return look_again(ends_.peer.port);
   }
   owner_.on_no_group(
