@@ -53,12 +53,10 @@ void RndvExchange::decline_rts() {
 
 void RndvExchange::on_fetched() {
   stream_.changes_ |= kReadable;
-  if (stream_.over()) {
-    reader_.reset();
-  } else if (!stream_.receiver_.at_ring_end()) {
+  if (!stream_.over() && !stream_.receiver_.at_ring_end()) {
     reader_.reset();
     stream_.violated("bytes, or an end, before the answer to its RNDV_RTS");
-  } else if (!stream_.receiver_.on_rndv_read(reader_.fetching())) {
+  } else if (stream_.over() || !stream_.receiver_.on_rndv_read(reader_.fetching())) {
     reader_.reset();
   } else {
     stream_.closer_.on_peer_goes_on();
