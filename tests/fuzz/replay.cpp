@@ -51,11 +51,9 @@ void replay_by_hand(Scene& scene, Input& input) {
   const auto encoded = header.encode();
   // The top bit of the end offset marks a takeover.
   header = ReplayHeader::decode(encoded);
-  const bool reaches_reader = header.offset <= in_ring;
   const bool legal = header.secret == secret && header.epoch > 1 && header.offset <= header.end &&
-                     (header.takeover || (reaches_reader && header.end >= in_ring));
-  const bool sound = legal && reaches_reader;
-  if (sound && header.end < in_ring) {
+                     header.offset <= in_ring && (header.takeover || header.end >= in_ring);
+  if (legal && header.end < in_ring) {
     // What follows such a replay follows whatever the reader has.
     header.offset += in_ring - header.end;
     header.end = in_ring;
@@ -74,7 +72,7 @@ void replay_by_hand(Scene& scene, Input& input) {
   const IoResult last = scene.read_all(victim);
   require(victim.failure.empty(), "a replay gives the right bytes");
   require(victim.violation.empty() == legal, "a wrong header, and no other, is a violation");
-  if (sound) {
+  if (legal) {
     require(victim.received == before_link + std::max(in_ring, end), "a replay loses no byte");
     require((last == 0 && victim.error == 0) == (end >= header.end),
             "a replay that is cut short, and no other, ends in an error");

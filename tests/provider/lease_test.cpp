@@ -37,8 +37,10 @@ class Leases : public testing::Test {
   }
   // Counts up whenever it has the lease.
   pid_t start_holder() const {
-    const pid_t holder = fork();
-    for (const Lease lease(page->lease, getpid()); holder == 0;) {
+    if (const pid_t holder = fork(); holder != 0) {
+      return holder;
+    }
+    for (const Lease lease(page->lease, getpid());;) {
       if (count_up(lease) == 8) {
         ++page->calls_made;
       } else {
@@ -46,7 +48,6 @@ class Leases : public testing::Test {
         std::this_thread::yield();
       }
     }
-    return holder;
   }
 
   Page* const page =
