@@ -28,7 +28,7 @@ class CheckpointStore {
     kFirst,
     kSecond,
   };
-  struct Head {
+  struct alignas(uint64_t) Head {
     uint32_t serial;  // The current version's.
     uint16_t claims;
     Current current;
