@@ -64,9 +64,10 @@ void Mover::follow_proof() {
 
 const char* Mover::handle(const record::Propose& propose) {
   const bool held = holds_sends();
+  const bool paced = paces_sends();
   const bool withheld = receiver_.withholds_unmarked_byte();
   const Proof::Answer answer = proof_ ? proof_->on_propose(propose) : Proof::Answer::kTaken;
-  stream_.changes_ |= held && !holds_sends() ? kWritable : 0;
+  stream_.changes_ |= (held && !holds_sends()) || (paced && !paces_sends()) ? kWritable : 0;
   // This record decides what a byte with no mark is.
   if (withheld) {
     stream_.changes_ |= kReadable;

@@ -1,5 +1,6 @@
 #include "provider/stream/proof.hpp"
 
+#include "provider/stream/tick.hpp"
 #include "provider/stream/token.hpp"
 
 namespace ibwsd {
@@ -145,9 +146,21 @@ bool Proof::check() {
   return true;
 }
 
+// The wait costs nothing for as long as the kernel is still delivering what it has. It is
+// limited all the same, since the program may have a time-out.
+void Proof::tick_pace() {
+  constexpr int kLongestPace = ticks_in(std::chrono::seconds(2));
+  if (pace_ticks_ == 0 || state_ == State::kAwaitingEarlierBytes) {
+    return;
+  }
+  const bool may_renew = paces_sends() && ++paced_ticks_ < kLongestPace;
+  const uint64_t queued = may_renew ? sender_.queued_on_anchor() : queued_at_tick_;
+  pace_ticks_ = queued < std::exchange(queued_at_tick_, queued) ? kPaceTicks : pace_ticks_ - 1;
+}
+
 void Proof::tick() {
   hold_ticks_ -= holds_sends() ? 1 : 0;
-  pace_ticks_ -= pace_ticks_ > 0 ? 1 : 0;
+  tick_pace();
   if (receiver_.anchor_position() == position_at_tick_) {
     receiver_.dig_for_token();
   }

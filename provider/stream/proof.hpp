@@ -50,10 +50,12 @@ class Proof {
   // The anchor's length must stay as proposed, so the program's sends wait.
   bool holds_sends() const { return hold_ticks_ > 0; }
   // A bulk sender waits too, for a while: each token is behind all that the kernel has buffered,
-  // and the link is about to be far faster.
+  // and the link is about to be far faster. A server that waits for its client's bytes does not,
+  // since it might stop reading them.
   bool paces_sends() const {
     constexpr uint64_t kMostBytes = 256 << 10;
-    return pace_ticks_ > 0 && sender_.anchor_length() - length_at_start_ > kMostBytes;
+    return pace_ticks_ > 0 && state_ != State::kAwaitingEarlierBytes &&
+           sender_.anchor_length() - length_at_start_ > kMostBytes;
   }
   // The route has cleared the urgent byte's mark, so it proves nothing.
   bool has_failed() const {
@@ -75,6 +77,9 @@ class Proof {
     kWritten,
   };
 
+  static constexpr int kPaceTicks = 25;
+
+  void tick_pace();
   void propose(State state);
   bool takes(Sign sign) const;
   void answer(uint64_t offset);
@@ -91,7 +96,9 @@ class Proof {
   uint64_t proposed_ = 0;  // In kAwaitingEarlierBytes, by the peer.
   int proposals_ = 0;
   int hold_ticks_ = 0;
-  int pace_ticks_ = 25;
+  int pace_ticks_ = kPaceTicks;  // That are left.
+  int paced_ticks_ = 0;
+  uint64_t queued_at_tick_ = 0;
   uint64_t length_at_start_ = sender_.anchor_length();
   bool challenged_ = false;
   bool peer_proven_ = false;

@@ -31,6 +31,7 @@ class Sender {
   void push() { anchor_.push(); }
   void commit() { anchor_.commit(); }
   bool drained() const { return backlog_.empty(); }
+  size_t queued_on_anchor() { return anchor_.unacknowledged(); }
   uint64_t anchor_length() const { return anchor_length_; }
   // How many more bytes the program has sent than the anchor has been given. The anchor lacks the
   // link's, and has the protocol's and a replay's.

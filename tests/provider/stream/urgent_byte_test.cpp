@@ -38,6 +38,26 @@ class UrgentByte : public StreamTest {
   }
 };
 
+// What the kernel has queued takes longer to arrive than any PROPOSE holds the sends.
+TEST(UrgentByteBehindAFlood, IsSentOnceTheQueueHasDrained) {
+  World world({.anchor_buffer = 100'000, .order = Proof::Order::kServerFirst});
+  const auto flood = [&] {
+    while (world.settle(), world.client.write(SIZE_MAX) > 0) {
+    }
+  };
+  flood();
+  ASSERT_EQ(world.server.read(100'000), 100'000);
+  flood();
+  world.offload();
+  for (int tick = 0; tick < 1000 && !world.client.stream->offloaded(); ++tick) {
+    world.server.read(1000);
+    world.pass_ticks(1);
+    flood();
+  }
+  EXPECT_TRUE(world.client.stream->offloaded());
+  EXPECT_EQ(world.server.failure, "");
+}
+
 TEST_F(UrgentByte, CostsTheAnchorOneByteMore) {
   ASSERT_EQ(client.write(5), 5);
   offload();
