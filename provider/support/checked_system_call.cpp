@@ -1,12 +1,8 @@
 #include "provider/support/checked_system_call.hpp"
 
-#include <cstddef>
+#include <dlfcn.h>
 
-// glibc has these from 2.35, and RHEL 9's 2.34 has them too.
-extern "C" {
-[[gnu::weak, gnu::visibility("default")]] extern const ptrdiff_t rseq_offset asm("__rseq_offset");
-[[gnu::weak, gnu::visibility("default")]] extern const unsigned rseq_size asm("__rseq_size");
-}
+#include <cstddef>
 
 namespace ibwsd {
 namespace {
@@ -18,13 +14,27 @@ struct RseqArea {
   uint64_t critical_section;
 };
 
+constinit std::atomic<const ptrdiff_t*> offset_from_thread_pointer = nullptr;
+
 }  // namespace
 
+// Linking to the symbol would make the library need glibc 2.35.
+void find_rseq_areas() {
+  if (offset_from_thread_pointer == nullptr) {
+    const auto* const size = static_cast<const unsigned*>(dlsym(RTLD_DEFAULT, "__rseq_size"));
+    offset_from_thread_pointer =
+        size != nullptr && *size > 0
+            ? static_cast<const ptrdiff_t*>(dlsym(RTLD_DEFAULT, "__rseq_offset"))
+            : nullptr;
+  }
+}
+
 void* rseq_area() {
-  if (&rseq_size == nullptr || rseq_size == 0) {
+  const ptrdiff_t* const offset = offset_from_thread_pointer;
+  if (offset == nullptr) {
     return nullptr;
   }
-  void* const area = static_cast<std::byte*>(__builtin_thread_pointer()) + rseq_offset;
+  void* const area = static_cast<std::byte*>(__builtin_thread_pointer()) + *offset;
   return static_cast<volatile RseqArea*>(area)->cpu_id >= 0 ? area : nullptr;
 }
 

@@ -15,6 +15,8 @@ struct WordCheck {
   uint32_t value;
 };
 
+// It takes the loader's lock. Until it is called, no thread has an area.
+void find_rseq_areas();
 // The one that glibc has registered for this thread, or null.
 void* rseq_area();
 // Gives the kernel's result. Empty, with no call made, if the check fails. With an area, it is also

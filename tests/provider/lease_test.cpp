@@ -25,6 +25,7 @@ class Leases : public testing::Test {
     std::atomic<bool> has_noticed;
   };
 
+  Leases() { find_rseq_areas(); }
   ~Leases() override { munmap(page, sizeof *page); }
   long count_up(const Lease& lease) const {
     static constexpr uint64_t kOne = 1;
