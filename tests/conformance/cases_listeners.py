@@ -254,4 +254,15 @@ def shutdown_wakes_a_blocked_accept():
     return pair()
 
 
+@case()
+def listener_on_a_port_that_tcp_would_choose():
+    """The first link takes RDMA ports for itself, which the simulator gives out from 32768 on."""
+    first = pair("127.0.0.1")
+    for port in set(range(32769, 32789, 2)) - {first[1].getsockname()[1]}:
+        with socket.create_server(("127.0.0.1", port)) as server:
+            with socket.create_connection(server.getsockname()) as a, server.accept()[0] as b:
+                warm(a, b)
+    return first
+
+
 main()

@@ -47,9 +47,8 @@ void Connector::give_up(ibwsd_reason reason, const std::string& detail) {
   end({reason, Ending::Kind::kFinal, detail});
 }
 
-bool Connector::resolve(sockaddr_storage source, sockaddr_storage destination) {
-  return rdma.rdma_resolve_addr(id_->get(), as_sockaddr(source), as_sockaddr(destination),
-                                kResolveTimeoutMs) == 0;
+bool Connector::resolve(const sockaddr_storage& source, const sockaddr_storage& destination) {
+  return id_->resolve_address(source, destination, kResolveTimeoutMs);
 }
 
 void Connector::resolve_address() {
@@ -61,8 +60,7 @@ void Connector::resolve_address() {
   id_->set_tos(service_.tos);
   const sockaddr_storage cm_listener = ends_.peer.with_port(rdma_port_).to_sockaddr();
   // The source is named, since a CM listener takes set-up only from the TCP connection's address.
-  // Its port is the TCP one if that is free: a random one might later be a listener's, and take its
-  // RDMA port.
+  // Its port is the TCP one if that is free, since no listener can have that while it is in use.
   if (by_rail_ ? resolve(by_rail_->fabric.address_of(by_rail_->rails.local, 0),
                          by_rail_->fabric.address_of(by_rail_->rails.remote, by_rail_->port))
                : resolve(ends_.local.to_sockaddr(), cm_listener) ||

@@ -29,7 +29,7 @@ class Connector final : public QpEndpoint {
 
  private:
   void resolve_address();
-  bool resolve(sockaddr_storage source, sockaddr_storage destination);
+  bool resolve(const sockaddr_storage& source, const sockaddr_storage& destination);
   // For what may work another time, and for what will not.
   void fail(ibwsd_reason reason, const std::string& detail);
   void give_up(ibwsd_reason reason, const std::string& detail);

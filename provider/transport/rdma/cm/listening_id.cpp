@@ -45,7 +45,7 @@ Status ListeningId::listen() {
   }
   // Binding only finds the device and reserves an RDMA port. The device hears of it at the listen.
   rdma_cm_id* raw = id->get();
-  if (rdma.rdma_bind_addr(raw, as_sockaddr(address_)) != 0) {
+  if (!id->bind(address_)) {
     return system_error(action.c_str(), errno);
   }
   adopt_cm_context(raw->verbs);

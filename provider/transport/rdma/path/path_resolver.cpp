@@ -61,13 +61,13 @@ void PathResolver::ask(const Key& key) {
   query.id = std::move(*id);
   query.id->set_tos(key.tos);
   const Fabric fabric{.pkey = key.pkey};
-  sockaddr_storage source = query.addresses ? query.addresses->local.with_port(0).to_sockaddr()
-                                            : fabric.address_of(key.local, 0);
-  sockaddr_storage destination = query.addresses
-                                     ? query.addresses->peer.with_port(key.port).to_sockaddr()
-                                     : fabric.address_of(key.remote, key.port);
-  if (rdma.rdma_resolve_addr(query.id->get(), as_sockaddr(source), as_sockaddr(destination),
-                             timeout_ms()) != 0) {
+  const sockaddr_storage source = query.addresses
+                                      ? query.addresses->local.with_port(0).to_sockaddr()
+                                      : fabric.address_of(key.local, 0);
+  const sockaddr_storage destination = query.addresses
+                                           ? query.addresses->peer.with_port(key.port).to_sockaddr()
+                                           : fabric.address_of(key.remote, key.port);
+  if (!query.id->resolve_address(source, destination, timeout_ms())) {
     finish(key, system_error("addressing the path query", errno));
   }
 }

@@ -29,5 +29,6 @@ struct Fabric {
 Gid gid_form_of(const Endpoint& address);
 // The RDMA port of an address of either kind.
 uint16_t port_of(const sockaddr_storage& address);
+sockaddr_storage with_port(sockaddr_storage address, uint16_t port);
 
 }  // namespace ibwsd

@@ -1,10 +1,44 @@
 #include "provider/transport/rdma/verbs/cm_channel.hpp"
 
 #include <sys/epoll.h>
+#include <sys/random.h>
 
 #include "provider/support/log.hpp"
+#include "provider/transport/rdma/path/rail.hpp"
 
 namespace ibwsd {
+namespace {
+
+// A TCP listener is offloaded only if the RDMA port of its number is free. The connection manager
+// picks any port of the ephemeral range, whereas TCP gives a listener an odd one while it can.
+template <typename Bind>
+bool bind_to_even_port(sockaddr_storage source, Bind bind) {
+  constexpr uint16_t kFirstEphemeral = 32768;
+  constexpr uint16_t kEvenEphemerals = (61000 - kFirstEphemeral) / 2;
+  if (std::array<uint16_t, 4> draws{};
+      port_of(source) == 0 && getrandom(&draws, sizeof draws, GRND_NONBLOCK) == sizeof draws) {
+    for (const uint16_t draw : draws) {
+      const auto port = static_cast<uint16_t>(kFirstEphemeral + 2 * (draw % kEvenEphemerals));
+      if (sockaddr_storage even = with_port(source, port); bind(as_sockaddr(even)) == 0) {
+        return true;
+      }
+    }
+  }
+  return bind(as_sockaddr(source)) == 0;
+}
+
+}  // namespace
+
+bool CmId::bind(const sockaddr_storage& source) {
+  return bind_to_even_port(source, [&](sockaddr* own) { return rdma.rdma_bind_addr(get(), own); });
+}
+
+bool CmId::resolve_address(const sockaddr_storage& source, sockaddr_storage destination,
+                           int timeout_ms) {
+  return bind_to_even_port(source, [&](sockaddr* own) {
+    return rdma.rdma_resolve_addr(get(), own, as_sockaddr(destination), timeout_ms);
+  });
+}
 
 Path CmId::path() const {
   const rdma_route& route = id_->route;

@@ -34,6 +34,11 @@ class CmId {
 
   rdma_cm_id* get() const { return id_.get(); }
   void set_handler(Handler handler) { handler_ = std::move(handler); }
+  // In these two, a source with port 0 gets a port that no TCP listener is likely to need. They
+  // give false, and set errno, on failure. An event follows a resolution that has begun.
+  bool bind(const sockaddr_storage& source);
+  bool resolve_address(const sockaddr_storage& source, sockaddr_storage destination,
+                       int timeout_ms);
   // Once the address is resolved: the GIDs and the partition. Once the route is: all of it.
   Path path() const;
   // Has the kernel find the path, and never asks ibacm. An event follows unless this fails.
