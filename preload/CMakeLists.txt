@@ -22,4 +22,16 @@ target_link_options(ibwsd-preload PRIVATE -static-libstdc++ LINKER:--version-scr
   LINKER:-Bsymbolic-functions LINKER:-z,now)
 # The service thread must start through a sanitizer's runtime too, which may come before the hook.
 target_link_options(ibwsd-preload PRIVATE LINKER:--export-dynamic-symbol=pthread_create)
+# A sanitizer must see each exception, and loads libgcc_s anyway.
+if(NOT IBWSD_SANITIZE)
+  target_sources(ibwsd-preload PRIVATE exceptions.cpp unwinder.cpp)
+  # The calls to their functions appear only after link-time optimisation.
+  set_source_files_properties(exceptions.cpp unwinder.cpp PROPERTIES COMPILE_OPTIONS -fno-lto
+                              SKIP_UNITY_BUILD_INCLUSION ON)
+  set(wrapped GetDataRelBase GetIPInfo GetLanguageSpecificData GetRegionStart GetTextRelBase Resume
+              SetGR SetIP)
+  list(TRANSFORM wrapped PREPEND LINKER:--wrap=_Unwind_)
+  target_link_options(ibwsd-preload PRIVATE -static-libgcc ${wrapped}
+    LINKER:--wrap=__gcc_personality_v0,--wrap=__gxx_personality_v0)
+endif()
 ibwsd_optimise_across_files(ibwsd-preload)

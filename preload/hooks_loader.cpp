@@ -1,10 +1,9 @@
 // dlopen and dlmopen. Only they give a program libc's handle or a library with RTLD_DEEPBIND, so a
 // process that calls neither needs no redirects.
-#include <pthread.h>
-
 #include "preload/entry.hpp"
 #include "preload/libc_redirects.hpp"
 #include "preload/tail_call.hpp"
+#include "provider/support/once.hpp"
 
 IBWSD_NEXT(dlmopen)
 IBWSD_NEXT(dlopen)
@@ -13,9 +12,8 @@ namespace ibwsd {
 namespace {
 
 void before_loading() {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
   if (!this_thread.inside) {
-    enter([] { pthread_once(&once, LibcRedirects::install); });
+    enter(run_once<LibcRedirects::install>);
   }
 }
 

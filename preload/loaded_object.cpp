@@ -80,6 +80,23 @@ std::vector<LoadedObject> LoadedObject::all() {
   return objects;
 }
 
+std::optional<LoadedObject> LoadedObject::containing(const void* address) {
+  struct Search {
+    const void* address;
+    std::optional<LoadedObject> found;
+  } search{address};
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* argument) {
+        auto& [wanted, found] = *static_cast<Search*>(argument);
+        if (const LoadedObject object(*info); object.contains(wanted)) {
+          found = object;
+        }
+        return found ? 1 : 0;
+      },
+      &search);
+  return search.found;
+}
+
 LoadedObject::LoadedObject(const dl_phdr_info& info)
     : base_(info.dlpi_addr), path_(info.dlpi_name), segments_(info.dlpi_phdr, info.dlpi_phnum) {
   if (const auto segment = std::ranges::find(segments_, PT_DYNAMIC, &Segment::p_type);

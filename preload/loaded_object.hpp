@@ -2,6 +2,7 @@
 
 #include <link.h>
 
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,8 @@ class LoadedObject {
 
   // In the order of loading, which for those loaded at start-up is the order of symbol look-up.
   static std::vector<LoadedObject> all();
+  // It allocates nothing, and does not wait for a dlopen or dlclose that is under way.
+  static std::optional<LoadedObject> containing(const void* address);
 
   bool contains(const void* address) const { return segment_at(address) != nullptr; }
   // Whether `name`, as a DT_NEEDED entry has it, means this object.

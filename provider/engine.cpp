@@ -2,12 +2,11 @@
 
 #include <unistd.h>
 
-#include <future>
-
 #include "provider/socket/offload_driver.hpp"
 #include "provider/socket/socket.hpp"
 #include "provider/stats/table.hpp"
 #include "provider/support/cancellation.hpp"
+#include "provider/support/futex.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/rules.hpp"
 #include "provider/support/threads.hpp"
@@ -216,13 +215,17 @@ void Engine::retire() {
 
 // The wait is bounded: a signal handler's thread may hold a lock of libc's that rdma-core needs.
 void Engine::call_briefly(std::function<void()> task) {
-  const auto ended = std::make_shared<std::promise<void>>();
-  const std::future<void> done = ended->get_future();
+  const NoCancellation no_cancellation;
+  const auto ended = std::make_shared<std::atomic<uint32_t>>(0);
   loop_.post([task = std::move(task), ended] {
     task();
-    ended->set_value();
+    *ended = 1;
+    futex_wake_all(ended.get(), FutexScope::kPrivate);
   });
-  done.wait_for(std::chrono::milliseconds(100));
+  const Deadline deadline = Clock::now() + std::chrono::milliseconds(100);
+  for (Deadline now = Clock::now(); *ended == 0 && now < deadline; now = Clock::now()) {
+    futex_wait(*ended, 0, deadline - now, FutexScope::kPrivate);
+  }
 }
 
 void Engine::leave_listeners() {

@@ -8,6 +8,7 @@
 
 #include "provider/support/device_filter.hpp"
 #include "provider/support/log.hpp"
+#include "provider/support/once.hpp"
 #include "provider/support/rules.hpp"
 #include "provider/support/spelling.hpp"
 #include "provider/support/text.hpp"
@@ -272,16 +273,21 @@ Settings read_settings(std::vector<BadSetting>& bad) {
   return result;
 }
 
+namespace {
+
+void read_settings_and_rules() {
+  std::vector<BadSetting> bad;
+  loaded_settings = read_settings(bad);
+  loaded_rules = new Rules(read_rules(std::exchange(loaded_settings.rules, {}), bad));
+  for (const BadSetting& setting : bad) {
+    log_always(Level::kWarning, setting.message);
+  }
+}
+
+}  // namespace
+
 void load_settings() {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, [] {
-    std::vector<BadSetting> bad;
-    loaded_settings = read_settings(bad);
-    loaded_rules = new Rules(read_rules(std::exchange(loaded_settings.rules, {}), bad));
-    for (const BadSetting& setting : bad) {
-      log_always(Level::kWarning, setting.message);
-    }
-  });
+  run_once<read_settings_and_rules>();
 }
 
 }  // namespace ibwsd

@@ -35,6 +35,12 @@ if(NOT IBWSD_SANITIZE)
     endif()
   endforeach()
   target_compile_definitions(conformance-echo-asan-options PRIVATE OWN_SANITIZER_OPTIONS)
+
+  foreach(name unwinding unwinding-static)
+    add_executable(conformance-${name} native_unwinding.cpp)
+    add_dependencies(conformance-native conformance-${name})
+  endforeach()
+  target_link_options(conformance-unwinding-static PRIVATE -static-libgcc -static-libstdc++)
 endif()
 
 set(offload --offload -- $<TARGET_FILE:ibwsd-sim> run)

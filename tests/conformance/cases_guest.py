@@ -55,11 +55,58 @@ def own_libuv_and_libstdcxx():
     assert uv.uv_poll_start(handle, readable, on_readable) == 0
     later(0.02, lambda: a.send(b"u"))
     assert uv.uv_run(loop, 0) == 0 and got == [b"u"]
-    for library in (path for path in mapped_files() if path.endswith("libibwsd-preload.so")):
+    preloaded = [path for path in mapped_files() if path.endswith("libibwsd-preload.so")]
+    assert preloaded or not PATIENCE
+    for library in preloaded:
         names = [row.split()[-1] for row in subprocess.check_output(["nm", "-D", "--defined-only", library]).splitlines()]
         names = [name for name in names if name != b"__cxa_at_quick_exit"]  # It is libc's, and a hook.
-    assert b"recv" in names and not [name for name in names if name.startswith((b"_Z", b"__cxa", b"uv_"))]
+        assert b"recv" in names and not [name for name in names if name.startswith((b"_Z", b"__cxa", b"uv_"))]
     return a, b
+
+
+@case(sanitized=False)
+def c_program_gets_no_other_library():
+    def libraries(preload):
+        table = subprocess.check_output(["cat", "/proc/self/maps"], env={**os.environ, "LD_PRELOAD": preload}, text=True)
+        return {row.rpartition("/")[2] for row in table.splitlines() if ".so" in row}
+    preloads = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    ours = ":".join(path for path in preloads if path.endswith("libibwsd-preload.so"))
+    assert libraries(ours) - libraries("") <= {"libibwsd-preload.so"}
+
+
+def unwind_a_blocked_recv(program, how, unwinder=""):
+    """With native_unwinding.cpp."""
+    env = {**os.environ, "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')}:{unwinder}"}
+    with listener("127.0.0.1") as server:
+        child = subprocess.Popen([BUILD / "bin" / program, str(server.getsockname()[1]), how], env=env,
+                                 stderr=subprocess.PIPE)
+        with server.accept()[0] as sock:
+            warm(sock, sock)
+            sock.send(b"!")
+            assert sock.recv(1) == b"u"
+            warm(sock, sock)
+            sock.send(b"!")
+    assert (child.communicate()[1], child.returncode) == (b"", 0)
+
+
+@case(sanitized=False)
+def cancellation_runs_the_programs_destructors():
+    unwind_a_blocked_recv("conformance-unwinding", "cancel")
+
+
+@case(sanitized=False)
+def handler_throws_out_of_recv():
+    unwind_a_blocked_recv("conformance-unwinding", "throw")
+
+
+@case(sanitized=False)
+def handler_throws_by_a_static_unwinder():
+    unwind_a_blocked_recv("conformance-unwinding-static", "throw")
+
+
+@case(sanitized=False)
+def handler_throws_by_llvms_unwinder():
+    unwind_a_blocked_recv("conformance-unwinding", "throw", "libunwind.so.1")
 
 
 def resolves_by_own_rdma(cm, channel):
