@@ -145,7 +145,7 @@ def rarer_calls_leave_the_connection_as_it_was():
         disturb(b)
         assert poller.poll(5) == [(a.fileno(), select.EPOLLIN)] and a.recv(9) == b"unread"
         fails_with([errno.EAGAIN], lambda: b.recv(1))
-        if disturb is pass_over_unix_socket:
+        if disturb is pass_over_unix_socket:  # A sender cannot tell who else has the socket, so the kernel keeps it.
             pass_message(a, b, poller)
         else:
             talk_until_offloaded(a, b, poller)
