@@ -25,13 +25,13 @@ target_link_options(ibwsd-preload PRIVATE LINKER:--export-dynamic-symbol=pthread
 # A sanitizer must see each exception, and loads libgcc_s anyway.
 if(NOT IBWSD_SANITIZE)
   target_sources(ibwsd-preload PRIVATE exceptions.cpp unwinder.cpp)
-  # The calls to their functions appear only after link-time optimisation.
-  set_source_files_properties(exceptions.cpp unwinder.cpp PROPERTIES COMPILE_OPTIONS -fno-lto
-                              SKIP_UNITY_BUILD_INCLUSION ON)
+  # The calls to their functions appear only after link-time optimisation. A frame that handled
+  # exceptions would define the personality routines' pointers a second time.
+  set_source_files_properties(exceptions.cpp unwinder.cpp PROPERTIES
+                              COMPILE_OPTIONS "-fno-lto;-fno-exceptions" SKIP_UNITY_BUILD_INCLUSION ON)
   set(wrapped GetDataRelBase GetIPInfo GetLanguageSpecificData GetRegionStart GetTextRelBase Resume
               SetGR SetIP)
   list(TRANSFORM wrapped PREPEND LINKER:--wrap=_Unwind_)
-  target_link_options(ibwsd-preload PRIVATE -static-libgcc ${wrapped}
-    LINKER:--wrap=__gcc_personality_v0,--wrap=__gxx_personality_v0)
+  target_link_options(ibwsd-preload PRIVATE -static-libgcc ${wrapped})
 endif()
 ibwsd_optimise_across_files(ibwsd-preload)

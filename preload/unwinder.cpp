@@ -12,8 +12,22 @@
 namespace ibwsd {
 namespace {
 
+using Personality = std::remove_pointer_t<_Unwind_Personality_Fn>;
+
 // An address in the code of the last other unwinder that came to a frame of the library's.
 [[gnu::tls_model("initial-exec")]] constinit thread_local const void* other_unwinder = nullptr;
+
+template <Personality* kRoutine>
+_Unwind_Reason_Code note_unwinder(int version, _Unwind_Action actions, _Unwind_Exception_Class kind,
+                                  _Unwind_Exception* exception, _Unwind_Context* context) {
+  // A destructor that another unwinder has started may itself run out of memory.
+  const bool is_own = is_own_exception(exception);
+  const void* const other = is_own ? other_unwinder : __builtin_return_address(0);
+  other_unwinder = is_own ? nullptr : other;
+  const _Unwind_Reason_Code result = kRoutine(version, actions, kind, exception, context);
+  other_unwinder = other;
+  return result;
+}
 
 // An unwinder that exports nothing is a program's static copy of GCC's, and so is like ours.
 template <typename Function>
@@ -30,35 +44,25 @@ Function* unwinders_function(const char* name, Function* own) {
   return own;
 }
 
-// A destructor that another unwinder has started may itself run out of memory.
-template <typename Routine>
-_Unwind_Reason_Code call_for(const void* unwinder, _Unwind_Exception* exception, Routine routine) {
-  const bool is_own = is_own_exception(exception);
-  const void* const other = is_own ? other_unwinder : unwinder;
-  other_unwinder = is_own ? nullptr : other;
-  const _Unwind_Reason_Code result = routine();
-  other_unwinder = other;
-  return result;
-}
-
 }  // namespace
 
-#define IBWSD_PERSONALITY(name)                                                                 \
-  std::remove_pointer_t<_Unwind_Personality_Fn> __real_##name;                                  \
-  _Unwind_Reason_Code __wrap_##name(int version, _Unwind_Action actions,                        \
-                                    _Unwind_Exception_Class kind, _Unwind_Exception* exception, \
-                                    _Unwind_Context* context) {                                 \
-    return call_for(__builtin_return_address(0), exception,                                     \
-                    [&] { return __real_##name(version, actions, kind, exception, context); }); \
-  }
-
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define IBWSD_FROM_UNWINDER(name, parameters, arguments)             \
   decltype(name) __real_##name;                                      \
   auto __wrap_##name parameters->decltype(__real_##name arguments) { \
     return unwinders_function(#name, __real_##name) arguments;       \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 extern "C" {
+
+// Each frame names its routine by one of these pointers, which the compiler defines weakly.
+// Link-time optimisation gives C's routine to the frames that only clean up.
+Personality __gcc_personality_v0, __gxx_personality_v0;
+constinit Personality* c_routine asm("DW.ref.__gcc_personality_v0") =
+    note_unwinder<__gcc_personality_v0>;
+constinit Personality* cxx_routine asm("DW.ref.__gxx_personality_v0") =
+    note_unwinder<__gxx_personality_v0>;
 
 IBWSD_FROM_UNWINDER(_Unwind_GetDataRelBase, (_Unwind_Context * context), (context))
 IBWSD_FROM_UNWINDER(_Unwind_GetIPInfo, (_Unwind_Context * context, int* exact), (context, exact))
@@ -76,10 +80,6 @@ void __wrap__Unwind_Resume(_Unwind_Exception* exception) {
   }
   unwinders_function("_Unwind_Resume", __real__Unwind_Resume)(exception);
 }
-
-// Link-time optimisation gives C's routine to the frames that only clean up.
-IBWSD_PERSONALITY(__gcc_personality_v0)
-IBWSD_PERSONALITY(__gxx_personality_v0)
 
 }  // extern "C"
 
