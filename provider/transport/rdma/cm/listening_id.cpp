@@ -66,6 +66,7 @@ void ListeningId::on_event(CmEvent& event) {
   } else if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL ||
              event.type == RDMA_CM_EVENT_ADDR_CHANGE) {
     // A bond that fails over takes the address to another device, and the identifier stays behind.
+    // A client that asks meanwhile takes this end for one without ibwsd.
     id_.reset();
     listen_again(std::chrono::milliseconds(10));
   }
@@ -73,12 +74,9 @@ void ListeningId::on_event(CmEvent& event) {
 
 void ListeningId::listen_again(Duration pause) {
   static constexpr Duration kLongestPause = std::chrono::milliseconds(500);
-  retry_.set(pause, [this, pause] {
-    const Status listening = listen();
-    if (!listening && listening.error().code != kCoversIwarp) {
-      listen_again(std::min(2 * pause, kLongestPause));
-    }
-  });
+  if (const Status listening = listen(); !listening && listening.error().code != kCoversIwarp) {
+    retry_.set(pause, [this, pause] { listen_again(std::min(2 * pause, kLongestPause)); });
+  }
 }
 
 }  // namespace ibwsd
