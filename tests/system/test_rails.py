@@ -11,6 +11,7 @@ from support.process import until
 
 split_port = on_fabric("--profile", "split-port")
 roce = on_fabric("--profile", "roce")
+FALLBACK_PROBE = 17
 
 
 def await_standby(*ends):
@@ -54,6 +55,22 @@ class Tests(FabricTest):
     @split_port
     def test_server_connects_a_second_rail_on_need(self):
         self.assertEqual(self.check_second_rail("port b 1 down", **NEVER_TIMES_OUT), 1)
+
+    @split_port
+    def test_rail_whose_event_is_still_unread_takes_over(self):
+        """The server finds the events of two devices waiting, and may read either first."""
+        fabric("port b 2 down")
+        client, server = self.settled_pair(**NEVER_TIMES_OUT)
+        for failing, returning in (1, 2), (2, 1):
+            moves = server.query().counters.moves
+            server.program.suspend()
+            fabric(f"port b {returning} up")
+            fabric(f"port b {failing} down")
+            before = loopback_bytes()
+            server.program.signal(signal.SIGCONT)
+            until(lambda: server.query().counters.moves > moves, "a move", 30)
+            self.assertLess(loopback_bytes() - before, FALLBACK_PROBE)
+            self.assert_on_rdma(client, server)
 
     @split_port
     def test_silent_loss_both_ways(self):

@@ -84,6 +84,19 @@ void Adapters::survey(const Device& device) {
   }
 }
 
+// Each device has its own event queue, so a port may have come up whose event is still unread.
+void Adapters::look_for_rails_beside(const std::string& failed) {
+  for (const auto& [name, adapter] : open_) {
+    const auto is_down = [&device = name](const auto& entry) {
+      return entry.second.device == device && !entry.second.up;
+    };
+    if (name != failed && std::ranges::any_of(rails_, is_down)) {
+      adapter->device->query_ports();
+      survey(*adapter->device);
+    }
+  }
+}
+
 std::vector<Gid> Adapters::rails_beside(const Device& device, const Route& route, size_t most) {
   if (!std::exchange(surveyed_all_, true)) {
     for (const std::string& name : device_names()) {
@@ -126,6 +139,9 @@ void Adapters::on_event(const std::string& name, ibv_event_type type, uint32_t q
     let_go(name);
   } else if (qp_number == 0) {
     survey(*adapter->device);
+  }
+  if (type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_DEVICE_FATAL) {
+    look_for_rails_beside(name);
   }
   handler_(*adapter, type, qp_number);
 }

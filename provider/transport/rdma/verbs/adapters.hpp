@@ -42,6 +42,7 @@ class Adapters {
   Result<std::shared_ptr<Adapter>> open(const std::string& name);
   Result<std::shared_ptr<Adapter>> prepare(const std::string& name);
   void survey(const Device& device);
+  void look_for_rails_beside(const std::string& failed);
   void on_event(const std::string& name, ibv_event_type type, uint32_t qp_number);
   void let_go(const std::string& name);
   void look_for_lost(Duration pause);

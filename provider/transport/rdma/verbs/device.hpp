@@ -53,6 +53,8 @@ class Device {
   // As of the last event, since a query costs some adapters several commands to their firmware.
   Port port(uint8_t number) const;
   Port query_port(uint8_t number) const;
+  // Brings port() up to date ahead of an event.
+  void query_ports();
   // The GIDs by which another host can ask the connection manager for the port.
   std::vector<Gid> addresses(uint8_t number) const;
   // The other port to which a queue pair on `number` could migrate.
@@ -63,7 +65,6 @@ class Device {
  private:
   void read_events();
   void report(ibv_event_type type, uint32_t qp_number);
-  void query_ports();
 
   std::string name_;
   RdmaHandle<ibv_context, &RdmaApi::ibv_close_device> context_;
