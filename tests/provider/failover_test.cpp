@@ -12,6 +12,7 @@
 #include "provider/transport/rdma/path/hold_down.hpp"
 #include "provider/transport/rdma/path/rail_choice.hpp"
 #include "provider/transport/rdma/path/rail_table.hpp"
+#include "provider/transport/rdma/path/refusal_streak.hpp"
 #include "tests/provider/running_loop.hpp"
 
 namespace ibwsd {
@@ -290,6 +291,24 @@ TEST_F(HoldDownTest, OneTriesForAllOfTenThousand) {
   loop().call([] {});
   EXPECT_EQ(calls_before_success, 3);
   EXPECT_GE(Clock::now() - start, kWaiters / 8 * 1ms);
+}
+
+TEST(RefusalStreak, OnlyAnUnbrokenOneShowsThatThePeerIsGone) {
+  RefusalStreak streak;
+  Deadline now = Clock::now();
+  const auto refused_round = [&] {
+    streak.start_round();
+    return streak.on_refused(now += RefusalStreak::kLongest / 2);
+  };
+  EXPECT_FALSE(refused_round());
+  EXPECT_FALSE(refused_round());
+  streak.start_round();
+  EXPECT_FALSE(refused_round());
+  EXPECT_FALSE(refused_round());
+  streak.on_connected();
+  EXPECT_FALSE(refused_round());
+  EXPECT_FALSE(refused_round());
+  EXPECT_TRUE(refused_round());
 }
 
 }  // namespace

@@ -51,6 +51,22 @@ class Tests(FabricTest):
             fabric("loss b 1 none")
             self.await_ports(*ends, "a 1", "b 1")
 
+    @on_fabric("--profile", "roce")
+    def test_after_a_port_has_refused_requests_while_it_came_up(self):
+        ends = self.pair(**SOON, **NEVER_TIMES_OUT)
+        self.assert_on_rdma(*ends)
+        fabric("port b 1 down")
+        self.await_ports(*ends, "a 2", "b 2")
+        fabric("port a 1 down")
+        fabric("port b 2 down")
+        self.await_ports(*ends, "kernel")
+        fabric("cm refuse req")
+        rejections = total("rej")
+        fabric("port b 2 up")
+        until(lambda: ping_pong(*ends) or total("rej") > rejections, "a refusal", 30)
+        fabric("cm release req")
+        self.await_ports(*ends, "a 2", "b 2")
+
     def test_after_the_device_was_gone(self):
         server = self.start("b", **SOON)
         program, listener = self.start("a", **SOON), server.listen()

@@ -139,21 +139,23 @@ int sa_command(Arguments arguments) {
 
 int cm_command(Arguments arguments) {
   // In the order of CmFault.
-  constexpr std::array<std::string_view, 3> kFaults{"release", "drop", "hold"};
+  constexpr std::array<std::string_view, 4> kFaults{"release", "drop", "hold", "refuse"};
   if (arguments.size() == 3 || arguments.size() == 4) {
     const auto fault = index_of(arguments[1], kFaults);
     const auto kind = index_of(arguments[2], kCmMessageNames);
     const bool counted = arguments.size() == 4;
     const std::optional<uint32_t> count = counted ? parse_number<uint32_t>(arguments[3], 1) : 0;
-    if (fault && kind && count && !(counted && static_cast<CmFault>(*fault) == CmFault::kNone)) {
+    const auto is = [&](CmFault which) { return fault && static_cast<CmFault>(*fault) == which; };
+    if (fault && kind && count && !(counted && is(CmFault::kNone)) &&
+        (!is(CmFault::kRefuse) || static_cast<CmMessageKind>(*kind) == CmMessageKind::kReq)) {
       Request request{.operation = Operation::kSetCmFault, .subject = *kind, .argument = *fault};
       request.payload.append_value(*count);
       return ask_manager(request);
     }
   }
   return complain(kUsageError,
-                  "usage: ibwsd-sim cm drop|hold MESSAGE [COUNT], or cm release MESSAGE,\n"
-                  "where MESSAGE is req, rep, rtu, rej, dreq or drep");
+                  "usage: ibwsd-sim cm drop|hold MESSAGE [COUNT], cm refuse req [COUNT],\n"
+                  "or cm release MESSAGE, where MESSAGE is req, rep, rtu, rej, dreq or drep");
 }
 
 int status_command(Arguments arguments) {

@@ -21,6 +21,7 @@ From inside that fabric:
   ibwsd-sim sa up|down                         down: path queries time out
   ibwsd-sim sa delay MS                        answer path queries late; 0 ends it
   ibwsd-sim cm drop|hold MESSAGE [COUNT]       lose or delay CM messages
+  ibwsd-sim cm refuse req [COUNT]              have the receiver's kernel reject requests
   ibwsd-sim cm release MESSAGE                 end that, and deliver those held
   ibwsd-sim status                             ports, counters and QPs, as JSON
 

@@ -117,6 +117,7 @@ int Handshakes::connect(CmId& id, const rdma_ucm_conn_param& parameters) {
 
 void Handshakes::on_req(const CmMessage& request) {
   if (passive_ids_.contains(request.sender)) return;
+  if (request.refused) return send_back(request, Kind::kRej, kRejectByConsumer);
   const uint8_t host = host_of(request.to);
   CmId* listener = ports_.find_listener(host, request.port_space, request.destination);
   // The kernel looks the address up among the interfaces of the port that the REQ came to.

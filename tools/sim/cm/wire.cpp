@@ -12,11 +12,11 @@ void CmWire::send(const CmMessage& message) {
   if (own.faults_left != 0 && --own.faults_left == 0) own.fault = CmFault::kNone;
   if (fault == CmFault::kHold) {
     own.held.push_back(message);
-  } else if (fault == CmFault::kNone) {
-    in_flight_.push_back(message);
-    next_turn_.start({});
-  } else {
+  } else if (fault == CmFault::kDrop) {
     ++lost_;
+  } else {
+    in_flight_.emplace_back(message).refused = fault == CmFault::kRefuse;
+    next_turn_.start({});
   }
 }
 

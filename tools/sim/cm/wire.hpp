@@ -28,6 +28,7 @@ struct CmMessage {
   Address destination;
   ibv_path_record path{};
   uint8_t ack_timeout = 0;
+  bool refused = false;  // By the receiver's kernel, whoever listens.
 };
 
 // Carries CM messages between ports, and loses or delays them on demand.

@@ -62,7 +62,7 @@ enum class DeviceChange : uint8_t { kFatal, kRemove, kAdd };
 enum class CmMessageKind : uint8_t { kReq, kRep, kRtu, kRej, kDreq, kDrep };
 inline constexpr std::array<std::string_view, 6> kCmMessageNames{"req", "rep",  "rtu",
                                                                  "rej", "dreq", "drep"};
-enum class CmFault : uint8_t { kNone, kDrop, kHold };
+enum class CmFault : uint8_t { kNone, kDrop, kHold, kRefuse };
 
 class Payload {
  public:

@@ -185,7 +185,7 @@ Json describe_sa(const SubnetAdministrator& sa) {
 }
 
 Json describe_cm(const Fabric& fabric, CmDevice& cm) {
-  constexpr std::array<std::string_view, 3> kFaultNames{"none", "drop", "hold"};
+  constexpr std::array<std::string_view, 4> kFaultNames{"none", "drop", "hold", "refuse"};
   Json held = Json::object();
   Json faults = Json::object();
   for (size_t index = 0; index < kCmMessageNames.size(); ++index) {

@@ -53,13 +53,15 @@ void PathManager::connect_by_address(const Ends& ends, uint16_t rdma_port,
 
 void PathManager::connect_by_rails() {
   transition(State::kConnecting);
+  refusals_.start_round();
   const std::vector<RailPair> pairs = rails_.ranked({}, false);
   untried_.assign(pairs.begin(), pairs.end());
   connect_next_rails({IBWSD_REASON_NO_ROUTE, Kind::kPassing, "no port is up"});
 }
 
 void PathManager::connect_next_rails(const Ending& last) {
-  if (last.kind == Kind::kFinal || last.kind == Kind::kNoListener) {
+  if (last.kind == Kind::kFinal ||
+      (last.kind == Kind::kNoListener && refusals_.on_refused(Clock::now()))) {
     rails_.forget_peer();
     untried_.clear();
   }
@@ -101,6 +103,7 @@ void PathManager::on_established(QpEndpoint& endpoint) {
   }
   transition(State::kUp);
   service_ = endpoint.service();
+  refusals_.on_connected();
   untried_.clear();
   if (rails_.has_own()) {
     tell_rails(true);

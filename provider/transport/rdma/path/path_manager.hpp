@@ -5,6 +5,7 @@
 #include "provider/transport/rdma/cm/connector.hpp"
 #include "provider/transport/rdma/path/failback_policy.hpp"
 #include "provider/transport/rdma/path/failover_search.hpp"
+#include "provider/transport/rdma/path/refusal_streak.hpp"
 
 namespace ibwsd {
 
@@ -124,6 +125,7 @@ class PathManager final : public QpEndpointOwner {
 
   std::shared_ptr<QpEndpoint> active_;
   std::list<RailPair> untried_;  // In kConnecting.
+  RefusalStreak refusals_;
   std::shared_ptr<QpEndpoint> spare_;
   std::optional<RailPair> spare_rails_;  // If this end asked for the spare.
   // Those that the group has left. To hang up before the peer has followed would look like death.
