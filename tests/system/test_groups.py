@@ -70,6 +70,29 @@ class Tests(FabricTest):
         self.assertEqual((len(groups(pairs)), len(queue_pairs("qpn"))), (4, 8))
         self.assert_all_on_rdma(pairs)
 
+    def test_completion_queues_go_with_their_groups(self):
+        def descriptors():
+            return len(list(pathlib.Path(f"/proc/{server.pid}/fd").iterdir()))
+
+        program, server = self.start("a"), self.start("b")
+        listener = server.listen()
+        first = self.connect(program, listener)
+        self.assert_on_rdma(*first)
+        before = descriptors()
+        for _ in range(2):
+            pairs = []
+            for _ in range(4):
+                client = program.socket()
+                client.connect_in_new_thread(ADDRESSES["b"], PORT)
+                pairs.append((client, listener.accept()))
+                await_offload(*pairs[-1])
+            self.assert_all_on_rdma(pairs)
+            self.assertGreater(descriptors(), before + len(pairs))
+            for end in sum(pairs, ()):
+                end.close()
+            until(lambda: descriptors() <= before, "the completion channels to be closed", 30)
+        self.assert_on_rdma(*first)
+
     def test_threads_do_not_wake_each_other(self):
         def sleeps(tasks):
             return sum(int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", (task / "status").read_text())[1])

@@ -18,7 +18,8 @@ Status CompletionPool::prepare(EventLoop& loop) {
   return {};
 }
 
-Result<CompletionQueue*> CompletionPool::for_thread(EventLoop& loop, uint32_t thread) {
+Result<std::shared_ptr<CompletionQueue>> CompletionPool::for_thread(EventLoop& loop,
+                                                                    uint32_t thread) {
   // Another device must still find a place for its own.
   constexpr int kSlotsForOthers = Progress::kMostQueues / 2;
   Entry* unused = nullptr;
@@ -27,14 +28,14 @@ Result<CompletionQueue*> CompletionPool::for_thread(EventLoop& loop, uint32_t th
     if (entry.queue->queue_pairs() == 0) {
       unused = unused != nullptr ? unused : &entry;
     } else if (entry.thread == thread && entry.queue->has_room()) {
-      return entry.queue.get();
+      return entry.queue;
     } else if (entry.thread == thread) {
       has_full_queue = true;
     }
   }
   if (unused != nullptr) {
     unused->thread = thread;
-    return unused->queue.get();
+    return unused->queue;
   }
   if (!has_full_queue && entries_.size() < kMostThreads &&
       Progress::free_slots() > kSlotsForOthers) {
@@ -42,8 +43,17 @@ Result<CompletionQueue*> CompletionPool::for_thread(EventLoop& loop, uint32_t th
       return added;
     }
   }
-  CompletionQueue* shared = least_used();
+  auto shared = least_used();
   return shared != nullptr ? shared : add_larger(loop, thread);
+}
+
+void CompletionPool::release_unused() {
+  for (size_t index = entries_.size(); index-- > 1;) {
+    if (const CompletionQueue& queue = *entries_[index].queue; queue.queue_pairs() == 0) {
+      Progress::remove(queue);
+      entries_.erase(entries_.begin() + static_cast<ptrdiff_t>(index));
+    }
+  }
 }
 
 void CompletionPool::stop_events() {
@@ -52,17 +62,18 @@ void CompletionPool::stop_events() {
   }
 }
 
-CompletionQueue* CompletionPool::least_used() const {
-  CompletionQueue* best = nullptr;
+std::shared_ptr<CompletionQueue> CompletionPool::least_used() const {
+  std::shared_ptr<CompletionQueue> best;
   for (const auto& [queue, thread] : entries_) {
     if (queue->has_room() && (best == nullptr || queue->queue_pairs() < best->queue_pairs())) {
-      best = queue.get();
+      best = queue;
     }
   }
   return best;
 }
 
-Result<CompletionQueue*> CompletionPool::add_larger(EventLoop& loop, uint32_t thread) {
+Result<std::shared_ptr<CompletionQueue>> CompletionPool::add_larger(EventLoop& loop,
+                                                                    uint32_t thread) {
   int size = kSmallestQueue;
   for (const Entry& entry : entries_) {
     size = std::max(size, 4 * entry.queue->cq()->cqe + 3);
@@ -70,13 +81,14 @@ Result<CompletionQueue*> CompletionPool::add_larger(EventLoop& loop, uint32_t th
   return add(loop, size, thread);
 }
 
-Result<CompletionQueue*> CompletionPool::add(EventLoop& loop, int size, uint32_t thread) {
+Result<std::shared_ptr<CompletionQueue>> CompletionPool::add(EventLoop& loop, int size,
+                                                             uint32_t thread) {
   size = std::min(size, device_.limits().max_cqe);
   const int vector = device_.next_completion_vector();
   entries_.reserve(entries_.size() + 1);
   auto queue = IBWSD_TRY(Progress::add<CompletionQueue>(
       [&](CompletionQueue& added) { return added.open(loop, size, vector); }, device_));
-  return entries_.emplace_back(Entry{std::move(queue), thread}).queue.get();
+  return entries_.emplace_back(Entry{std::move(queue), thread}).queue;
 }
 
 }  // namespace ibwsd

@@ -18,20 +18,23 @@ class CompletionPool {
 
   // Makes sure that there is a queue with room.
   Status prepare(EventLoop& loop);
-  Result<CompletionQueue*> for_thread(EventLoop& loop, uint32_t thread);
+  Result<std::shared_ptr<CompletionQueue>> for_thread(EventLoop& loop, uint32_t thread);
+  // Keeps the first, so that a new link need not wait for one.
+  void release_unused();
   // For a device that has failed.
   void stop_events();
 
  private:
   struct Entry {
-    std::unique_ptr<CompletionQueue> queue;
+    // Shared, since a queue pair's links use it for a while after the queue pair has left it.
+    std::shared_ptr<CompletionQueue> queue;
     uint32_t thread = 0;  // Meaningless while the queue is unused.
   };
 
   // Null if all are full.
-  CompletionQueue* least_used() const;
-  Result<CompletionQueue*> add(EventLoop& loop, int size, uint32_t thread);
-  Result<CompletionQueue*> add_larger(EventLoop& loop, uint32_t thread);
+  std::shared_ptr<CompletionQueue> least_used() const;
+  Result<std::shared_ptr<CompletionQueue>> add(EventLoop& loop, int size, uint32_t thread);
+  Result<std::shared_ptr<CompletionQueue>> add_larger(EventLoop& loop, uint32_t thread);
 
   Device& device_;
   std::vector<Entry> entries_;

@@ -4,6 +4,18 @@
 #include "provider/transport/rdma/verbs/rdma_link.hpp"
 
 namespace ibwsd {
+namespace {
+
+// Not at once, since a run of refused requests would make a queue for each.
+void review_completion_queues(EventLoop& loop, std::weak_ptr<Adapter> adapter) {
+  loop.post_after(std::chrono::seconds(1), [weak = std::move(adapter)] {
+    if (const auto kept = weak.lock()) {
+      kept->completions.release_unused();
+    }
+  });
+}
+
+}  // namespace
 
 // Holds the lock of one link's socket at a time, for a run of its completions.
 class QueuePair::Delivery {
@@ -30,11 +42,11 @@ class QueuePair::Delivery {
 };
 
 QueuePair::QueuePair(EventLoop& loop, std::shared_ptr<Adapter> adapter,
-                     CompletionQueue& completions, std::shared_ptr<MemoryPool> memory,
-                     std::weak_ptr<QueuePairOwner> owner)
+                     std::shared_ptr<CompletionQueue> completions,
+                     std::shared_ptr<MemoryPool> memory, std::weak_ptr<QueuePairOwner> owner)
     : loop_(loop),
       adapter_(std::move(adapter)),
-      completions_(completions),
+      completions_(std::move(completions)),
       memory_(std::move(memory)),
       owner_(std::move(owner)) {}
 
@@ -42,10 +54,12 @@ Result<std::shared_ptr<QueuePair>> QueuePair::create(EventLoop& loop,
                                                      std::shared_ptr<Adapter> adapter,
                                                      std::weak_ptr<QueuePairOwner> owner,
                                                      uint32_t thread) {
-  CompletionQueue* completions = IBWSD_TRY(adapter->completions.for_thread(loop, thread));
+  // If the rest fails, a queue that is added here stays unused.
+  review_completion_queues(loop, adapter);
+  const auto completions = IBWSD_TRY(adapter->completions.for_thread(loop, thread));
   auto memory = IBWSD_TRY(MemoryPool::create(loop, adapter->device));
   std::shared_ptr<QueuePair> pair(
-      new QueuePair(loop, std::move(adapter), *completions, std::move(memory), std::move(owner)));
+      new QueuePair(loop, std::move(adapter), completions, std::move(memory), std::move(owner)));
   IBWSD_TRY(pair->create_qp());
   completions->add(pair->qp_->qp_num, *pair);
   return pair;
@@ -53,7 +67,7 @@ Result<std::shared_ptr<QueuePair>> QueuePair::create(EventLoop& loop,
 
 Status QueuePair::create_qp() {
   const Device& device = *adapter_->device;
-  NewQp made = IBWSD_TRY(make_qp(device, memory_->protection_domain(), completions_.cq()));
+  NewQp made = IBWSD_TRY(make_qp(device, memory_->protection_domain(), completions_->cq()));
   qp_ = std::move(made.qp);
   queues_.emplace(device.pinned(), made.pinned_bytes);
   sends_.start(qp(), made.extended, std::min<size_t>(made.inline_limit, settings().max_inline));
@@ -61,18 +75,18 @@ Status QueuePair::create_qp() {
 }
 
 Status QueuePair::post_receives() {
-  const Guard guard(completions_.mutex());
+  const Guard guard(completions_->mutex());
   return receives_.open(qp(), *memory_);
 }
 
 void QueuePair::stand_by() {
-  const Guard guard(completions_.mutex());
+  const Guard guard(completions_->mutex());
   intake_ = Intake::kStandingBy;
 }
 
 void QueuePair::resume() {
   const DeferredWake wake;
-  const Guard guard(completions_.mutex());
+  const Guard guard(completions_->mutex());
   intake_ = Intake::kLive;
   deliver(std::exchange(held_, {}));
 }
@@ -93,38 +107,39 @@ void QueuePair::drop_qp() {
   sends_.leave_queue_pair();
   // A number that the device gives to another queue pair must have no completions left.
   drain();
-  completions_.remove(qp_->qp_num);
+  completions_->remove(qp_->qp_num);
+  review_completion_queues(loop_, adapter_);
   qp_.reset();
   queues_.reset();
   sends_.release_blocks();
-  const Guard guard(completions_.mutex());
+  const Guard guard(completions_->mutex());
   links_.await_no_fences();
   receives_ = {};
 }
 
 void QueuePair::when_busy(EventLoop::Task task) {
-  const Guard guard(completions_.mutex());
+  const Guard guard(completions_->mutex());
   when_busy_ = std::move(task);
 }
 
 bool QueuePair::in_use(StreamId stream) {
-  const Guard guard(completions_.mutex());
+  const Guard guard(completions_->mutex());
   return links_.in_use(stream);
 }
 
 bool QueuePair::takes_streams() {
   constexpr size_t kMostAwaitingFences = 2 << 20;
-  const Guard guard(completions_.mutex());
+  const Guard guard(completions_->mutex());
   return links_.bytes_awaiting_fences() <= kMostAwaitingFences;
 }
 
 void QueuePair::add(StreamId stream, RdmaLink& link) {
-  const Guard guard(completions_.mutex());
+  const Guard guard(completions_->mutex());
   links_.add(stream, link);
 }
 
 void QueuePair::remove(RdmaLink& link) {
-  const Guard guard(completions_.mutex());
+  const Guard guard(completions_->mutex());
   if (std::optional<LinkTable::Rings> rings = link.take_exposed_rings(); rings && qp_) {
     links_.await_fence(link.stream(), std::move(*rings));
   } else {
@@ -134,7 +149,7 @@ void QueuePair::remove(RdmaLink& link) {
 
 void QueuePair::deliver_fence(const GroupMessage& fence) NO_THREAD_SAFETY_ANALYSIS {
   const DeferredWake wake;
-  const Guard guard(completions_.mutex());
+  const Guard guard(completions_->mutex());
   Delivery delivery;
   if (RdmaLink* link = delivery.to(links_.find(fence.stream))) {
     link->on_fence(fence);
@@ -272,7 +287,7 @@ void QueuePair::pass_on(std::span<const std::byte> message) {
 }
 
 void QueuePair::empty_inbox() {
-  Lock lock(completions_.mutex());
+  Lock lock(completions_->mutex());
   const std::vector<LinkMessage> messages = std::exchange(inbox_, {});
   lock.unlock();
   if (const auto owner = owner_.lock()) {

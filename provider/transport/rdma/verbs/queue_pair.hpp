@@ -38,7 +38,7 @@ class QueuePair final : public std::enable_shared_from_this<QueuePair>, SendQueu
   void stand_by();
   // The streams that move here have their links.
   void resume();
-  void drain() { completions_.drain(); }
+  void drain() { completions_->drain(); }
   // Stops the queue pair and delivers all that had arrived.
   void stop();
   // After stop(). Links may stay with streams that have found no other yet.
@@ -57,7 +57,7 @@ class QueuePair final : public std::enable_shared_from_this<QueuePair>, SendQueu
 
   // ---- For any thread.
   EventLoop& loop() { return loop_; }
-  SourceMask completion_queue() const { return completions_.bit(); }
+  SourceMask completion_queue() const { return completions_->bit(); }
   SendQueue& sends() { return sends_; }
   MemoryPool& memory() { return *memory_; }
 
@@ -78,8 +78,9 @@ class QueuePair final : public std::enable_shared_from_this<QueuePair>, SendQueu
   class Delivery;
   enum class Intake { kLive, kStandingBy, kHolding };
 
-  QueuePair(EventLoop& loop, std::shared_ptr<Adapter> adapter, CompletionQueue& completions,
-            std::shared_ptr<MemoryPool> memory, std::weak_ptr<QueuePairOwner> owner);
+  QueuePair(EventLoop& loop, std::shared_ptr<Adapter> adapter,
+            std::shared_ptr<CompletionQueue> completions, std::shared_ptr<MemoryPool> memory,
+            std::weak_ptr<QueuePairOwner> owner);
 
   Status create_qp();
   void receive(const ibv_wc& completion, Delivery& delivery);
@@ -94,7 +95,7 @@ class QueuePair final : public std::enable_shared_from_this<QueuePair>, SendQueu
 
   EventLoop& loop_;
   std::shared_ptr<Adapter> adapter_;
-  CompletionQueue& completions_;
+  const std::shared_ptr<CompletionQueue> completions_;
   std::shared_ptr<MemoryPool> memory_;
   std::weak_ptr<QueuePairOwner> owner_;
   std::optional<PinnedMemory::Charge> queues_;
