@@ -19,7 +19,7 @@ set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(ibwsd-preload PROPERTIES LINK_DEPENDS ${exports})
 target_link_options(ibwsd-preload PRIVATE -static-libstdc++ LINKER:--version-script=${exports}
   LINKER:--exclude-libs,libstdc++.a:libsodium.a LINKER:--gc-sections LINKER:-z,defs LINKER:-z,nodelete
-  LINKER:-Bsymbolic-functions LINKER:-z,now)
+  LINKER:-Bsymbolic-functions LINKER:-z,now LINKER:--as-needed)
 # The service thread must start through a sanitizer's runtime too, which may come before the hook.
 target_link_options(ibwsd-preload PRIVATE LINKER:--export-dynamic-symbol=pthread_create)
 # A sanitizer must see each exception, and loads libgcc_s anyway.
