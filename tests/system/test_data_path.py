@@ -8,6 +8,7 @@ from fixture import MIB
 from support.network import loopback_bytes
 from support.process import until
 from support.product import fabric_status
+from support.workloads import PORT
 
 ROUNDS = 320
 
@@ -17,6 +18,18 @@ def totals():
 
 
 class Tests(FabricTest):
+    def quiet_pair(self, **settings):
+        """Each end still sends its rail messages after it is offloaded."""
+        def hosts_with_rail_listeners():
+            return {entry["host"] for entry in fabric_status()["cm"]["listeners"] if entry["port"] != PORT}
+
+        ends = self.pair(**settings)
+        until(lambda: hosts_with_rail_listeners() == {"a", "b"}, "the rail listeners", 30)
+        # A query waits for the service thread's task, which opens the listener and then sends.
+        for end in ends:
+            end.query()
+        return ends
+
     def count(self, size, **settings):
         """The fabric's counts for the data of a ping-pong, without the zero-length sends."""
         def has_settled():
@@ -25,7 +38,7 @@ class Tests(FabricTest):
             flushed = all(new.flushes > old.flushes for new, old in zip(counters, marks))
             return flushed and now == totals() and now
 
-        ends = self.pair(**settings)
+        ends = self.quiet_pair(**settings)
         before = totals()
         marks = [end.query().counters for end in ends]
         ping_pong(*ends, ROUNDS, size)
@@ -59,7 +72,7 @@ class Tests(FabricTest):
         self.assertEqual(self.count(17, INLINE=16)[0], 0)
 
     def test_quiet_queue_is_flushed(self):
-        client, _ = self.pair()
+        client, _ = self.quiet_pair()
         before = totals()
         client.send(1)
         until(lambda: client.query().counters.flushes == 1, "the flush")
