@@ -20,6 +20,9 @@ RailPair LinkKeeper::hosts() const {
 // ---- The client.
 
 void LinkKeeper::connect() {
+  // A socket that another holder took has abandoned its link, and may ask before that has closed.
+  asked_for_next_ =
+      member_ && member_->state() != GroupMember::State::kJoining && !user_.has_link();
   if (finder_ || member_ || hold_down_) {
     return;
   }
@@ -180,7 +183,7 @@ void LinkKeeper::on_link_closed(bool troubled) {
   if (!troubled) {
     table_.let_go(std::move(history_.last_group));
   }
-  retire_if_done(user_.obstacle());
+  asked_for_next_ ? connect() : retire_if_done(user_.obstacle());
 }
 
 void LinkKeeper::drop_member() {
@@ -188,6 +191,7 @@ void LinkKeeper::drop_member() {
 }
 
 void LinkKeeper::cancel() {
+  asked_for_next_ = false;
   if (member_ && member_->state() != GroupMember::State::kJoining) {
     return;
   }

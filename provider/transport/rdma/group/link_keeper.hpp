@@ -58,6 +58,7 @@ class LinkKeeper final : GroupFinder::Owner, GroupMember::Owner {
   GroupFinder::History history_;
   HoldDown::Ticket hold_down_;
   bool cleared_ = false;  // The hold-down is over, and the program has yet to use the socket.
+  bool asked_for_next_ = false;  // A new link is wanted as soon as the member's has closed.
   std::optional<Deadline> troubled_at_;
 };
 
