@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from support.network import loopback_bytes
-from support.process import PATIENCE
+from support.process import PATIENCE, until
 from support.product import ADDRESSES
 
 PORT = 7002
@@ -103,7 +103,9 @@ def unless_held_up(owner: int, account: Account) -> Iterator[None]:
         yield
     finally:
         killer.cancel()
-        killer.join()
+        # join() returns before the thread has ended. As it ends, it takes a lock of AddressSanitizer's,
+        # which the child of the next fork would inherit and wait for.
+        until(lambda: not os.path.exists(f"/proc/self/task/{killer.native_id}"), "the timer's end", pause=0)
 
 
 def start_holder(prepare: Callable[[], object], last_step: Callable[[], object]) -> int:
