@@ -598,6 +598,8 @@ void OffloadFsm::on_acquired(const Conditions& is, bool has_stream) {
     on_yielded(is);
   }
   due_ = is_client() && is_earning() ? kNever : is.now + policy_.first_delay();
+  // The former owner's last redirect may overtake this one's first, so that must be renewed soon.
+  redirects_ = 0;
   if (state_ != kIdle) {
     open_discovery(due_);
     reason_ = IBWSD_REASON_SHARED;

@@ -230,7 +230,7 @@ class OffloadFsm {
   bool rules_allow_shm_ = true;
   bool off_ = false;
   int refusals_ = 0;      // By a peer that is turned off, since the last link.
-  int redirects_ = 0;     // Asked for since the last link.
+  int redirects_ = 0;     // Asked for since the last link or change of owner.
   int unused_links_ = 0;  // Ended in a row before the stream came onto them.
   uint32_t links_ = 0;
   ibwsd_reason reason_ = IBWSD_REASON_TOO_YOUNG;

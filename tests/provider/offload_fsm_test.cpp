@@ -435,6 +435,22 @@ TEST(UnusedLinks, AreAskedForEverMoreRarelyUntilOneCarriesTheStream) {
   EXPECT_EQ(pause_after_link(IBWSD_LINK_RDMA), 2ms);
 }
 
+TEST(Redirects, AreRenewedAsSoonByANewOwnerAsByTheFirst) {
+  SocketModel model(FallbackPolicy{.shm = false, .offload_after = 2ms});
+  model.is.ends_known = true;
+  model.raise(&Fsm::on_connected, Fsm::Start{Role::kServer});
+  const auto renews_within = [&](Duration pause) {
+    model.raise(&Fsm::on_rdma_opened, Status(), false);
+    return model.fsm.use_is_due(model.is.now + pause, 0);
+  };
+  EXPECT_TRUE(renews_within(kFirstRedirectPeriod));
+  for (int renewal = 0; renewal < 5; ++renewal) {
+    EXPECT_FALSE(renews_within(kFirstRedirectPeriod));
+  }
+  model.raise(&Fsm::on_acquired, false);
+  EXPECT_TRUE(renews_within(kFirstRedirectPeriod));
+}
+
 class OffloadOrders : public testing::TestWithParam<std::tuple<bool, bool, bool>> {};
 
 TEST_P(OffloadOrders, KeepEveryInvariant) {
