@@ -47,10 +47,10 @@ class EventSource {
   virtual void take_batch() = 0;
   // Asks to be woken as `interest` says, then takes all that is there.
   virtual void arm_and_drain() = 0;
-  // For whoever saw event_fd() readable.
-  virtual void on_event() = 0;
-  virtual int event_fd() const = 0;
   virtual uint64_t events_taken() const = 0;
+  // A source that wakes directly has no descriptor. on_event() is for whoever saw it readable.
+  virtual int event_fd() const { return -1; }
+  virtual void on_event() {}
   // While muted, the service thread leaves event_fd() to a thread that sleeps on it.
   void mute(bool muted) { watch_->mute(muted); }
   // Whether the sender of an event wakes the very thread that waits for it. If not, one of the

@@ -44,7 +44,7 @@ void PeerWaker::wake(WakeMask whom) const {
     by_service = !send_byte(sockets_[std::countr_zero(left)].get()) || by_service;
   }
   if (by_service) {
-    send_byte(service_.get());
+    send_byte(service());
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <memory>
 
 #include "provider/runtime/wake_socket.hpp"
 #include "provider/support/private_fd.hpp"
@@ -12,11 +13,11 @@ namespace ibwsd {
 class PeerWaker {
  public:
   // `service` leads to the peer's service thread.
-  explicit PeerWaker(PrivateFd service) : service_(std::move(service)) {}
+  explicit PeerWaker(std::shared_ptr<const PrivateFd> service) : service_(std::move(service)) {}
   PeerWaker(const PeerWaker&) = delete;
   ~PeerWaker();
 
-  int service() const { return service_.get(); }
+  int service() const { return service_->get(); }
   // Keeps one of the peer's WakeSockets, if descriptors allow. False if it is no such socket, or if
   // the number is wrong or has come before. For one thread at a time.
   bool adopt(int index, PrivateFd socket);
@@ -29,7 +30,7 @@ class PeerWaker {
  private:
   static inline constinit std::atomic<int> adopted_ = 0;  // By the whole process.
 
-  PrivateFd service_;
+  std::shared_ptr<const PrivateFd> service_;
   std::array<PrivateFd, kWakeSockets> sockets_;
   WakeMask offered_ = 0;
   std::atomic<WakeMask> known_ = 0;

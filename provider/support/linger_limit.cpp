@@ -47,6 +47,10 @@ LingerTimer::~LingerTimer() {
   }
 }
 
+bool LingerTimer::serves_this_thread() {
+  return threads_timer != nullptr && threads_timer->timer_;
+}
+
 void LingerTimer::set(const itimerspec& times) const {
   if (timer_) {
     timer_settime(*timer_, 0, &times, nullptr);

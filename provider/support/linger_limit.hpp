@@ -15,6 +15,7 @@ class LingerTimer {
   LingerTimer(const LingerTimer&) = delete;
   ~LingerTimer();
 
+  static bool serves_this_thread();
   void set(const itimerspec& times) const;
 
  private:

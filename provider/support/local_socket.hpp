@@ -39,7 +39,7 @@ std::optional<uid_t> user_of_peer(int line);
 // It is 0 for a process outside this PID namespace.
 std::optional<pid_t> process_of_peer(int line);
 
-inline constexpr size_t kMostPassed = 3;
+inline constexpr size_t kMostPassed = 2;
 
 struct FdMessage {
   ssize_t size = 0;  // As recvmsg gives it.

@@ -33,7 +33,7 @@ bool sound(const Offer& offer) {
 }
 
 bool sound(const DirectoryMessage& message) {
-  return message.link != 0 && message.step <= DirectoryMessage::Step::kOffer;
+  return message.link != 0 && message.step <= DirectoryMessage::Step::kChannel;
 }
 
 template <typename Message>

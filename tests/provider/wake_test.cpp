@@ -1,5 +1,4 @@
-// How a shared-memory peer wakes a sleeping thread. No thread reads the channels' wake sockets
-// here.
+// How a shared-memory peer wakes a sleeping thread. No thread reads the line here.
 #include <gtest/gtest.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -34,14 +33,13 @@ struct UnixPair {
 class Waking : public testing::Test, LinkUser {
  protected:
   void SetUp() override {
-    ASSERT_TRUE(unstarted_.open());
-    ASSERT_TRUE(hub_.open(unstarted_));
-    std::array<int, 2> wake_sockets{};
-    ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, wake_sockets.data()), 0);
+    std::array<int, 2> ends{};
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()), 0);
     const auto file = SharedMemory::create("channel", ShmChannel::kMemorySize);
     for (const int side : {0, 1}) {
-      channels_[side] = *hub_.add(std::move(*SharedMemory::map(*file, ShmChannel::kMemorySize)),
-                                  side, PrivateFd(wake_sockets[side]));
+      lines_[side] = std::make_shared<const PrivateFd>(ends[side]);
+      channels_[side] = hub_.add(std::move(*SharedMemory::map(*file, ShmChannel::kMemorySize)),
+                                 side, lines_[side]);
     }
     reader_ = make_end(0);
     writer_ = make_end(1);
@@ -77,7 +75,7 @@ class Waking : public testing::Test, LinkUser {
   WakeSocket route_to_new_socket() {
     WakeSocket socket = WakeSocket::acquire();
     as_link(reader_).route_wakes(socket.mask());
-    hub_.locked([&] { hub_.on_event(); });
+    EXPECT_TRUE(adopts_wake_socket(1));
     return socket;
   }
   void count_sleeper(const WakeSocket& socket, int change) {
@@ -88,13 +86,17 @@ class Waking : public testing::Test, LinkUser {
     return std::max<ssize_t>(recv(fd, bytes.data(), bytes.size(), MSG_DONTWAIT), 0);
   }
   static ssize_t take_rings(const WakeSocket& socket) { return take_bytes(socket.fd()); }
-  bool service_is_woken() { return take_bytes(channels_[0]->wake_socket()) > 0; }
+  bool service_is_woken() { return take_bytes(lines_[0]->get()) > 0; }
 
   void pass_wake_socket(int socket) {
-    EXPECT_TRUE(send_with_fds(channels_[1]->wake_socket(), std::array{std::byte{7}}, {socket}));
+    EXPECT_TRUE(send_with_fds(lines_[1]->get(), std::array{std::byte{7}}, {socket}));
   }
-  bool reads_wake_socket() {
-    return hub_.locked([&] { return channels_[0]->read_wake_socket(); });
+  bool adopts_wake_socket(int side) {
+    std::array<std::byte, 1> number{};
+    FdMessage got = receive_with_fds(lines_[side]->get(), number);
+    return !got.descriptors.empty() &&
+           channels_[side]->adopt_wake_socket(std::to_integer<int>(number[0]),
+                                              std::move(got.descriptors[0]));
   }
 
   Mutex& mutex() override { return user_mutex_; }
@@ -105,8 +107,8 @@ class Waking : public testing::Test, LinkUser {
   Mutex hub_mutex_{LockRank::kEventSource};
   std::atomic<int> interest_ = 0;
   std::atomic<int> sleepers_ = 0;
-  EventLoop unstarted_;
   ShmHub hub_{{hub_mutex_, interest_, sleepers_}};
+  std::array<std::shared_ptr<const PrivateFd>, 2> lines_;
   std::array<std::shared_ptr<ShmChannel>, 2> channels_;
   PrivateFd file_ = std::move(*SharedMemory::create("link", ShmLink::kMemorySize));
   std::unique_ptr<ShmLink> reader_;
@@ -184,21 +186,18 @@ TEST_F(Waking, ASocketThatAPeerHasShutDownIsLeftToTheServiceThread) {
   EXPECT_EQ(hub_.locked([&] { return channels_[0]->woken_by_peer(); }), 0);
 }
 
-TEST_F(Waking, APeerThatPassesASocketTwiceCountsAsGone) {
+TEST_F(Waking, ASocketThatComesTwiceIsRefused) {
   for (const bool first : {true, false}) {
     pass_wake_socket(UnixPair().ends[0].get());
-    EXPECT_EQ(reads_wake_socket(), first);
+    EXPECT_EQ(adopts_wake_socket(0), first);
   }
 }
 
-TEST_F(Waking, APeerThatPassesAnotherKindOfSocketCountsAsGone) {
-  LingeringSocket first;
-  LingeringSocket second;
-  ASSERT_TRUE(first.pass(channels_[1]->wake_socket(), 7));
-  ASSERT_TRUE(second.pass(channels_[1]->wake_socket(), 8));
-  EXPECT_FALSE(reads_wake_socket());
-  first.expect_closed();
-  second.expect_closed();
+TEST_F(Waking, AnotherKindOfSocketIsRefused) {
+  LingeringSocket lingering;
+  ASSERT_TRUE(lingering.pass(lines_[1]->get(), 7));
+  EXPECT_FALSE(adopts_wake_socket(0));
+  lingering.expect_closed();
 }
 
 TEST_F(Waking, APeersWakeSocketHoldsNoDescriptors) {
@@ -206,21 +205,21 @@ TEST_F(Waking, APeersWakeSocketHoldsNoDescriptors) {
   LingeringSocket lingering;
   ASSERT_TRUE(lingering.pass(pair.ends[1].get()));
   pass_wake_socket(pair.ends[0].get());
-  EXPECT_TRUE(reads_wake_socket());
+  EXPECT_TRUE(adopts_wake_socket(0));
   lingering.expect_closed();
   EXPECT_FALSE(LingeringSocket().pass(pair.ends[1].get(), 1, 0, MSG_NOSIGNAL));
 }
 
-TEST_F(Waking, AChannelTakesNoMessageDuringExec) {
-  pass_wake_socket(UnixPair().ends[0].get());
-  hub_.stop_reading(*channels_[0]);
-  pass_wake_socket(UnixPair().ends[0].get());
-  EXPECT_FALSE(service_is_woken());
-
-  hub_.resume_reading(*channels_[0]);
-  EXPECT_FALSE(channels_[0]->peer_gone());
-  channels_[1]->tell_closed(9);
-  EXPECT_TRUE(service_is_woken());
+TEST_F(Waking, ASocketThatFindsTheLineFullGoesWithTheNextRoute) {
+  while (send(lines_[0]->get(), "", 1, MSG_DONTWAIT) == 1) {
+  }
+  const WakeSocket socket = WakeSocket::acquire();
+  as_link(reader_).route_wakes(socket.mask());
+  while (take_bytes(lines_[1]->get()) > 0) {
+  }
+  as_link(reader_).route_wakes(0);
+  as_link(reader_).route_wakes(socket.mask());
+  EXPECT_TRUE(adopts_wake_socket(1));
 }
 
 // A new socket, as Linux makes it before it has SO_PASSRIGHTS.

@@ -1,6 +1,7 @@
 """Plays a container that has the runtime directory, and neither end of a client's connection.
 
-usage: false_server.py claim|claim-timestamp|claim-timestamps|decoys|offer|linger|linger-on-host|flood CLIENT_PORT
+usage: false_server.py claim|claim-timestamp|claim-timestamps|decoys|offer|linger|linger-on-host|flood|
+                       linger-in-exec CLIENT_PORT
 """
 import contextlib
 import fcntl
@@ -15,8 +16,8 @@ import sys
 import time
 
 DIRECTORY = "/run/ibwsd"
-VERSION = 11
-QUERY, ANSWER, DECLINE, OFFER = range(4)
+VERSION = 12
+QUERY, ANSWER, DECLINE, OFFER, CHANNEL = range(5)
 MESSAGE = struct.Struct("<4sBBIHBB32s16s16s")
 TIMESTAMP_CLAIMS, TIMESTAMP_ADVERTISEMENTS = 65536 << 46, (65536 + 256) << 46
 POINT = bytes.fromhex("e2f2ae0a6abc4e71a884a961c500515f58e30b6aa582dd8db6a65945e08d2d76")  # Of ristretto255.
@@ -57,7 +58,7 @@ def offer(port: int) -> None:
         _, _, step, *_, confirmation, _ = MESSAGE.unpack(line.recv(MESSAGE.size))
         if step == ANSWER:
             answers += 1
-            message = MESSAGE.pack(b"IWSD", VERSION, OFFER, link, 0, 0, 0, b"", confirmation, b"")
+            message = MESSAGE.pack(b"IWSD", VERSION, CHANNEL, link, 0, 0, 0, b"", confirmation, b"")
             socket.send_fds(line, [message], [sealed_memory()])
             await_hang_up(line)
             line = call(port)
@@ -143,7 +144,7 @@ def linger(port: int) -> None:
     """The client must be stopped meanwhile, so that the last close of each socket is its own."""
     lines = [call(port) for _ in range(20)]
     pass_lingering_socket(lines[0], bytes([VERSION]))
-    pass_lingering_socket(lines[1], MESSAGE.pack(b"IWSD", VERSION, OFFER, 1, 0, 0, 0, b"", b"", b""))
+    pass_lingering_socket(lines[1], MESSAGE.pack(b"IWSD", VERSION, CHANNEL, 1, 0, 0, 0, b"", b"", b""))
     pass_lingering_socket(lines[2], b"truncated", after=8)
     for line, first in (lines[3], b"nonsense"), (lines[4], b""):
         line.send(first)
@@ -168,23 +169,59 @@ def flood(port: int) -> None:
             time.sleep(0.001)
 
 
+def host_listener() -> str | None:
+    found = re.search(r"@(ibwsd-shm-listener\S+)", pathlib.Path("/proc/net/unix").read_text())
+    return found and "\0" + found[1]
+
+
+def call_on_host() -> socket.socket:
+    line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    line.connect(host_listener())
+    return line
+
+
 def linger_on_host(_port: int) -> None:
     """The same from the client's own network namespace, where any user can call it."""
-    name = re.search(r"@(ibwsd-shm-listener\S+)", pathlib.Path("/proc/net/unix").read_text())[1]
-    lines = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(3)]
-    for line in lines:
-        line.connect("\0" + name)
+    lines = [call_on_host() for _ in range(4)]
     pass_lingering_socket(lines[0], b"nonsense")
-    pass_lingering_socket(lines[1], bytes([VERSION]), after=2)
+    pass_lingering_socket(lines[1], bytes([VERSION]), after=1)
     pass_lingering_socket(lines[2], bytes([VERSION]), after=8)
+    socket.send_fds(lines[3], [bytes([VERSION])], [sealed_memory()])
+    for _ in range(2):
+        pass_lingering_socket(lines[3], b"\0")
     print("passed", flush=True)
     for line in lines:
         await_hang_up(line)
     print("hung up", flush=True)
 
 
+def linger_in_exec(_port: int) -> None:
+    """Gets a channel, and passes lingering sockets once the client has stopped reading for its exec."""
+    # A client that kept this socket would let its maker undo any filter on it.
+    with call_on_host() as line:
+        shared, _ = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        socket.send_fds(line, [bytes([VERSION])], [sealed_memory(), shared.fileno()])
+        await_hang_up(line)
+    line = call_on_host()
+    socket.send_fds(line, [bytes([VERSION])], [sealed_memory()])
+    listener = host_listener()
+    print("greeted", flush=True)
+    with contextlib.suppress(ConnectionRefusedError):
+        while True:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
+                probe.connect(listener)
+            time.sleep(0.01)
+    with contextlib.suppress(OSError):
+        while True:
+            time.sleep(0.01)
+            lingering = lingering_socket()
+            socket.send_fds(line, [b"\0"], [lingering])
+            close_without_lingering(lingering)
+            print("passed", flush=True)
+
+
 ROLES = {"claim": claim, "claim-timestamp": claim_timestamp, "claim-timestamps": claim_timestamps,
          "decoys": decoys, "offer": offer, "linger": linger, "linger-on-host": linger_on_host,
-         "flood": flood}
+         "flood": flood, "linger-in-exec": linger_in_exec}
 ROLES[sys.argv[1]](int(sys.argv[2]))
 signal.pause()

@@ -227,6 +227,25 @@ class Tests(FabricTest):
         client.program.expect("the new program runs")
 
     @without_device
+    def test_server_that_has_a_channel_does_not_stall_the_clients_exec(self):
+        self.server_box = self.client_box
+        client, server = self.connection(self.program(self.server_box).listen("0.0.0.0"))
+        self.assert_gets_offloaded(client, server)
+        stranger = self.script(self.client_box, "false_server.py", "linger-in-exec", client.port())
+        stranger.expect("greeted")
+        client.begin("exec_slowly", "echo the new program runs >&2")
+        client.program.expect("the new program runs")
+
+    @without_device
+    def test_process_that_can_make_no_timer_leaves_the_directory_alone(self):
+        listener = self.listener_in_container()
+        program = self.enterContext(Program([*self.client_box.enter, "prlimit", "--sigpending=0", *LOGGING]))
+        client, server = self.connection(listener, program=program)
+        self.keep_talking_until(client, server, lambda: "needs a timer" in program.output, "a refusal")
+        self.assertEqual(self.socket_files(), [])
+        self.assert_only_tcp_carries(client, server)
+
+    @without_device
     def test_rival_claim_keeps_the_connection_on_the_kernel(self):
         client, server = self.advertised_client()
         with self.script(self.bridge.container(), "false_server.py", "claim", client.port()) as rival:

@@ -61,11 +61,14 @@ Status DirectoryPeer::offer(const LinkRequest& request, uint16_t port) {
 }
 
 FdMessage DirectoryPeer::receive(std::span<std::byte> into) {
+  if (has_channel()) {
+    return receive_with_fds(line(), into);
+  }
   const PeekedMessage next = peek_message(line(), into);
   if (next.size <= 0) {
     return {.size = next.size};
   }
-  if (next.has_descriptors && !may_pass_descriptors(into.first(next.size))) {
+  if (next.has_descriptors && !is_proven_channel(into.first(next.size))) {
     log(Level::kInfo, Part::kSetup,
         "hung up on a process in the runtime directory: ", unknown_syn().value().message);
     return {};
@@ -73,14 +76,13 @@ FdMessage DirectoryPeer::receive(std::span<std::byte> into) {
   return receive_with_fds(line(), into);
 }
 
-bool DirectoryPeer::may_pass_descriptors(std::span<const std::byte> bytes) const {
-  const auto offer = decode<DirectoryMessage>(bytes);
-  if (is_caller() || !offer || offer->step != Step::kOffer) {
+bool DirectoryPeer::is_proven_channel(std::span<const std::byte> bytes) const {
+  const auto message = decode<DirectoryMessage>(bytes);
+  if (is_caller() || !message || message->step != Step::kChannel) {
     return false;
   }
-  const auto known = set_ups_.find(offer->link);
-  return has_channel() ||
-         (known != set_ups_.end() && offer->confirmation == known->second.expected);
+  const auto known = set_ups_.find(message->link);
+  return known != set_ups_.end() && message->confirmation == known->second.expected;
 }
 
 bool DirectoryPeer::on_message(std::span<const std::byte> bytes, std::span<PrivateFd> passed) {
@@ -88,6 +90,9 @@ bool DirectoryPeer::on_message(std::span<const std::byte> bytes, std::span<Priva
   if (!message ||
       (message->step != Step::kDecline && is_caller() != (message->step == Step::kAnswer))) {
     return false;
+  }
+  if (message->step == Step::kChannel) {
+    return !has_channel() && is_proven_channel(bytes) && open_channel(passed[0]);
   }
   const auto known = set_ups_.find(message->link);
   if (message->step == Step::kQuery) {
@@ -98,7 +103,7 @@ bool DirectoryPeer::on_message(std::span<const std::byte> bytes, std::span<Priva
     if (!answered) {
       log_failed_step(message->port, answered.error());
     }
-    return answered || send({.step = Step::kDecline, .link = message->link});
+    return answered || send_decline(message->link);
   }
   if (known != set_ups_.end() && known->second.state == SetUp::State::kProving) {
     return false;
@@ -119,7 +124,7 @@ bool DirectoryPeer::on_message(std::span<const std::byte> bytes, std::span<Priva
   }
   // Until it is told, the client keeps claims that are rivals to those of other connections.
   if (message->step == Step::kAnswer) {
-    return send({.step = Step::kDecline, .link = message->link}).has_value();
+    return send_decline(message->link);
   }
   return message->step != Step::kOffer || decline(message->link);
 }
@@ -156,35 +161,31 @@ Status DirectoryPeer::on_answer(const DirectoryMessage& answer, SetUp& set_up) {
   auto claims = IBWSD_TRY(Claims::post(*locks_, address_, set_up.port, set_up.flow.syn));
   set_up.claims = std::move(claims);
   if (!has_channel()) {
-    auto files = IBWSD_TRY(make_channel());
-    unsent_channel_ = std::move(files);
+    IBWSD_TRY(make_channel([&](const PrivateFd& file) {
+      return send(
+          {.step = Step::kChannel, .link = answer.link, .confirmation = confirmations->of_server},
+          {file.get()});
+    }));
   }
   return offer_link(answer.link, set_up.user.lock(), kDirectoryRoute,
                     [&](const Token& challenge, const PrivateFd& file) {
-                      return send_offer({.step = Step::kOffer,
-                                         .link = answer.link,
-                                         .confirmation = confirmations->of_server,
-                                         .challenge = challenge},
-                                        file);
+                      return send({.step = Step::kOffer,
+                                   .link = answer.link,
+                                   .confirmation = confirmations->of_server,
+                                   .challenge = challenge},
+                                  {file.get()});
                     });
 }
 
-// The channel goes with the first offer.
-Status DirectoryPeer::send_offer(const DirectoryMessage& offer, const PrivateFd& file) {
-  IBWSD_TRY(unsent_channel_ ? send(offer, {file.get(), unsent_channel_->memory.get(),
-                                           unsent_channel_->wake_socket.get()})
-                            : send(offer, {file.get()}));
-  unsent_channel_.reset();
-  return {};
+// False hangs up. A burst of set-ups may fill the line, and that must not end the links.
+bool DirectoryPeer::send_decline(uint32_t link) {
+  return send({.step = Step::kDecline, .link = link}) || has_channel();
 }
 
 Status DirectoryPeer::on_offer(const DirectoryMessage& offer, SetUp& set_up,
                                std::span<PrivateFd> passed) {
   if (offer.confirmation != set_up.expected) {
     return unknown_syn();
-  }
-  if (!has_channel()) {
-    take_channel({std::move(passed[1]), std::move(passed[2])});
   }
   // A container that captures packets knows the SYN too, and must not get a token written.
   return take_link(offer.link, set_up.user.lock(), kDirectoryRoute, offer.challenge, passed[0],

@@ -15,14 +15,15 @@ struct DirectoryMessage {
     kQuery,    // From the server: port, timestamp_byte, found_by and share.
     kAnswer,   // From the client: share and confirmation.
     kDecline,  // From either.
-    kOffer,    // From the server: confirmation and challenge. Descriptors come with it.
+    kOffer,    // From the server: confirmation, challenge and the link's memory.
+    kChannel,  // From the server, before its first offer: confirmation and the channel's memory.
   };
 
   void fields(auto& codec) {
     codec(step, link, port, timestamp_byte, found_by, share, confirmation, challenge);
   }
   bool in_range() const {
-    return step <= Step::kOffer && link != 0 && found_by <= FoundBy::kTimestamp;
+    return step <= Step::kChannel && link != 0 && found_by <= FoundBy::kTimestamp;
   }
 
   Step step{};
@@ -67,12 +68,12 @@ class DirectoryPeer final : public ShmPeer {
   };
 
   FdMessage receive(std::span<std::byte> into) override;
-  bool may_pass_descriptors(std::span<const std::byte> bytes) const;
+  bool is_proven_channel(std::span<const std::byte> bytes) const;
   bool on_message(std::span<const std::byte> bytes, std::span<PrivateFd> passed) override;
   Status on_query(const DirectoryMessage& query);
   Status on_answer(const DirectoryMessage& answer, SetUp& set_up);
   Status on_offer(const DirectoryMessage& offer, SetUp& set_up, std::span<PrivateFd> passed);
-  Status send_offer(const DirectoryMessage& offer, const PrivateFd& file);
+  bool send_decline(uint32_t link);
   Status send(const DirectoryMessage& message, std::initializer_list<int> descriptors = {});
   void begin(uint32_t link, SetUp set_up);
   void drop_finished();
@@ -80,7 +81,6 @@ class DirectoryPeer final : public ShmPeer {
   DirectoryLock::Table* locks_ = nullptr;
   ClientSearch* search_ = nullptr;
   DirectoryAddress address_;
-  std::optional<ChannelFiles> unsent_channel_;
   DirectoryListener* listener_ = nullptr;
   // While it keeps its address, the server's later connections share this channel.
   std::shared_ptr<DirectorySocket> socket_;

@@ -7,6 +7,7 @@
 
 #include <bit>
 
+#include "provider/support/linger_limit.hpp"
 #include "provider/support/local_socket.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/proc_files.hpp"
@@ -47,11 +48,21 @@ Result<SocketFile> open_socket_file(uint32_t name) {
   return SocketFile{std::move(fd), static_cast<uint32_t>(facts.st_ino)};
 }
 
+// Without one, any container could stall the thread by passing it a socket that lingers.
+Status require_linger_timer() {
+  return LingerTimer::serves_this_thread()
+             ? Status()
+             : make_error(EAGAIN,
+                          "the runtime directory needs a timer, which this process cannot make; "
+                          "see ulimit -i");
+}
+
 }  // namespace
 
 Result<std::unique_ptr<DirectorySocket>> DirectorySocket::open(EventLoop& loop,
                                                                const OnCaller& on_caller) {
   constexpr int kMostTries = 16;
+  IBWSD_TRY(require_linger_timer());
   remove_leftovers();
   int error = EADDRINUSE;
   for (int tries = 0; tries < kMostTries && error == EADDRINUSE; ++tries) {
@@ -122,6 +133,7 @@ bool DirectorySocket::is_reachable() const {
 }
 
 Result<PrivateFd> DirectorySocket::call(const DirectoryAddress& address) {
+  IBWSD_TRY(require_linger_timer());
   const SocketFile file = IBWSD_TRY(open_socket_file(address.name));
   if (file.inode != address.inode) {
     return make_error(ENOTSOCK, "the client's socket in the runtime directory has been replaced");

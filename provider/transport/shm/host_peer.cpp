@@ -27,21 +27,19 @@ Status HostPeer::offer(const LinkRequest& request) {
 }
 
 Status HostPeer::greet() {
-  const ChannelFiles files = IBWSD_TRY(make_channel());
-  greeted_ = true;
-  return send_with_fds(line(), std::array{std::byte{kWireVersion}},
-                       {files.memory.get(), files.wake_socket.get()})
-             ? Status()
-             : system_error("greeting the peer's process", errno);
+  return make_channel([this](const PrivateFd& file) {
+    return send_with_fds(line(), std::array{std::byte{kWireVersion}}, {file.get()})
+               ? Status()
+               : system_error("greeting the peer's process", errno);
+  });
 }
 
 bool HostPeer::on_message(std::span<const std::byte> bytes, std::span<PrivateFd> passed) {
-  if (!std::exchange(greeted_, true)) {
-    take_channel({std::move(passed[0]), std::move(passed[1])});
-    return bytes.size() == 1;
+  if (!has_channel()) {
+    return bytes.size() == 1 && open_channel(passed[0]);
   }
   const auto offer = decode<Offer>(bytes);
-  if (is_caller() || !offer || has_link(offer->link) || !open_channel()) {
+  if (is_caller() || !offer || has_link(offer->link)) {
     return false;
   }
   if (const Status taken = on_offer(*offer, passed[0], passed[1]); !taken) {

@@ -33,7 +33,6 @@ class HostPeer final : public ShmPeer {
   bool may_hold_other_end(const FlowKey& flow, const PrivateFd& ownership_fd) const;
 
   ShmListener& listener_;
-  bool greeted_ = false;
 };
 
 }  // namespace ibwsd

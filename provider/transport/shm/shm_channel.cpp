@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "provider/support/cancellation.hpp"
-#include "provider/support/exposed_socket.hpp"
 #include "provider/support/local_socket.hpp"
 #include "provider/transport/shm/shm_link.hpp"
 
@@ -11,10 +10,11 @@ namespace ibwsd {
 
 using Queues = std::array<ShmQueue, 2>;
 
-ShmChannel::ShmChannel(SharedMemory memory, int side, PrivateFd wake_socket, uint64_t& events_taken)
+ShmChannel::ShmChannel(SharedMemory memory, int side, std::shared_ptr<const PrivateFd> line,
+                       uint64_t& events_taken)
     : memory_(std::move(memory)),
       side_(side),
-      waker_(std::make_shared<PeerWaker>(std::move(wake_socket))),
+      waker_(std::make_shared<PeerWaker>(std::move(line))),
       in_(memory_.as<Queues>()[side]),
       out_(memory_.as<Queues>()[1 - side]),
       events_taken_(events_taken) {}
@@ -37,13 +37,16 @@ void ShmChannel::wake(WakeMask whom) {
   }
 }
 
-// Each goes with one byte, its number.
+// Each goes with one byte, its number. One that finds the line full goes with the next route.
 void ShmChannel::pass_sockets(WakeMask sockets) {
   const NoCancellation no_cancellation;
   for (sockets &= ~introduced_.fetch_or(sockets); sockets != 0; sockets &= sockets - 1) {
     const int index = std::countr_zero(sockets);
-    send_with_fds(wake_socket(), std::array{static_cast<std::byte>(index)},
-                  {WakeSocket::end_for_peers(index)});
+    if (!send_with_fds(waker_->service(), std::array{static_cast<std::byte>(index)},
+                       {WakeSocket::end_for_peers(index)}) &&
+        errno == EAGAIN) {
+      introduced_ &= ~(WakeMask{1} << index);
+    }
   }
 }
 
@@ -128,23 +131,11 @@ void ShmChannel::drain() {
   }
 }
 
-bool ShmChannel::read_wake_socket() {
-  const NoCancellation no_cancellation;
-  std::array<std::byte, 1> number{};
-  FdMessage got = receive_with_fds(wake_socket(), number);
-  peer_gone_ = got.size == 0 || (got.size < 0 && errno != EAGAIN);
-  if (got.size > 0 && !got.descriptors.empty()) {
-    const int index = std::to_integer<int>(number[0]);
-    // To close one may cost a LingerLimit's time, and an honest peer passes each once.
-    peer_gone_ = got.descriptors.size() > 1 || !waker_->adopt(index, std::move(got.descriptors[0]));
+void ShmChannel::on_peer_gone() {
+  peer_gone_ = true;
+  for (const auto& [id, link] : links_) {
+    link->on_peer_gone();
   }
-  if (peer_gone_) {
-    stop_receiving(wake_socket());
-    for (const auto& [id, link] : links_) {
-      link->on_peer_gone();
-    }
-  }
-  return !peer_gone_;
 }
 
 }  // namespace ibwsd

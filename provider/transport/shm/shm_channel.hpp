@@ -12,17 +12,20 @@ namespace ibwsd {
 class ShmLink;
 
 // Carries the events of all the shared-memory links between two processes. It has a queue of events
-// each way, and a wake socket. That wakes the service thread, passes WakeSockets, and hangs up when
-// its process dies.
+// each way. Their line, which ShmPeer reads, wakes the service thread and passes WakeSockets.
 class ShmChannel {
  public:
   static constexpr size_t kMemorySize = 2 * sizeof(ShmQueue);
 
   // The two processes take different sides, 0 and 1. `events_taken` is the hub's count.
-  ShmChannel(SharedMemory memory, int side, PrivateFd wake_socket, uint64_t& events_taken);
+  ShmChannel(SharedMemory memory, int side, std::shared_ptr<const PrivateFd> line,
+             uint64_t& events_taken);
 
   int side() const { return side_; }
-  int wake_socket() const { return waker_->service(); }
+  // For the service thread. See PeerWaker::adopt().
+  bool adopt_wake_socket(int index, PrivateFd socket) {
+    return waker_->adopt(index, std::move(socket));
+  }
 
   // For any thread. False if the queue is full; ShmLink::on_room follows. Else the event is in
   // the queue before any later load.
@@ -91,8 +94,7 @@ class ShmChannel {
   }
   void drain();
   bool peer_gone() const { return peer_gone_; }
-  // False if the peer has gone, which the links are then told.
-  bool read_wake_socket();
+  void on_peer_gone();
 
  private:
   bool has_event() const {

@@ -2,37 +2,31 @@
 
 #include <bit>
 
-#include "provider/support/cancellation.hpp"
-#include "provider/support/exposed_socket.hpp"
-#include "provider/support/poll_now.hpp"
-
 namespace ibwsd {
 
-Status ShmHub::open(EventLoop& loop) {
-  wake_sockets_ = PrivateFd(epoll_create1(EPOLL_CLOEXEC));
-  return wake_sockets_ ? start_events(loop) : system_error("epoll_create1", errno);
-}
-
-Result<std::shared_ptr<ShmChannel>> ShmHub::add(SharedMemory memory, int side,
-                                                PrivateFd wake_socket) {
-  const std::shared_ptr<ShmChannel> channel(
-      new ShmChannel(std::move(memory), side, std::move(wake_socket), events_taken_),
+std::shared_ptr<ShmChannel> ShmHub::add(SharedMemory memory, int side,
+                                        std::shared_ptr<const PrivateFd> line) {
+  std::shared_ptr<ShmChannel> channel(
+      new ShmChannel(std::move(memory), side, std::move(line), events_taken_),
       [this](ShmChannel* unused) {
-        locked([&] { forget(*unused); });
+        locked([&] { std::erase(polled_, unused); });
         delete unused;
       });
-  const Guard guard(mutex_);
-  epoll_event event{.events = EPOLLIN, .data = {.ptr = channel.get()}};
-  if (epoll_ctl(wake_sockets_.get(), EPOLL_CTL_ADD, channel->wake_socket(), &event) != 0) {
-    return system_error("watching a peer's wake socket", errno);
-  }
-  poll_from_now_on(*channel);
-  arm_and_drain();
+  on_woken(*channel);
   return channel;
 }
 
-void ShmHub::forget(ShmChannel& channel) {
-  epoll_ctl(wake_sockets_.get(), EPOLL_CTL_DEL, channel.wake_socket(), nullptr);
+void ShmHub::on_woken(ShmChannel& channel) {
+  const DeferredWake wake;
+  const Guard guard(mutex_);
+  poll_from_now_on(channel);
+  arm_and_drain();
+}
+
+void ShmHub::on_peer_gone(ShmChannel& channel) {
+  const DeferredWake wake;
+  const Guard guard(mutex_);
+  channel.on_peer_gone();
   std::erase(polled_, &channel);
 }
 
@@ -64,41 +58,6 @@ void ShmHub::arm_and_drain() {
   for (ShmChannel* channel : polled_) {
     channel->arm(level);
     channel->drain();
-  }
-}
-
-void ShmHub::on_event() {
-  const NoCancellation no_cancellation;
-  std::array<epoll_event, 32> ready;
-  const int count = epoll_wait(wake_sockets_.get(), ready.data(), ready.size(), 0);
-  for (const epoll_event& event : std::span(ready).first(std::max(count, 0))) {
-    read_wake_socket(*static_cast<ShmChannel*>(event.data.ptr));
-  }
-  arm_and_drain();
-}
-
-void ShmHub::read_wake_socket(ShmChannel& channel) {
-  channel.read_wake_socket() ? poll_from_now_on(channel) : forget(channel);
-}
-
-void ShmHub::stop_reading(ShmChannel& channel) {
-  const DeferredWake wake;
-  const Guard guard(mutex_);
-  drop_new_messages(channel.wake_socket(), true);
-  while (!channel.peer_gone() && has_input(channel.wake_socket())) {
-    read_wake_socket(channel);
-  }
-  arm_and_drain();
-}
-
-// A wake-up may have been dropped.
-void ShmHub::resume_reading(ShmChannel& channel) {
-  const DeferredWake wake;
-  const Guard guard(mutex_);
-  drop_new_messages(channel.wake_socket(), false);
-  if (!channel.peer_gone()) {
-    poll_from_now_on(channel);
-    arm_and_drain();
   }
 }
 

@@ -9,14 +9,13 @@ namespace ibwsd {
 class ShmHub final : public EventSource {
  public:
   using EventSource::EventSource;
-  ~ShmHub() override { stop_events(); }
-  Status open(EventLoop& loop);
 
   // These take the lock. The channel leaves the hub when it is destroyed.
-  Result<std::shared_ptr<ShmChannel>> add(SharedMemory memory, int side, PrivateFd wake_socket);
-  // For ShmPeer::stop_reading() and resume_reading().
-  void stop_reading(ShmChannel& channel);
-  void resume_reading(ShmChannel& channel);
+  std::shared_ptr<ShmChannel> add(SharedMemory memory, int side,
+                                  std::shared_ptr<const PrivateFd> line);
+  // The peer has woken the service thread, or may have tried to.
+  void on_woken(ShmChannel& channel);
+  void on_peer_gone(ShmChannel& channel);
   template <typename Action>
   auto locked(Action action) {
     const Guard guard(mutex_);
@@ -25,18 +24,13 @@ class ShmHub final : public EventSource {
 
   void take_batch() override;
   void arm_and_drain() override;
-  void on_event() override;
-  int event_fd() const override { return wake_sockets_.get(); }
   uint64_t events_taken() const override { return events_taken_; }
   bool wakes_directly() const override { return true; }
   void count_sleeper(WakeMask socket, int change) override;
 
  private:
   void poll_from_now_on(ShmChannel& channel);
-  void read_wake_socket(ShmChannel& channel);
-  void forget(ShmChannel& channel);
 
-  PrivateFd wake_sockets_;
   std::vector<ShmChannel*> polled_;
   size_t evictions_ = 0;
   uint64_t events_taken_ = 0;

@@ -21,41 +21,27 @@ Status ShmPeer::call(PrivateFd line) {
 }
 
 Status ShmPeer::answer(PrivateFd line) {
-  line_ = std::move(line);
+  line_ = std::make_shared<const PrivateFd>(std::move(line));
   auto watch = IBWSD_TRY(
-      EventLoop::Watch::start(context_.loop, line_.get(), EPOLLIN, [this] { read_line(); }));
+      EventLoop::Watch::start(context_.loop, line_->get(), EPOLLIN, [this] { read_line(); }));
   line_watch_ = std::move(watch);
   leave_if_idle();
   return {};
 }
 
-Result<ShmPeer::ChannelFiles> ShmPeer::make_channel() {
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    return system_error("socketpair", errno);
+Status ShmPeer::make_channel(const SendChannel& send_channel) {
+  const auto file = IBWSD_TRY(SharedMemory::create("ibwsd-channel", ShmChannel::kMemorySize));
+  IBWSD_TRY(open_channel(file));
+  Status sent = send_channel(file);
+  if (!sent) {
+    channel_.reset();
   }
-  auto own_end = PrivateFd::exposed(ends[0]);
-  PrivateFd peer_end(ends[1]);
-  auto file = IBWSD_TRY(SharedMemory::create("ibwsd-channel", ShmChannel::kMemorySize));
-  PrivateFd copy = PrivateFd::duplicate(file.get());
-  if (!copy) {
-    return system_error("making shared memory", errno);
-  }
-  channel_files_ = {std::move(file), std::move(own_end)};
-  return ChannelFiles{std::move(copy), std::move(peer_end)};
+  return sent;
 }
 
-Status ShmPeer::open_channel() {
-  if (!channel_) {
-    ChannelFiles files = std::move(channel_files_);
-    if (!is_unix_socket(files.wake_socket.get(), SOCK_SEQPACKET)) {
-      return make_error(EBADMSG, "the peer's channel has no packet socket");
-    }
-    auto memory = IBWSD_TRY(SharedMemory::map(files.memory, ShmChannel::kMemorySize));
-    auto channel = IBWSD_TRY(
-        context_.hub.add(std::move(memory), is_caller() ? 0 : 1, std::move(files.wake_socket)));
-    channel_ = std::move(channel);
-  }
+Status ShmPeer::open_channel(const PrivateFd& file) {
+  auto memory = IBWSD_TRY(SharedMemory::map(file, ShmChannel::kMemorySize));
+  channel_ = context_.hub.add(std::move(memory), is_caller() ? 0 : 1, line_);
   return {};
 }
 
@@ -96,27 +82,49 @@ Status ShmPeer::take_link(uint32_t id, const std::shared_ptr<TransportUser>& use
   return {};
 }
 
+// A wake-up is lost if the line is full, so any message counts as one.
 void ShmPeer::read_line() {
   constexpr int kMostAtOnce = 32;
   for (int count = 0; count < kMostAtOnce; ++count) {
     std::array<std::byte, 128> bytes{};
     FdMessage received = receive(bytes);
     if (received.size < 0 && errno == EAGAIN) {
-      return;
+      break;
     }
-    // A descriptor is dropped on the way if this process has no room for it.
-    std::vector<PrivateFd>& passed = received.descriptors;
-    const bool too_many = passed.size() > kMostPassed;
-    passed.resize(kMostPassed);
-    // A descriptor that nothing takes may cost a LingerLimit's time, so it is the peer's last.
-    if (received.size <= 0 || too_many ||
-        !on_message(std::span(bytes).first(received.size), passed) ||
-        std::ranges::any_of(passed, &PrivateFd::is_exposed)) {
-      line_watch_.reset();
-      line_ = {};
-      return leave_if_idle();
+    if (!take_message(std::move(received), bytes)) {
+      return hang_up();
     }
   }
+  if (channel_) {
+    context_.hub.on_woken(*channel_);
+  }
+}
+
+bool ShmPeer::take_message(FdMessage received, std::span<const std::byte> bytes) {
+  std::vector<PrivateFd>& passed = received.descriptors;
+  if (received.size <= 0 || passed.size() > kMostPassed) {
+    return false;
+  }
+  // A descriptor is dropped on the way if this process has no room for it.
+  passed.resize(kMostPassed);
+  const bool is_wake_up = channel_ && received.size == 1;
+  const bool is_sound =
+      is_wake_up ? !passed[0] || channel_->adopt_wake_socket(std::to_integer<int>(bytes[0]),
+                                                             std::move(passed[0]))
+                 : on_message(bytes.first(received.size), passed);
+  // A descriptor that nothing takes may cost a LingerLimit's time, so it is the peer's last.
+  return is_sound && std::ranges::none_of(passed, &PrivateFd::is_exposed);
+}
+
+void ShmPeer::hang_up() {
+  line_watch_.reset();
+  if (channel_) {
+    // The channel keeps the line open until its links have ended.
+    stop_receiving(line());
+    context_.hub.on_peer_gone(*channel_);
+  }
+  line_.reset();
+  leave_if_idle();
 }
 
 void ShmPeer::stop_reading() {
@@ -124,12 +132,14 @@ void ShmPeer::stop_reading() {
   while (connected() && has_input(line())) {
     read_line();
   }
-  context_.hub.stop_reading(*channel_);
 }
 
+// A wake-up may have been dropped.
 void ShmPeer::resume_reading() {
-  drop_new_messages(line(), false);
-  context_.hub.resume_reading(*channel_);
+  if (connected()) {
+    drop_new_messages(line(), false);
+    context_.hub.on_woken(*channel_);
+  }
 }
 
 Status ShmPeer::require_no_obstacle(TransportUser& user) {
@@ -140,7 +150,7 @@ Status ShmPeer::require_no_obstacle(TransportUser& user) {
 Status ShmPeer::attach(uint32_t id, const PrivateFd& file,
                        const std::shared_ptr<TransportUser>& user, const Secrets& secrets,
                        const char* route) {
-  IBWSD_TRY(open_channel());
+  IBWSD_TRY(channel_ ? Status() : make_error(EBADMSG, "the peer has sent no channel"));
   IBWSD_TRY(user ? Status() : refusal(IBWSD_REASON_CLOSING));
   auto memory = IBWSD_TRY(SharedMemory::map(file, ShmLink::kMappedSize));
   // A peer stays while it has a link.

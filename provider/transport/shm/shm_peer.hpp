@@ -12,6 +12,9 @@ namespace ibwsd {
 // The shared-memory links to one other process. The server calls, sends the channel, and then
 // offers one link after another. A subclass decides which connection an offer is for, and whether
 // the peer may have it. Service thread only.
+//
+// The call's socket, the line, is the only one on which the peer can pass descriptors. Each end has
+// made its own, so the other cannot undo what stop_reading() does to it.
 class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
  public:
   struct Context {
@@ -29,18 +32,14 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
   Status answer(PrivateFd line);
   bool connected() const { return line_watch_ != nullptr; }
   bool has_channel() const { return channel_ != nullptr; }
-  // Around exec, for a peer that has a channel. The first takes what its sockets hold, and has them
+  // Around exec, for a peer that has a channel. The first takes what the line holds, and has it
   // drop what comes until the second.
   void stop_reading();
   void resume_reading();
 
  protected:
   using SendOffer = std::function<Status(const Token& challenge, const PrivateFd& file)>;
-
-  struct ChannelFiles {
-    PrivateFd memory;
-    PrivateFd wake_socket;
-  };
+  using SendChannel = std::function<Status(const PrivateFd& file)>;
 
   // For a server, which has just called.
   virtual Status greet() { return {}; }
@@ -51,7 +50,7 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
 
   static Status require_no_obstacle(TransportUser& user);
   EventLoop& loop() const { return context_.loop; }
-  int line() const { return line_.get(); }
+  int line() const { return line_ ? line_->get() : -1; }
   bool is_caller() const { return role_ == Role::kServer; }
   bool has_link(uint32_t id) const { return entries_.contains(id); }
   uint32_t next_link_id();
@@ -60,12 +59,10 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
                     const SendOffer& send_offer);
   Status take_link(uint32_t id, const std::shared_ptr<TransportUser>& user, const char* route,
                    const Token& challenge, const PrivateFd& file, Proof::Order order);
-  // The first is for a server, and gives what it is to pass to its client, for the second.
-  Result<ChannelFiles> make_channel();
-  void take_channel(ChannelFiles files) { channel_files_ = std::move(files); }
-  // The first link opens the channel. Until then the peer cannot wake this process or pass it
-  // sockets.
-  Status open_channel();
+  // The first is for a server, and the second for its client. Until then the peer cannot wake this
+  // process or pass it sockets.
+  Status make_channel(const SendChannel& send_channel);
+  Status open_channel(const PrivateFd& file);
   // False if there is no channel to say so on.
   bool decline(uint32_t id);
   // Starts the wait anew.
@@ -81,15 +78,16 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
   };
 
   void read_line();
+  bool take_message(FdMessage received, std::span<const std::byte> bytes);
+  void hang_up();
   Status attach(uint32_t id, const PrivateFd& file, const std::shared_ptr<TransportUser>& user,
                 const Secrets& secrets, const char* route);
   void end(uint32_t id);
 
   Context context_;
-  PrivateFd line_;
+  std::shared_ptr<const PrivateFd> line_;  // The channel writes to it from any thread.
   std::unique_ptr<EventLoop::Watch> line_watch_;
   Role role_ = Role::kClient;
-  ChannelFiles channel_files_;
   std::shared_ptr<ShmChannel> channel_;
   std::unordered_map<uint32_t, Entry> entries_;
   uint32_t last_id_ = 0;

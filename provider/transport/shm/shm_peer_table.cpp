@@ -17,13 +17,13 @@ Status ShmPeerTable::add(const Key& key, Status (ShmPeer::*start)(PrivateFd), Pr
   if (execs_ > 0) {
     return make_error(ECANCELED, "this process is starting another program");
   }
-  // Each takes two descriptors, which may count against the program's limit.
+  // Each takes a descriptor, which may count against the program's limit.
   if (peers_.size() >= static_cast<size_t>(getdtablesize()) / 8) {
     return make_error(EMFILE,
                       "this process has as many local peers as its descriptor limit allows");
   }
   if (!hub_) {
-    auto hub = IBWSD_TRY(Progress::add<ShmHub>([this](ShmHub& made) { return made.open(loop_); }));
+    auto hub = IBWSD_TRY(Progress::add<ShmHub>([](ShmHub& /*made*/) { return Status(); }));
     hub_ = std::move(hub);
   }
   const std::shared_ptr<ShmPeer> peer = std::make_shared<Peer>(
