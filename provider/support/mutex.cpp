@@ -16,19 +16,20 @@ void Mutex::lock_contended() {
       return;
     }
   }
-  // An unlock() with no fence may miss this count while its own store is not yet visible. A store
+  // An unlock() with no fence may miss this flag while its own store is not yet visible. A store
   // takes far less time than the way into the kernel, but the architecture does not promise that.
   constexpr timespec kLongestSleep{0, 10'000'000};
-  ++sleepers_;
-  while (held_.exchange(1) != 0) {
-    syscall(SYS_futex, &held_, FUTEX_WAIT_PRIVATE, 1, kUnlockIsFenced ? nullptr : &kLongestSleep,
-            nullptr, 0);
+  // A woken thread sets it again, and so passes the wake-up on to the next sleeper.
+  for (wake_wanted_ = 1; held_.exchange(1) != 0; wake_wanted_ = 1) {
+    syscall(SYS_futex, &wake_wanted_, FUTEX_WAIT_PRIVATE, 1,
+            kUnlockIsFenced ? nullptr : &kLongestSleep, nullptr, 0);
   }
-  --sleepers_;
 }
 
 void Mutex::wake_one() {
-  syscall(SYS_futex, &held_, FUTEX_WAKE_PRIVATE, 1, nullptr, nullptr, 0);
+  if (wake_wanted_.exchange(0) != 0) {
+    syscall(SYS_futex, &wake_wanted_, FUTEX_WAKE_PRIVATE, 1, nullptr, nullptr, 0);
+  }
 }
 
 }  // namespace ibwsd

@@ -53,7 +53,7 @@ class CAPABILITY Mutex {
     check_.on_unlocked();
     held_.store(0, kUnlockIsFenced ? std::memory_order_seq_cst : std::memory_order_release);
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (sleepers_.load() != 0) [[unlikely]] {
+    if (wake_wanted_.load() != 0) [[unlikely]] {
       wake_one();
     }
   }
@@ -64,7 +64,7 @@ class CAPABILITY Mutex {
   // For the child of fork, in which the other threads do not exist.
   void reset() {
     check_.on_unlocked();
-    held_ = sleepers_ = 0;
+    held_ = wake_wanted_ = 0;
     observer_ = nullptr;
   }
 
@@ -84,7 +84,9 @@ class CAPABILITY Mutex {
   [[gnu::cold, gnu::noinline]] void wake_one();
 
   std::atomic<uint32_t> held_ = 0;
-  std::atomic<uint32_t> sleepers_ = 0;
+  // The sleepers' futex. A wake-up clears it, since on crowded CPUs the woken thread may not run
+  // for thousands of holds, and each of those would make a system call.
+  std::atomic<uint32_t> wake_wanted_ = 0;
   Observer* observer_ = nullptr;
   [[no_unique_address]] RankCheck check_;
 };
