@@ -2,6 +2,7 @@
 
 usage: continued_holders.py hold|peer LEDGER SEED
 """
+import contextlib
 import ctypes
 import os
 import pathlib
@@ -12,11 +13,13 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import BinaryIO
 
-from interrupted_holders import LAST_WORD, PATTERN, PORT, Account, interrupt, open_ledger, spread, unless_held_up
+from interrupted_holders import (LAST_WORD, PATTERN, PORT, Account, interrupt, open_ledger, reap, spread,
+                                 unless_held_up)
 from support.network import loopback_bytes
+from support.process import PATIENCE
 from support.product import ADDRESSES
 
 LARGEST = 300_000
@@ -78,7 +81,17 @@ def lacks_only(whole: bytes, part: bytes, rest: bytes) -> bool:
                for place in range(max(common - len(part) - 8, 0), common + 1))
 
 
-def hold(account: Account, dice: random.Random, awaits_link: bool) -> None:
+@contextlib.contextmanager
+def noting_failure(account: Account, may_fail: bool) -> Iterator[None]:
+    try:
+        yield
+    except (ConnectionError, TimeoutError):
+        if not may_fail:
+            raise
+        account.was_reset = 1
+
+
+def hold(account: Account, dice: random.Random, awaits_link: bool, may_fail: bool) -> None:
     with socket.create_connection((ADDRESSES["b"], PORT)) as sock, tempfile.TemporaryFile(buffering=0) as log:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         kernel_before = loopback_bytes()
@@ -102,9 +115,12 @@ def hold(account: Account, dice: random.Random, awaits_link: bool) -> None:
             os.kill(owner, signal.SIGCONT)
             interrupt(owner, signal.SIGSTOP, spread(dice, 0.001, 0.1))
         account.past_kernel = is_past_kernel()
-        with unless_held_up(owner, account):
+        with unless_held_up(owner, account, PATIENCE / (2 if may_fail else 10)), noting_failure(account, may_fail):
             sock.sendall(LAST_WORD)
             own = sock.recv(len(LAST_WORD))
+            assert own, "the second holder read a false end"
+        if account.was_reset:
+            return reap(owner)
         # The owner may also go on while the stream is on its way back to the kernel.
         time.sleep(dice.choice([0, 0.01]))
         account.is_over = 1
@@ -131,18 +147,27 @@ def answer(sock: socket.socket) -> None:
     assert answered - owners == len(LAST_WORD), "the second holder's bytes were lost or repeated"
 
 
+def is_stopped_on_a_link(number: int) -> bool:
+    return number % 3 == 0
+
+
+def is_allowed_to_fail(number: int, settings: Mapping[str, str]) -> bool:
+    """Only bytes on the kernel can end a proof that a stopped owner has begun, and strict mode forbids those."""
+    return "IBWSD_NO_IPOIB" in settings and not is_stopped_on_a_link(number)
+
+
 def main() -> None:
     role, ledger, seed = sys.argv[1], open_ledger(pathlib.Path(sys.argv[2])), sys.argv[3]
     if role == "hold":
-        # No link can follow one that a stopped owner has half set up, and a strict connection then fails.
-        is_strict = "IBWSD_NO_IPOIB" in os.environ
         for number, account in enumerate(ledger):
-            hold(account, random.Random(f"{seed} {number}"), awaits_link=is_strict or number % 3 == 0)
+            hold(account, random.Random(f"{seed} {number}"), is_stopped_on_a_link(number),
+                 is_allowed_to_fail(number, os.environ))
         return
     with socket.create_server((ADDRESSES["b"], PORT)) as server:
         print("listening", flush=True)
-        for _ in ledger:
-            answer(server.accept()[0])
+        for number, account in enumerate(ledger):
+            with noting_failure(account, is_allowed_to_fail(number, os.environ)):
+                answer(server.accept()[0])
 
 
 if __name__ == "__main__":

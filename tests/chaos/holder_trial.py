@@ -11,7 +11,7 @@ from support.product import on_host, preloaded
 
 def run_programs(programs: str, ledger: pathlib.Path, settings: Mapping[str, str], seed: int, count: int,
                  patience: float) -> str:
-    """The programs check every byte. No stream may end in a reset, and no holder wait for a stopped one."""
+    """The programs check every byte. No holder may wait for a stopped one, and only a strict stream may fail."""
     ledger.write_bytes(interrupted_holders.empty_ledger(count))
 
     def start(host: str, role: str) -> Process:
@@ -26,7 +26,8 @@ def run_programs(programs: str, ledger: pathlib.Path, settings: Mapping[str, str
     accounts = interrupted_holders.open_ledger(ledger)
     on_a_link = sum(account.past_kernel for account in accounts)
     require(on_a_link > 0, "no interrupted owner had a link")
-    resets = [number for number, account in enumerate(accounts) if account.was_reset]
+    resets = [number for number, account in enumerate(accounts)
+              if account.was_reset and not continued_holders.is_allowed_to_fail(number, settings)]
     require(not resets, f"of {count} streams, these were reset with their owner: {resets}")
     waits = [number for number, account in enumerate(accounts) if account.held_up]
     require(not waits, f"of {count} owners, these held the other holder up: {waits}")
@@ -38,5 +39,5 @@ def run_holder_trial(directory: pathlib.Path, settings: Mapping[str, str], seed:
     ledger = directory / "holders"
     ended = run_programs(interrupted_holders.__file__, ledger, settings, seed, count, patience)
     continued = run_programs(continued_holders.__file__, ledger, settings, seed, count, patience)
-    run_programs(continued_holders.__file__, ledger, {**settings, "IBWSD_NO_IPOIB": "1"}, seed, count // 2, patience)
+    run_programs(continued_holders.__file__, ledger, {**settings, "IBWSD_NO_IPOIB": "1"}, seed, count, patience + 2 * count)
     return f"{count} owners killed or stopped, {ended}; {count} stopped and continued, {continued}"

@@ -92,12 +92,12 @@ def go_on(sock: socket.socket, account: Account) -> None:
 
 
 @contextlib.contextmanager
-def unless_held_up(owner: int, account: Account) -> Iterator[None]:
+def unless_held_up(owner: int, account: Account, seconds: float = PATIENCE / 10) -> Iterator[None]:
     """A holder that waits for the stopped owner would hang, so that is noted and the owner is killed."""
     def end_the_wait() -> None:
         account.held_up = 1
         os.kill(owner, signal.SIGKILL)
-    killer = threading.Timer(PATIENCE / 10, end_the_wait)
+    killer = threading.Timer(seconds, end_the_wait)
     killer.start()
     try:
         yield
