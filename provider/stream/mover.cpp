@@ -42,7 +42,7 @@ void Mover::start_proof(Proof::Order order) {
 
 void Mover::follow_proof() {
   if (proof_ && proof_->check()) {
-    stream_.tell_buffers();
+    stream_.buffers_.tell();
     if (!receiver_.offer_ring(*stream_.link_, stream_.link_->first_ring_size(), secret_)) {
       leave(IBWSD_REASON_NO_RESOURCES, false);
     }
@@ -136,7 +136,7 @@ const char* Mover::handle(const record::Opened& opened) {
 
 // If the peer's owner is stopped before set-up is over, no header will say that another goes on.
 bool Mover::awaits_shared_peer() const {
-  return stream_.peer_is_shared_ && sender_.on_link() && !receiver_.expects_header() &&
+  return stream_.buffers_.peer_is_shared() && sender_.on_link() && !receiver_.expects_header() &&
          stays_on_link();
 }
 
@@ -154,7 +154,7 @@ void Mover::on_link_lost() {
 
 void Mover::move_to(Link& link) {
   on_link_lost();
-  stream_.buffers_record_.repeat();
+  stream_.buffers_.repeat();
   stream_.closer_.on_new_link();
   stream_.link_ = &link;
   transition(State::kAwaitingMove);
@@ -359,7 +359,7 @@ void Mover::return_to_anchor(Receiver::LinkEnd link_end) {
   // What the program wrote behind our kLeave may not have arrived. To replay that is no fallback,
   // and nor is it to replay what the peer's next owner may lack.
   const bool agreed = link_end == Receiver::LinkEnd::kAgreed && peer_left_ && leave_.sent();
-  const bool may_replay = stream_.may_use_anchor() || stream_.peer_is_shared_;
+  const bool may_replay = stream_.may_use_anchor() || stream_.buffers_.peer_is_shared();
   if (!may_replay && agreed && stream_.link_->acknowledged()) {
     sender_.skip_replay_to(sender_.written() - sender_.unposted());
   }

@@ -2,13 +2,15 @@
 
 #include <sys/socket.h>
 
-#include <bit>
-
 namespace ibwsd {
 namespace {
 
-bool is_ring_size(uint64_t size) {
-  return std::has_single_bit(size) && size >= kSmallestRing && size <= kLargestRing;
+const char* handle_by_first(const auto& record, auto& part, auto&... others) {
+  if constexpr (requires { part.handle(record); }) {
+    return part.handle(record);
+  } else {
+    return handle_by_first(record, others...);
+  }
 }
 
 }  // namespace
@@ -187,7 +189,7 @@ uint32_t Stream::events(size_t low_water) {
 size_t Stream::unsent() const {
   // Bytes that have been read may lack credit for as long as the ring is not a quarter full.
   const size_t unread = sender_.on_link() ? sender_.unread() : 0;
-  const size_t at_peer = std::max<size_t>(peer_buffers_.receive, sender_.depth() / 4);
+  const size_t at_peer = std::max<size_t>(buffers_.of_peer().receive, sender_.depth() / 4);
   return std::max(sender_.unsent(), unread - std::min(unread, at_peer));
 }
 
@@ -209,38 +211,6 @@ int Stream::shut_down(int how) {
     last_unread_ = receiver_.available(kMostStaged);
   }
   return was_over ? ENOTCONN : 0;
-}
-
-void Stream::set_buffers(const SocketBuffers& buffers) {
-  if (std::exchange(buffers_, buffers) != buffers) {
-    buffers_record_.queue();
-    follow_buffers();
-  }
-}
-
-const char* Stream::handle(const record::Buffers& buffers) {
-  peer_buffers_ = {buffers.send, buffers.receive};
-  peer_is_shared_ = buffers.shared;
-  peer_carriers_ = buffers.links_only != 0 ? Carriers::kLinksOnly : Carriers::kAny;
-  follow_buffers();
-  return nullptr;
-}
-
-void Stream::follow_buffers() {
-  sender_.set_limit(most_unread(buffers_, peer_buffers_));
-  receiver_.set_limit(most_unread(peer_buffers_, buffers_));
-  changes_ |= kWritable;
-  if (receiver_.capacity() > 0) {
-    tell_buffers();
-  }
-  pump();
-}
-
-void Stream::tell_buffers() {
-  if (link_ != nullptr && !moving() && buffers_record_.take_turn()) {
-    link_->send_record(
-        record::Buffers{is_shared(), buffers_.send, buffers_.receive, may_use_anchor() ? 0U : 1U});
-  }
 }
 
 void Stream::pump() {
@@ -280,46 +250,12 @@ bool Stream::send_credit(bool quiet) {
   return sent;
 }
 
-bool Stream::rest() {
-  input_ignored_ = receiver_.consumed() < std::exchange(received_at_rest_, receiver_.received());
-  // Data wakes nobody in a process that does not wait for it through the library, but this does.
-  if (sender_.consumed() < std::exchange(written_at_rest_, sender_.written())) {
-    probe_peer();
-  }
-  was_busy_ = std::exchange(traffic_at_rest_, traffic()) != traffic();
-  if (was_busy_ || !offloaded()) {
-    return was_busy_;
-  }
-  const bool may_ask = carries_records() && !closer_.closed();
-  // The peer shrinks only a ring that it knows to be empty.
-  if (may_ask && credit_sent_ != receiver_.consumed()) {
-    credit_sent_ = receiver_.consumed();
-    link_->send_record(record::Idle{.consumed = credit_sent_});
-  }
-  if (sizer_.may_shrink()) {
-    sizer_.shrink(may_ask);
-  }
-  return false;
-}
-
-void Stream::probe_peer() {
-  if (carries_records() && !link_->backed_up()) {
-    link_->send_record(record::Probe{});
-  }
-}
-
 void Stream::tick_sender() {
   const bool idle = std::exchange(written_at_tick_, sender_.written()) == sender_.written();
   if (quiet_due_ && idle && !congested_ && !cork_.holds()) {
     quiet_due_ = congested_ = !send_credit(true);
   }
-  const size_t depth = sender_.depth();
-  const bool has_room = sizer_.tick(*link_);
-  changes_ |= sender_.depth() > depth ? kWritable : 0;
-  if (!has_room) {
-    // The program may rely on that much room, which the kernel would give it.
-    leave(IBWSD_REASON_NO_RESOURCES, false);
-  }
+  rings_.tick();
 }
 
 bool Stream::needs_tick() const {
@@ -359,8 +295,8 @@ void Stream::on_closed_before_link() {
 void Stream::on_shared() {
   receiver_.on_shared();
   sender_.on_shared();
-  buffers_record_.queue();
-  follow_buffers();
+  buffers_.queue();
+  buffers_.follow();
   reset_guard_.tell_anchor_length();
 }
 
@@ -383,7 +319,7 @@ void Stream::pause() {
 void Stream::resume() {
   on_written();
   sizer_.on_new_link();
-  tell_buffers();
+  buffers_.tell();
   changes_ |= kWritable;
   pump();
 }
@@ -542,15 +478,7 @@ void Stream::on_record(const RecordFrame& frame) {
   }
   // Each record goes to the one part that has a handler for it.
   const auto dispatch = [this](const auto& known) {
-    if constexpr (requires { closer_.handle(known); }) {
-      return closer_.handle(known);
-    } else if constexpr (requires { mover_.handle(known); }) {
-      return mover_.handle(known);
-    } else if constexpr (requires { rndv_.handle(known); }) {
-      return rndv_.handle(known);
-    } else {
-      return handle(known);
-    }
+    return handle_by_first(known, closer_, mover_, rndv_, rings_, buffers_, idle_);
   };
   const char* violation = "an unknown record";
   if (mover_.is_out_of_turn(frame.type)) {
@@ -577,65 +505,6 @@ void Stream::violated(const char* what) {
     mover_.give_up_proof();
     close_link();
   }
-}
-
-const char* Stream::handle(const record::Probe& /*probe*/) {
-  if (receiver_.on_link() && !link_->backed_up()) {
-    credit_sent_ = receiver_.consumed();
-    link_->send_record(record::Idle{credit_sent_});
-  }
-  return nullptr;
-}
-
-const char* Stream::handle(const record::Switch& change) {
-  if (!link_->shares_rings()) {
-    return receiver_.on_switch(change.declined) ? nullptr
-                                                : "a switch to a ring that was not offered";
-  }
-  if (!receiver_.on_link() || !is_ring_size(change.size) ||
-      change.size < receiver_.unread_in_ring()) {
-    return "a switch to a ring of an illegal size";
-  }
-  receiver_.follow_to_ring(*link_, change.size);
-  if (receiver_.lost_ring()) {
-    reason_ = IBWSD_REASON_NO_RESOURCES;
-    close_link();
-  }
-  return nullptr;
-}
-
-const char* Stream::handle(const record::RingOffer& ring) {
-  if (!is_ring_size(ring.size)) {
-    return "a ring of an illegal size";
-  }
-  if (moving() || !sender_.on_link()) {
-    return mover_.take_first_ring(ring);
-  }
-  if (!sender_.switch_ring(ring)) {
-    return "a ring that was not asked for";
-  }
-  sizer_.on_ring_switched();
-  changes_ |= kWritable;
-  pump();
-  return nullptr;
-}
-
-const char* Stream::handle(const record::WantRoom& want) {
-  if (!receiver_.on_link() || link_->shares_rings() || !is_ring_size(want.size)) {
-    return "a request for a ring of an illegal size";
-  }
-  // An urgent request may repeat one that has been granted.
-  const bool affordable = want.size <= kLargestRingUnderPressure || !link_->under_memory_pressure();
-  if (receiver_.offering() || want.size == receiver_.capacity() ||
-      (affordable && receiver_.offer_ring(*link_, want.size, mover_.secret()))) {
-    return nullptr;
-  }
-  if (want.size < receiver_.capacity()) {
-    link_->send_record(record::RingOffer{.refused = true, .size = want.size});
-  } else if (want.urgent) {
-    leave(IBWSD_REASON_NO_RESOURCES, false);
-  }
-  return nullptr;
 }
 
 }  // namespace ibwsd

@@ -8,10 +8,13 @@
 #include <utility>
 
 #include "ibwsd/ibwsd.h"
+#include "provider/stream/buffer_exchange.hpp"
 #include "provider/stream/closer.hpp"
 #include "provider/stream/cork.hpp"
+#include "provider/stream/idle_monitor.hpp"
 #include "provider/stream/mover.hpp"
 #include "provider/stream/reset_guard.hpp"
+#include "provider/stream/ring_exchange.hpp"
 #include "provider/stream/ring_sizer.hpp"
 #include "provider/stream/rndv_exchange.hpp"
 #include "provider/stream/tick.hpp"
@@ -26,7 +29,7 @@ inline constexpr uint32_t kAnyEvent = ~0U;
 //
 // It does no I/O of its own, reads no clock and takes no lock: the owner feeds it events, and calls
 // tick() every kTick while needs_tick() says so. It leaves its moves to a Mover, its endings to
-// a Closer and a ResetGuard, and its rendezvous to an RndvExchange.
+// a Closer and a ResetGuard, and each other kind of record to a part of its own.
 class Stream {
  public:
   static constexpr std::chrono::milliseconds kTick = kStreamTick;
@@ -44,7 +47,7 @@ class Stream {
         anchor_(anchor),
         carriers_(carriers) {
     if (!may_use_anchor()) {
-      buffers_record_.queue();
+      buffers_.queue();
     }
   }
   Stream(const Stream&) = delete;
@@ -104,7 +107,7 @@ class Stream {
   // The program has had this error from the anchor.
   void on_anchor_error(int error) { receiver_.on_error(error); }
   void flush() { pump(); }
-  void set_buffers(const SocketBuffers& buffers);
+  void set_buffers(const SocketBuffers& buffers) { buffers_.set(buffers); }
   // TCP_CORK. write_inline() and gather() are not for a stream whose cork matters.
   void set_cork(bool on) { cork_.set(on); }
   bool cork_matters() const { return cork_.matters(); }
@@ -136,8 +139,7 @@ class Stream {
   void set_bytes_elsewhere(bool any) { reset_guard_.set_bytes_elsewhere(any); }
   // Another process holds the socket too, and may reset it when this one has died.
   void on_shared();
-  // Asks how far the peer's program has read.
-  void probe_peer();
+  void probe_peer() { idle_.probe_peer(); }
 
   // Moves. A stream leaves the anchor once in its life.
   void attach(Link& link, Role role, const Secrets& secrets) { mover_.attach(link, role, secrets); }
@@ -191,16 +193,12 @@ class Stream {
   [[gnu::cold, gnu::noinline]] void violated(const char* what);
   void tick();
 
-  // Call every kRestPeriod while needs_rest(). A ring that was idle for a whole period shrinks.
-  // True if bytes moved in this one.
-  bool rest();
-
-  // Bytes that had come by the last rest() but one were still unread at the last.
-  bool input_ignored() const { return input_ignored_; }
+  bool rest() { return idle_.rest(); }
+  bool input_ignored() const { return idle_.input_ignored(); }
 
   bool needs_tick() const;
   bool needs_rest() const {
-    return offloaded() && (was_busy_ || traffic() != traffic_at_rest_ || sizer_.may_shrink());
+    return offloaded() && (idle_.is_busy(traffic()) || sizer_.may_shrink());
   }
   // Nothing moves on until the link reports a completion.
   bool waits_for_link() const {
@@ -234,7 +232,7 @@ class Stream {
   bool shut() const { return read_shut_ || sender_.finished(); }
   ibwsd_reason reason() const { return reason_; }
   // This is known once the stream is offloaded.
-  bool peer_may_use_anchor() const { return peer_carriers_ == Carriers::kAny; }
+  bool peer_may_use_anchor() const { return buffers_.peer_may_use_anchor(); }
   bool peer_lacked_memory() const { return mover_.peer_lacked_memory(); }
   const Sender& sender() const { return sender_; }
   const Receiver& receiver() const { return receiver_; }
@@ -243,9 +241,12 @@ class Stream {
   void on_superseded();
 
  private:
+  friend class BufferExchange;
   friend class Closer;
+  friend class IdleMonitor;
   friend class Mover;
   friend class ResetGuard;
+  friend class RingExchange;
   friend class RndvExchange;
   friend class StreamCheckpoint;
 
@@ -268,19 +269,10 @@ class Stream {
   }
   void pump();
   bool send_credit(bool quiet);
-  void tell_buffers();
-  void follow_buffers();
   void tick_sender();
   uint64_t traffic() const {
     return sender_.written() + receiver_.received() + receiver_.consumed();
   }
-
-  // Each gives what the peer did wrong, or null.
-  const char* handle(const record::RingOffer&);
-  const char* handle(const record::WantRoom&);
-  const char* handle(const record::Switch&);
-  const char* handle(const record::Probe&);
-  const char* handle(const record::Buffers&);
 
   // Sending stops when a link is lost, and goes on when the next has a ring.
   void pause();
@@ -316,21 +308,14 @@ class Stream {
   Closer closer_{*this, sender_, receiver_, anchor_};
   Mover mover_{*this, sender_, receiver_, anchor_};
 
-  SocketBuffers buffers_;
-  SocketBuffers peer_buffers_;
-  Queued buffers_record_;
-  bool peer_is_shared_ = false;
-  Carriers peer_carriers_ = Carriers::kAny;
+  BufferExchange buffers_{*this};
+  RingExchange rings_{*this};
   ibwsd_reason reason_ = IBWSD_REASON_NONE;
   const char* violation_ = nullptr;
   bool lacked_memory_ = false;
 
   uint64_t written_at_tick_ = 0;
-  uint64_t traffic_at_rest_ = UINT64_MAX;
-  uint64_t written_at_rest_ = 0;
-  uint64_t received_at_rest_ = 0;
-  bool was_busy_ = false;
-  bool input_ignored_ = false;
+  IdleMonitor idle_{*this};
   RingSizer sizer_{sender_};
   int taken_error_ = 0;  // The kernel reports a reset once, and EPIPE ever after.
 };
