@@ -12,23 +12,24 @@ void Mutex::lock_contended() {
   constexpr int kSpins = 200;
   for (int spin = 0; spin < kSpins; ++spin) {
     cpu_relax();
-    if (held_.load(std::memory_order_relaxed) == 0 && take()) {
+    if (word_.held.load(std::memory_order_relaxed) == 0 && take()) {
       return;
     }
   }
   // An unlock() with no fence may miss this flag while its own store is not yet visible. A store
   // takes far less time than the way into the kernel, but the architecture does not promise that.
   constexpr timespec kLongestSleep{0, 10'000'000};
+  constexpr uint32_t kBothSet = 0x0001'0001;
   // A woken thread sets it again, and so passes the wake-up on to the next sleeper.
-  for (wake_wanted_ = 1; held_.exchange(1) != 0; wake_wanted_ = 1) {
-    syscall(SYS_futex, &wake_wanted_, FUTEX_WAIT_PRIVATE, 1,
+  for (word_.wake_wanted = 1; word_.held.exchange(1) != 0; word_.wake_wanted = 1) {
+    syscall(SYS_futex, &word_, FUTEX_WAIT_PRIVATE, kBothSet,
             kUnlockIsFenced ? nullptr : &kLongestSleep, nullptr, 0);
   }
 }
 
 void Mutex::wake_one() {
-  if (wake_wanted_.exchange(0) != 0) {
-    syscall(SYS_futex, &wake_wanted_, FUTEX_WAKE_PRIVATE, 1, nullptr, nullptr, 0);
+  if (word_.wake_wanted.exchange(0) != 0) {
+    syscall(SYS_futex, &word_, FUTEX_WAKE_PRIVATE, 1, nullptr, nullptr, 0);
   }
 }
 

@@ -51,9 +51,9 @@ class CAPABILITY Mutex {
       observer_->before_unlock();
     }
     check_.on_unlocked();
-    held_.store(0, kUnlockIsFenced ? std::memory_order_seq_cst : std::memory_order_release);
+    word_.held.store(0, kUnlockIsFenced ? std::memory_order_seq_cst : std::memory_order_release);
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (wake_wanted_.load() != 0) [[unlikely]] {
+    if (word_.wake_wanted.load() != 0) [[unlikely]] {
       wake_one();
     }
   }
@@ -64,7 +64,7 @@ class CAPABILITY Mutex {
   // For the child of fork, in which the other threads do not exist.
   void reset() {
     check_.on_unlocked();
-    held_ = wake_wanted_ = 0;
+    word_.held = word_.wake_wanted = 0;
     observer_ = nullptr;
   }
 
@@ -78,15 +78,20 @@ class CAPABILITY Mutex {
 #endif
 
   [[gnu::always_inline]] bool take() {
-    return held_.exchange(1, std::memory_order_acquire) == 0;
+    return word_.held.exchange(1, std::memory_order_acquire) == 0;
   }
   [[gnu::cold, gnu::noinline]] void lock_contended();
   [[gnu::cold, gnu::noinline]] void wake_one();
 
-  std::atomic<uint32_t> held_ = 0;
-  // The sleepers' futex. A wake-up clears it, since on crowded CPUs the woken thread may not run
-  // for thousands of holds, and each of those would make a system call.
-  std::atomic<uint32_t> wake_wanted_ = 0;
+  // One futex, so that a thread sleeps only if the kernel still finds both halves set.
+  struct alignas(uint32_t) Word {
+    std::atomic<uint16_t> held = 0;
+    // A wake-up clears it, since on crowded CPUs the woken thread may not run for thousands of
+    // holds, and each of those would make a system call.
+    std::atomic<uint16_t> wake_wanted = 0;
+  };
+
+  Word word_;
   Observer* observer_ = nullptr;
   [[no_unique_address]] RankCheck check_;
 };

@@ -11,7 +11,7 @@ add_executable(provider_tests cpu_quota_test.cpp failover_test.cpp formats_test.
                checkpoint_test.cpp connect_limiter_test.cpp device_filter_test.cpp
                membership_test.cpp rail_balance_test.cpp syn_exchange_test.cpp
                parts_test.cpp rules_test.cpp safety_test.cpp owner_record_test.cpp
-               offload_fsm_test.cpp short_flow_filter_test.cpp socket_test.cpp wake_test.cpp
+               offload_fsm_test.cpp short_flow_filter_test.cpp socket_test.cpp wake_test.cpp mutex_test.cpp
                doorbell_test.cpp lease_test.cpp waiter_test.cpp yield_trials_test.cpp
                linger_limit_test.cpp trial_policy_test.cpp epoll_set_test.cpp ${epoll_sources}
                ${PROJECT_SOURCE_DIR}/preload/seccomp_filter.cpp)
