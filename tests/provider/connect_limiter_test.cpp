@@ -59,6 +59,28 @@ TEST_F(SetUps, ThatHangDoNotKeepTheOthersBackForGood) {
   EXPECT_EQ(order.size(), kCount);
 }
 
+TEST_F(SetUps, ThatHangAreBoundedInNumber) {
+  constexpr size_t kMost = ConnectLimiter::kMostUnderWay;
+  std::promise<size_t> started;
+  loop().call([&] {
+    for (size_t i = 0; i < 2 * kMost; ++i) {
+      turns.push_back(limiter->queue({.port = 1}, [&, i] {
+        order.push_back(i);
+        if (order.size() == kMost) {
+          // The loop runs its timers in order, so the limiter's next doubling would come first.
+          loop().post_after(std::chrono::milliseconds(300),
+                            [&] { started.set_value(order.size()); });
+        }
+      }));
+    }
+  });
+  EXPECT_EQ(started.get_future().get(), kMost);
+  loop().call([&] {
+    turns.clear();
+    limiter.reset();
+  });
+}
+
 TEST_F(SetUps, ThatAreOnlySlowLetNoMoreIn) {
   int steps_left = 3;
   size_t at_first = 0;

@@ -51,10 +51,10 @@ void ConnectLimiter::admit(const Endpoint& peer) {
   }
   if (lane.waiting.empty() && lane.under_way == 0) {
     lanes_.erase(peer);
-  } else if (!lane.waiting.empty() && !lane.stall.pending()) {
+  } else if (!lane.waiting.empty() && !lane.stall.pending() && lane.width < kMostUnderWay) {
     // Those under way may wait for a dead path, or for a server that does not accept.
     lane.stall.set(std::chrono::milliseconds(100), [this, peer, &lane] {
-      lane.width = 2 * std::max(lane.under_way, lane.width);
+      lane.width = std::min(2 * std::max(lane.under_way, lane.width), kMostUnderWay);
       admit(peer);
     });
   }

@@ -14,6 +14,9 @@ namespace ibwsd {
 // thread only.
 class ConnectLimiter {
  public:
+  // Each set-up has a queue pair, and a listener that never answers must not use them all up.
+  static constexpr size_t kMostUnderWay = 512;
+
   // A place in the queue, and then among those that are under way, until it is destroyed.
   class Turn {
    public:
