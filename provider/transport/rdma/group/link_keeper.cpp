@@ -21,12 +21,14 @@ RailPair LinkKeeper::hosts() const {
 
 void LinkKeeper::connect() {
   // A socket that another holder took has abandoned its link, and may ask before that has closed.
-  asked_for_next_ =
+  const bool has_abandoned =
       member_ && member_->state() != GroupMember::State::kJoining && !user_.has_link();
+  const Pending was =
+      std::exchange(pending_, has_abandoned ? Pending::kLinkEnd : Pending::kNothing);
   if (finder_ || member_ || hold_down_) {
     return;
   }
-  if (troubled_at_ && !std::exchange(cleared_, false)) {
+  if (troubled_at_ && was != Pending::kRequest) {
     table_.context().hold_down().on_broken(hosts(), *troubled_at_);
     await_hold_down();
     retire_if_done(user_.obstacle());
@@ -38,9 +40,10 @@ void LinkKeeper::connect() {
 void LinkKeeper::await_hold_down() {
   hold_down_ = table_.context().hold_down().when_clear(hosts(), [this] {
     hold_down_.reset();
-    cleared_ = !user_.handle(SetupResumes{});
-    if (!cleared_) {
+    if (user_.handle(SetupResumes{})) {
       start_finding();
+    } else {
+      pending_ = Pending::kRequest;
     }
   });
 }
@@ -183,7 +186,7 @@ void LinkKeeper::on_link_closed(bool troubled) {
   if (!troubled) {
     table_.let_go(std::move(history_.last_group));
   }
-  asked_for_next_ ? connect() : retire_if_done(user_.obstacle());
+  pending_ == Pending::kLinkEnd ? connect() : retire_if_done(user_.obstacle());
 }
 
 void LinkKeeper::drop_member() {
@@ -191,7 +194,7 @@ void LinkKeeper::drop_member() {
 }
 
 void LinkKeeper::cancel() {
-  asked_for_next_ = false;
+  pending_ = Pending::kNothing;
   if (member_ && member_->state() != GroupMember::State::kJoining) {
     return;
   }

@@ -29,6 +29,13 @@ class LinkKeeper final : GroupFinder::Owner, GroupMember::Owner {
   void on_rail_up();
 
  private:
+  // What a client's next set-up waits for, other than a hold-down.
+  enum class Pending : uint8_t {
+    kNothing,
+    kLinkEnd,  // The socket has abandoned its link, and has asked for the next.
+    kRequest,  // The hold-down is over, and the program has yet to use the socket.
+  };
+
   bool is_client() const { return request_.flow.role == Role::kClient; }
   RailPair hosts() const;
   void await_hold_down();
@@ -57,8 +64,7 @@ class LinkKeeper final : GroupFinder::Owner, GroupMember::Owner {
   // A server keeps its last group too, so that the client can ask at that group's rails.
   GroupFinder::History history_;
   HoldDown::Ticket hold_down_;
-  bool cleared_ = false;  // The hold-down is over, and the program has yet to use the socket.
-  bool asked_for_next_ = false;  // A new link is wanted as soon as the member's has closed.
+  Pending pending_ = Pending::kNothing;
   std::optional<Deadline> troubled_at_;
 };
 

@@ -54,9 +54,11 @@ Result<std::shared_ptr<QueuePair>> QueuePair::create(EventLoop& loop,
                                                      std::shared_ptr<Adapter> adapter,
                                                      std::weak_ptr<QueuePairOwner> owner,
                                                      uint32_t thread) {
-  // If the rest fails, a queue that is added here stays unused.
-  review_completion_queues(loop, adapter);
   const auto completions = IBWSD_TRY(adapter->completions.for_thread(loop, thread));
+  if (completions->queue_pairs() == 0) {
+    // It stays unused if the rest fails.
+    review_completion_queues(loop, adapter);
+  }
   auto memory = IBWSD_TRY(MemoryPool::create(loop, adapter->device));
   std::shared_ptr<QueuePair> pair(
       new QueuePair(loop, std::move(adapter), completions, std::move(memory), std::move(owner)));
