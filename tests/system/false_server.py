@@ -217,7 +217,6 @@ def linger_in_exec(_port: int) -> None:
             lingering = lingering_socket()
             socket.send_fds(line, [b"\0"], [lingering])
             close_without_lingering(lingering)
-            print("passed", flush=True)
 
 
 ROLES = {"claim": claim, "claim-timestamp": claim_timestamp, "claim-timestamps": claim_timestamps,

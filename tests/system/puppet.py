@@ -177,6 +177,10 @@ class Socket:
             threading.Thread(target=threading.Event().wait).start()
         os.execve("/bin/sh", ["sh", "-c", line], {})
 
+    def fail_to_exec(self) -> None:
+        """Only the kernel finds the argument too long."""
+        os.execve("/bin/true", ["true", "x" * (1 << 20)], {})
+
     def send_past_hooks(self) -> None:
         byte = bytes(PATTERN[self._sent % PERIOD:][:1])
         self._sent += UNHOOKED_LIBC.write(self._socket.fileno(), byte, 1)

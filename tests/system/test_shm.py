@@ -53,6 +53,19 @@ class Tests(FabricTest):
         self.check_further_connections_need_one_request()
 
     @without_device
+    def test_line_carries_offers_again_after_a_failed_exec(self):
+        listener = self.start("b", OFFLOAD_AFTER=1).listen()
+        program = self.start("a", OFFLOAD_AFTER=1)
+        pairs = []
+        for _ in range(2):
+            pairs.append((program.connect(), listener.accept()))
+            for pair in pairs:
+                self.await_link_under_traffic(*pair)
+                self.assert_on_shm(*pair)
+            with self.assert_errno(errno.E2BIG):
+                pairs[0][0].fail_to_exec()
+
+    @without_device
     def test_killed_writer_loses_nothing_and_leaves_nothing(self):
         client, server = self.pair()
         self.assert_on_shm(client, server)

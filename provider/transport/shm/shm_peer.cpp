@@ -82,21 +82,21 @@ Status ShmPeer::take_link(uint32_t id, const std::shared_ptr<TransportUser>& use
   return {};
 }
 
-// A wake-up is lost if the line is full, so any message counts as one.
 void ShmPeer::read_line() {
   constexpr int kMostAtOnce = 32;
   for (int count = 0; count < kMostAtOnce; ++count) {
     std::array<std::byte, 128> bytes{};
     FdMessage received = receive(bytes);
     if (received.size < 0 && errno == EAGAIN) {
-      break;
+      return;
+    }
+    // A wake-up is lost if the line is full, so any message counts as one.
+    if (channel_) {
+      context_.hub.on_woken(*channel_);
     }
     if (!take_message(std::move(received), bytes)) {
       return hang_up();
     }
-  }
-  if (channel_) {
-    context_.hub.on_woken(*channel_);
   }
 }
 
