@@ -1,8 +1,8 @@
 """Pulled cables, with path migration and without."""
 import signal
 
-from fabric_fixture import (NEVER_TIMES_OUT, FabricTest, await_armed, fabric, main, ping_pong,
-                            queue_pairs, tcp_blocked, total)
+from fabric_fixture import (NEVER_TIMES_OUT, RECEIVE_QUEUE_DEPTH, FabricTest, await_armed, fabric, main,
+                            ping_pong, queue_pairs, tcp_blocked, total)
 from fixture import MIB
 from public_api import Apm
 from support.network import loopback_bytes
@@ -64,6 +64,19 @@ class Tests(FabricTest):
         listener = self.start("a", "--apm", **NEVER_TIMES_OUT).listen(ADDRESSES["a"])
         ends = self.connect(self.start("a", "--apm", **NEVER_TIMES_OUT), listener, ADDRESSES["a"])
         self.check_three_faults("aaa", ends, lambda: self.assert_on_rdma(*ends))
+
+    def test_peer_that_has_no_receive_left_follows_a_migration(self):
+        client, server = self.pair("--apm", **NEVER_TIMES_OUT)
+        await_armed(client, server)
+        server.program.suspend()
+        for _ in range(2 * RECEIVE_QUEUE_DEPTH):
+            client.send(1)
+        fabric("port a 1 down")
+        await_port(2)
+        server.program.signal(signal.SIGCONT)
+        server.receive(2 * RECEIVE_QUEUE_DEPTH)
+        self.assertEqual((total("path_migrations"), total("retry_exceeded")), (2, 0))
+        self.assert_on_rdma(client, server)
 
     def test_stopped_end_migrates_when_its_peer_runs_out_of_retries(self):
         client, server = self.pair("--apm", QP_RETRY=1)

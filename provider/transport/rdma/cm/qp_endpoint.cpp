@@ -105,6 +105,7 @@ bool QpEndpoint::make_ready(const std::optional<Route>& alternate) {
         Apm::Context{context_.loop(), *adapter_->device, context_.resolver(), service_, pair_->qp(),
                      ack_timeout_, label_,
                      [this](const PathMessage& message) { tell(message.encode(), true); },
+                     [this] { pair_->sends().post_empty_write(); },
                      [this] { owner_->on_paths_changed(); }},
         route_, *alternate);
     if (!apm_->load(*alternate)) {

@@ -107,10 +107,16 @@ void Apm::refresh() {
     context_.resolver.forget(standby_.path);
     log(Level::kInfo, Part::kFabric, context_.label,
         ": migrated: ", describe(context_.device, active_));
-    // The peer migrates on our first packet, and an idle connection would send none.
     peer_followed_ = false;
-    context_.tell_peer({.type = PathMessage::Type::kProbe, .migrations = migrations_});
+    make_peer_follow();
   }
+}
+
+// The peer migrates on our first packet, and an idle connection would send none. On a busy one the
+// probe may wait for news of the peer's receives, which the old path has lost.
+void Apm::make_peer_follow() {
+  context_.tell_peer({.type = PathMessage::Type::kProbe, .migrations = migrations_});
+  context_.send_packet();
 }
 
 // Left to itself, the queue pair would migrate only when its retries have run out.
@@ -139,7 +145,7 @@ void Apm::step() {
   } else if (state_ == IBV_MIG_MIGRATED && !peer_followed_) {
     // REARM clears the bit in our packets that makes the peer migrate, hence the wait for it. A
     // link that is backed up drops path messages, so the probe is repeated.
-    context_.tell_peer({.type = PathMessage::Type::kProbe, .migrations = migrations_});
+    make_peer_follow();
   } else if (state_ == IBV_MIG_MIGRATED && context_.device.port(standby_.port).active) {
     ask_for_standby();
   } else {

@@ -46,7 +46,8 @@ class Apm {
     uint8_t ack_timeout;
     std::string label;
     std::function<void(const PathMessage&)> tell_peer;
-    std::function<void()> on_change;  // Of the state or the paths.
+    std::function<void()> send_packet;  // Which, unlike a message, needs no receive at the peer.
+    std::function<void()> on_change;    // Of the state or the paths.
   };
 
   Apm(Context context, const Route& active, const Route& standby)
@@ -67,6 +68,7 @@ class Apm {
   void refresh();
   void migrate_if_cut_off();
   void step();
+  void make_peer_follow();
   void ask_for_standby();
 
   Context context_;

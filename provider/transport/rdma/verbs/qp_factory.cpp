@@ -45,7 +45,7 @@ ibv_qp* create_extended(ibv_pd* domain, ibv_qp_init_attr& wanted) {
                                .qp_type = wanted.qp_type,
                                .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
                                .pd = domain,
-                               .send_ops_flags = IBV_QP_EX_WITH_SEND |
+                               .send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE |
                                                  IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM |
                                                  IBV_QP_EX_WITH_RDMA_READ};
   ibv_qp* qp = verbs->create_qp_ex(domain->context, &extended);

@@ -115,8 +115,9 @@ void SendQueue::enlist(ibv_send_wr& request) {
     request.send_flags |= IBV_SEND_SIGNALED;
   }
   // The message that fills the window wakes the peer, whose program may not be polling.
-  if (request.opcode != IBV_WR_RDMA_READ && ++receives_used_ - peer_reposted_ >= kWindow)
-      [[unlikely]] {
+  const bool uses_receive =
+      request.opcode != IBV_WR_RDMA_READ && request.opcode != IBV_WR_RDMA_WRITE;
+  if (uses_receive && ++receives_used_ - peer_reposted_ >= kWindow) [[unlikely]] {
     request.send_flags |= IBV_SEND_SOLICITED;
   }
   last_signalled_ = (request.send_flags & IBV_SEND_SIGNALED) != 0 ? posted_ : last_signalled_;
@@ -238,6 +239,15 @@ void SendQueue::tell(std::span<const std::byte> message, bool may_drop) {
     fail("the peer asks for answers that it does not take");
   } else if (!may_drop || waiting_.size() < kBackedUp) {
     enqueue(waiting_, nullptr, message);
+  }
+}
+
+void SendQueue::post_empty_write() {
+  const Guard guard(mutex_);
+  if (has_room(UINT32_MAX)) {
+    ibv_send_wr request{.opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
+    enlist(request);
+    post(request);
   }
 }
 

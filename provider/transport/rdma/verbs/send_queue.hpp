@@ -96,6 +96,9 @@ class SendQueue {
   void send_fence(Account& account, const GroupMessage& fence);
   // For what belongs to no open account. With `may_drop`, it is left out if the queue is backed up.
   void tell(std::span<const std::byte> message, bool may_drop);
+  // Puts a packet on the wire even if the peer has no receive left. It is left out if the queue
+  // is full.
+  void post_empty_write();
   // Frees the block once none of the account's requests reads from it.
   void retire(const Account& account, std::unique_ptr<Block> block);
 
