@@ -78,6 +78,11 @@ class Tests(FabricTest):
         listener = server.listen()
         first = self.connect(program, listener)
         self.assert_on_rdma(*first)
+        # A thread opens its eventfd when it first sleeps, and polling may have spared it that so far.
+        first[1].begin("receive", 1)
+        until(lambda: "poll" in pathlib.Path(f"/proc/{server.pid}/wchan").read_text(), "a sleep", 30)
+        first[0].send(1)
+        server.answer()
         before = descriptors()
         for _ in range(2):
             pairs = []
