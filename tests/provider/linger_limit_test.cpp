@@ -8,6 +8,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "provider/support/exposed_socket.hpp"
 #include "provider/support/local_socket.hpp"
 #include "provider/support/log.hpp"
 #include "provider/support/shared_memory.hpp"
@@ -117,6 +118,15 @@ TEST_F(PassedDescriptors, AreClosedByAThreadThatKeepsItsTimer) {
     lingering.expect_closed();
   }
   EXPECT_EQ(poll(nullptr, 0, 60), 0) << "the timer is still set";
+}
+
+TEST_F(PassedDescriptors, AreNotQueuedWhileNewMessagesAreDropped) {
+  const PrivateFd line = accept_local(listener_.get());
+  for (const bool drops : {true, false}) {
+    drop_new_messages(line.get(), drops);
+    ASSERT_TRUE(send_with_fds(stranger_.get(), bytes_, {listener_.get()}));
+    EXPECT_EQ(peek_message(line.get(), bytes_).has_descriptors, !drops);
+  }
 }
 
 TEST_F(PassedDescriptors, AreClosedIfThereAreTooMany) {

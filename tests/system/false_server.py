@@ -144,14 +144,15 @@ def linger(port: int) -> None:
     """The client must be stopped meanwhile, so that the last close of each socket is its own."""
     lines = [call(port) for _ in range(20)]
     pass_lingering_socket(lines[0], bytes([VERSION]))
-    pass_lingering_socket(lines[1], MESSAGE.pack(b"IWSD", VERSION, CHANNEL, 1, 0, 0, 0, b"", b"", b""))
+    for line, step in (lines[1], OFFER), (lines[5], CHANNEL):
+        pass_lingering_socket(line, MESSAGE.pack(b"IWSD", VERSION, step, 1, 0, 0, 0, b"", b"", b""))
     pass_lingering_socket(lines[2], b"truncated", after=8)
     for line, first in (lines[3], b"nonsense"), (lines[4], b""):
         line.send(first)
         pass_lingering_socket(line, b"")
     pass_lingering_socket(lines[-1], b"from a caller too many")
     print("passed", flush=True)
-    for line in *lines[:5], lines[-1]:
+    for line in *lines[:6], lines[-1]:
         await_hang_up(line)
     print("hung up", flush=True)
 

@@ -105,12 +105,14 @@ bool ShmPeer::take_message(FdMessage received, std::span<const std::byte> bytes)
   if (received.size <= 0 || passed.size() > kMostPassed) {
     return false;
   }
+  const bool is_wake_up = channel_ && received.size == 1;
+  if (is_wake_up && passed.empty()) {
+    return true;
+  }
   // A descriptor is dropped on the way if this process has no room for it.
   passed.resize(kMostPassed);
-  const bool is_wake_up = channel_ && received.size == 1;
   const bool is_sound =
-      is_wake_up ? !passed[0] || channel_->adopt_wake_socket(std::to_integer<int>(bytes[0]),
-                                                             std::move(passed[0]))
+      is_wake_up ? channel_->adopt_wake_socket(std::to_integer<int>(bytes[0]), std::move(passed[0]))
                  : on_message(bytes.first(received.size), passed);
   // A descriptor that nothing takes may cost a LingerLimit's time, so it is the peer's last.
   return is_sound && std::ranges::none_of(passed, &PrivateFd::is_exposed);

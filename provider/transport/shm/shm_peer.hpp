@@ -13,8 +13,8 @@ namespace ibwsd {
 // offers one link after another. A subclass decides which connection an offer is for, and whether
 // the peer may have it. Service thread only.
 //
-// The call's socket, the line, is the only one on which the peer can pass descriptors. Each end has
-// made its own, so the other cannot undo what stop_reading() does to it.
+// The call's connection is the line. Each end has made its own socket of it, so the other cannot
+// undo what stop_reading() does to that.
 class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
  public:
   struct Context {
