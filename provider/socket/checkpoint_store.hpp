@@ -21,7 +21,8 @@ class CheckpointStore {
  public:
   // The stream's windows, and then the held sends.
   static constexpr size_t kWindows = StreamCheckpoint::kWindows + 1;
-  using State = std::array<std::byte, 336>;
+  // The anchor's options and the held sends' flags take the rest.
+  using State = std::array<std::byte, StreamCheckpoint::kLargestState + 56>;
   enum class Current : uint16_t {
     kOnKernel,  // There is no stream.
     kLost,      // There is one, but only its owner has it.

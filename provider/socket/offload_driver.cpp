@@ -17,7 +17,8 @@ OffloadFsm::Conditions OffloadDriver::conditions() const {
   return {.now = now,
           .stream = !stream                  ? Use::kNone
                     : stream->was_attached() ? Use::kHadLink
-                                             : Use::kHoldsSends,
+                                             : Use::kHadNoLink,
+          .awaits_sign = stream != nullptr && stream->receiver().awaits_only_sign(),
           .shut = stream != nullptr && stream->shut(),
           .sends_finished = stream != nullptr && stream->sender().finished(),
           .passthrough = socket_.passthrough(),

@@ -179,7 +179,7 @@ bool OffloadFsm::holds_sends_first(const Conditions& is, Action again) {
 void OffloadFsm::on_sends_held(const Conditions& is, bool held) {
   if (!held) {
     give_up(is, IBWSD_REASON_NO_RESOURCES, "no descriptor is left");
-  } else if (!is_client()) {
+  } else if (!is_client() && !policy_.allows_kernel()) {
     emit(kSetRequestTimer);
   }
 }
@@ -492,11 +492,11 @@ void OffloadFsm::on_stream_back(const Conditions& is) {
     if (is_awaited && !is.leaves_owner && !is.others_wait) {
       was_local_ ? transition(kDiscovering) : connect_rdma();
     }
-  } else if (policy_.allows_kernel() || is.sends_finished) {
+  } else if (!policy_.allows_kernel() && !is.sends_finished) {
+    give_up(is, reason);
+  } else if (!is.awaits_sign) {
     emit(kDropStream);
     pass_through(reason);
-  } else {
-    give_up(is, reason);
   }
 }
 
@@ -529,6 +529,9 @@ void OffloadFsm::on_barred(const Conditions& is, ibwsd_reason reason) {
   if (is.stream == StreamIs::kNone && !is.passthrough) {
     emit(state_ != kIdle ? kLogFallback : 0U);
     pass_through(reason);
+  } else if (is.stream == StreamIs::kHadNoLink && policy_.allows_kernel()) {
+    reason_ = reason;
+    on_aborted(is);
   }
 }
 

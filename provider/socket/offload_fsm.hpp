@@ -39,9 +39,10 @@ class OffloadFsm {
 
   // What the socket's other parts know at the moment of an event.
   struct Conditions {
-    enum class Stream : uint8_t { kNone, kHoldsSends, kHadLink };
+    enum class Stream : uint8_t { kNone, kHadNoLink, kHadLink };
     Deadline now;
     Stream stream = Stream::kNone;
+    bool awaits_sign = false;     // The last link's peer may yet write to the anchor for it.
     bool shut = false;            // The program has shut down a direction of the stream.
     bool sends_finished = false;  // That includes the sending one.
     bool passthrough = false;
@@ -139,6 +140,7 @@ class OffloadFsm {
   // It counts as a fault only if the connection had come to rely on the link.
   // `carrier` is the link's kind if the stream had come onto it, and otherwise the kernel.
   void on_link_closed(const Conditions& is, const LinkClosed& closed, ibwsd_link carrier);
+  // The stream is on the anchor, and is needed no more unless it awaits a sign.
   void on_stream_back(const Conditions& is);
 
   // ---- Other processes. With `has_stream`, the last owner has left a stream to go on from.

@@ -122,8 +122,10 @@ void StreamDriver::follow_closely() {
 }
 
 bool StreamDriver::is_back() const {
-  return (stream_->on_kernel() && (stream_->was_attached() || stream_->shut())) ||
-         stream_->may_be_renewed();
+  const bool is_done = socket_.offload.fsm().may_use_kernel()
+                           ? stream_->has_past()
+                           : stream_->was_attached();
+  return (stream_->on_kernel() && (is_done || stream_->shut())) || stream_->may_be_renewed();
 }
 
 // Each of these steps may end the stream.

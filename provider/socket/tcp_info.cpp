@@ -36,7 +36,7 @@ void TcpInfo::on_stream_resumed(const Stream& stream, Surplus& past) {
 std::optional<KernelAnchor::InfoCorrection> TcpInfo::correction(Stream* stream, Deadline now,
                                                                 const Surplus& past) {
   KernelAnchor::InfoCorrection made{.sent = past.sent, .received = past.received};
-  if (stream != nullptr && stream->was_attached()) {
+  if (stream != nullptr && stream->has_past()) {
     // This takes the protocol's bytes off the anchor, where they would count as the program's.
     if (!stream->receiver().on_anchor_only()) {
       stream->available(kMostStaged);

@@ -9,6 +9,9 @@ namespace {
 // A dying process closes its link and its anchor in no certain order, and the one explains the
 // other.
 constexpr int kTicksToDie = ticks_in(std::chrono::milliseconds(200));
+// The two together leave a client's request time to be asked again.
+constexpr int kLongestStalledProof = ticks_in(std::chrono::milliseconds(1500));
+constexpr int kTicksForSign = ticks_in(std::chrono::milliseconds(200));
 
 }  // namespace
 
@@ -41,7 +44,10 @@ void Mover::start_proof(Proof::Order order) {
 }
 
 void Mover::follow_proof() {
-  if (proof_ && proof_->check()) {
+  const bool held = holds_sends();
+  const bool is_proven = proof_ && proof_->check();
+  stream_.changes_ |= held && !holds_sends() ? kWritable : 0;
+  if (is_proven) {
     stream_.buffers_.tell();
     if (!receiver_.offer_ring(*stream_.link_, stream_.link_->first_ring_size(), secret_)) {
       leave(IBWSD_REASON_NO_RESOURCES, false);
@@ -65,24 +71,26 @@ void Mover::follow_proof() {
 const char* Mover::handle(const record::Propose& propose) {
   const bool held = holds_sends();
   const bool paced = paces_sends();
-  const bool withheld = receiver_.withholds_unmarked_byte();
-  const Proof::Answer answer = proof_ ? proof_->on_propose(propose) : Proof::Answer::kTaken;
+  const bool withheld = receiver_.signs().withholds_unmarked_byte();
+  const bool is_in_turn = !proof_ || proof_->on_propose(propose);
+  stalled_proof_ticks_ = 0;
   stream_.changes_ |= (held && !holds_sends()) || (paced && !paces_sends()) ? kWritable : 0;
   // This record decides what a byte with no mark is.
   if (withheld) {
     stream_.changes_ |= kReadable;
     stream_.follow_receiver();
   }
-  if (answer == Proof::Answer::kDeclined) {
+  if (proof_ && proof_->has_failed()) {
     leave(IBWSD_REASON_PROOF_FAILED, false);
   }
-  return answer == Proof::Answer::kOutOfTurn ? "a proposal out of turn" : nullptr;
+  return is_in_turn ? nullptr : "a proposal out of turn";
 }
 
 const char* Mover::handle(const record::Expecting& expecting) {
   if (proof_ && !proof_->on_expecting(expecting)) {
     return "an answer to no proposal";
   }
+  stalled_proof_ticks_ = 0;
   stream_.changes_ |= kWritable;
   stream_.drain_anchor();
   return nullptr;
@@ -132,6 +140,24 @@ const char* Mover::handle(const record::Opened& opened) {
     stream_.link_->send_record(record::Opened{.echo = true});
   }
   return nullptr;
+}
+
+// The peer's owner may be stopped, while another holder of its socket waits to set up a link. That
+// one is not held up if it uses the anchor and this end may do so too.
+void Mover::tick_proof() {
+  const bool held = holds_sends();
+  const bool paced = paces_sends();
+  const bool peer_uses_anchor = proof_->tick();
+  stream_.changes_ |= (held && !holds_sends()) || (paced && !paces_sends()) ? kWritable : 0;
+  stream_.follow_receiver();
+  stalled_proof_ticks_ =
+      peer_uses_anchor && stream_.may_use_anchor() ? 0 : stalled_proof_ticks_ + 1;
+  if (proof_ && stalled_proof_ticks_ == kLongestStalledProof) {
+    stalled_proof_ticks_ = 0;
+    if (!proof_->waits_for_anchor()) {
+      leave(IBWSD_REASON_PEER_LEFT, false);
+    }
+  }
 }
 
 // If the peer's owner is stopped before set-up is over, no header will say that another goes on.
@@ -265,7 +291,7 @@ const char* Mover::handle(const record::Leave& leave_record) {
     receiver_.expect_no_needless_header();
   }
   stream_.closer_.on_peer_goes_on();
-  receiver_.expect_nothing_from(leave_record.anchor_length);
+  receiver_.signs().expect_nothing_from(leave_record.anchor_length);
   stream_.changes_ |= receiver_.on_ring() ? 0 : kReadable;
   leave(IBWSD_REASON_PEER_LEFT, false);
   stream_.pump();
@@ -406,19 +432,25 @@ bool Mover::in_doubt() const {
   return !stream_.has_link() && !stream_.was_reset() && receiver_.in_doubt();
 }
 
+bool Mover::waits_for_sign() const {
+  return !stream_.has_link() && !stream_.over() && !stream_.closer_.closed() &&
+         receiver_.awaits_only_sign();
+}
+
+bool Mover::has_waited_for_sign() const {
+  return sign_ticks_ >= kTicksForSign && waits_for_sign();
+}
+
 bool Mover::needs_tick() const {
-  return link_ticks_left_ > 0 || in_doubt() || holds_replay() || (proof_ && proof_->needs_tick()) ||
-         awaits_shared_peer();
+  return link_ticks_left_ > 0 || in_doubt() || holds_replay() || proof_ || awaits_shared_peer() ||
+         (waits_for_sign() && sign_ticks_ < kTicksForSign);
 }
 
 void Mover::tick() {
   if (proof_) {
-    const bool held = holds_sends();
-    const bool paced = paces_sends();
-    proof_->tick();
-    stream_.changes_ |= (held && !holds_sends()) || (paced && !paces_sends()) ? kWritable : 0;
-    stream_.follow_receiver();
+    tick_proof();
   }
+  sign_ticks_ += waits_for_sign() && sign_ticks_ < kTicksForSign ? 1 : 0;
   if (link_ticks_left_ > 0 && --link_ticks_left_ == 0) {
     close_link();
   }

@@ -52,6 +52,8 @@ class Mover {
   // Nothing may be written to the anchor yet.
   bool holds_replay() const { return replay_hold_ticks_ > 0; }
   void end_replay_hold() { replay_hold_ticks_ = 0; }
+  // Receiver::awaits_only_sign() has held for longer than a peer needs to write one.
+  bool has_waited_for_sign() const;
 
   // During a move, most records are left out or out of turn.
   bool ignores(RecordFrame::Type type) const;
@@ -89,7 +91,9 @@ class Mover {
   void secure_link_bytes();
   Receiver::LinkEnd kind_of_end(bool fault);
   void return_to_anchor(Receiver::LinkEnd link_end);
+  void tick_proof();
   bool awaits_shared_peer() const;
+  bool waits_for_sign() const;
   bool in_doubt() const;
 
   State state_ = State::kNone;
@@ -101,7 +105,9 @@ class Mover {
   bool peer_lacked_memory_ = false;
   int link_ticks_left_ = 0;
   int replay_hold_ticks_ = 0;
+  int stalled_proof_ticks_ = 0;
   int set_up_ticks_ = 0;
+  int sign_ticks_ = 0;
   int doubtful_ticks_ = 0;
 
   Stream& stream_;

@@ -43,17 +43,37 @@ bool Proof::takes(Sign sign) const {
          (state_ == State::kSentUrgentByte || token_written());
 }
 
-Proof::Answer Proof::on_propose(const record::Propose& propose) {
+bool Proof::on_propose(const record::Propose& propose) {
   // The byte itself may have come first.
   if (propose.sign == Sign::kUrgentByteSent) {
-    receiver_.on_urgent_byte_sent(propose.offset);
-    return Answer::kTaken;
+    signs_.on_urgent_byte_sent(propose.offset);
+    return true;
   }
   // An expectation outlives the link, so one that no send buffer could reach must not be taken on.
   constexpr uint64_t kFarthest = uint64_t{1} << 30;
   if (!takes(propose.sign) || propose.offset > receiver_.anchor_position() + kFarthest) {
-    return Answer::kOutOfTurn;
+    return false;
   }
+  // Member by member: the explorer tells states apart by their bytes, so no padding is copied.
+  record::Propose& kept = proposal_.emplace();
+  std::tie(kept.offset, kept.challenge, kept.sign) =
+      std::tie(propose.offset, propose.challenge, propose.sign);
+  take_proposal();
+  return true;
+}
+
+// The peer has written on since an earlier link, and those bytes will show what came for that one.
+bool Proof::must_wait(const record::Propose& propose) const {
+  return propose.sign == Sign::kEarlierUrgentByte ? signs_.expects_urgent_byte()
+                                                  : !signs_.may_expect(propose.offset);
+}
+
+void Proof::take_proposal() {
+  if (!proposal_ || !takes(proposal_->sign) || must_wait(*proposal_)) {
+    return;
+  }
+  const record::Propose propose = *proposal_;
+  proposal_.reset();
   if (role_ == Role::kServer && !token_written()) {
     secrets_.peer_challenge = propose.challenge;
     order_ = propose.sign == Sign::kToken ? Order::kClientFirst : Order::kServerFirst;
@@ -65,28 +85,28 @@ Proof::Answer Proof::on_propose(const record::Propose& propose) {
   challenged_ = propose.sign == Sign::kToken;
   switch (propose.sign) {
     case Sign::kToken:
-      receiver_.expect(propose.offset, secrets_.own_challenge);
+      signs_.expect_token(propose.offset, secrets_.own_challenge);
       answer(propose.offset);
       break;
     case Sign::kUrgentByte:
-      if (!urgent_.may_arrive()) {
-        return Answer::kDeclined;
+      declined_ = !urgent_.may_arrive();
+      if (declined_) {
+        break;
       }
-      receiver_.expect_urgent_byte(propose.offset);
+      signs_.expect_urgent_byte(propose.offset);
       state_ = State::kAwaitingEarlierBytes;
       proposed_ = propose.offset;
       answer_for_urgent_byte();
       break;
     case Sign::kEarlierUrgentByte:
-      if (!urgent_.is_outstanding()) {
-        return Answer::kDeclined;
+      declined_ = !urgent_.is_outstanding();
+      if (!declined_) {
+        this->propose(State::kProposed);
       }
-      this->propose(State::kProposed);
       break;
     case Sign::kUrgentByteSent:
       break;
   }
-  return Answer::kTaken;
 }
 
 void Proof::answer(uint64_t offset) {
@@ -97,7 +117,7 @@ void Proof::answer(uint64_t offset) {
 }
 
 void Proof::answer_for_urgent_byte() {
-  if (state_ == State::kAwaitingEarlierBytes && receiver_.is_ready_for_urgent_byte()) {
+  if (state_ == State::kAwaitingEarlierBytes && signs_.is_ready_for_urgent_byte()) {
     state_ = State::kAwaitingUrgentByte;
     answer(proposed_);
   }
@@ -129,11 +149,12 @@ bool Proof::on_expecting(const record::Expecting& expecting) {
 }
 
 bool Proof::check() {
+  take_proposal();
   answer_for_urgent_byte();
-  if (state_ == State::kAwaitingUrgentByte && receiver_.took_urgent_byte()) {
+  if (state_ == State::kAwaitingUrgentByte && signs_.took_urgent_byte()) {
     propose(State::kProposed);
   }
-  if (peer_proven_ || !challenged_ || !receiver_.token_matched()) {
+  if (peer_proven_ || !challenged_ || !signs_.token_matched()) {
     return false;
   }
   peer_proven_ = true;
@@ -144,6 +165,11 @@ bool Proof::check() {
     propose(State::kProposed);
   }
   return true;
+}
+
+bool Proof::waits_for_anchor() const {
+  return (signs_.expecting() && signs_.position() > receiver_.anchor_position()) ||
+         !sender_.drained() || sender_.queued_on_anchor() > 0;
 }
 
 // The wait costs nothing for as long as the kernel is still delivering what it has. It is
@@ -158,13 +184,15 @@ void Proof::tick_pace() {
   pace_ticks_ = queued < std::exchange(queued_at_tick_, queued) ? kPaceTicks : pace_ticks_ - 1;
 }
 
-void Proof::tick() {
+bool Proof::tick() {
   hold_ticks_ -= holds_sends() ? 1 : 0;
   tick_pace();
-  if (receiver_.anchor_position() == position_at_tick_) {
-    receiver_.dig_for_token();
+  const bool has_read = receiver_.anchor_position() != position_at_tick_;
+  if (!has_read) {
+    signs_.dig();
   }
   position_at_tick_ = receiver_.anchor_position();
+  return has_read;
 }
 
 }  // namespace ibwsd

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "provider/stream/receiver.hpp"
 #include "provider/stream/sender.hpp"
 
@@ -27,7 +29,6 @@ class Proof {
     // The client begins with an urgent byte, which such a program does not read.
     kServerFirst,
   };
-  enum class Answer : uint8_t { kTaken, kDeclined, kOutOfTurn };
 
   Proof(Role role, const Secrets& secrets, Link& link, Sender& sender, Receiver& receiver,
         UrgentData& urgent)
@@ -36,16 +37,18 @@ class Proof {
         link_(link),
         sender_(sender),
         receiver_(receiver),
+        signs_(receiver.signs()),
         urgent_(urgent) {}
 
   // For the client, once the link is connected.
   void start(Order order);
-  Answer on_propose(const record::Propose& propose);
-  // False if the peer broke the protocol.
+  // These two give false if the peer broke the protocol.
+  bool on_propose(const record::Propose& propose);
   bool on_expecting(const record::Expecting& expecting);
   // Call after the receiver has looked at the anchor. True, once, when the peer is proven.
   bool check();
-  void tick();
+  // True if bytes have been read from the anchor since the last call.
+  bool tick();
 
   // The anchor's length must stay as proposed, so the program's sends wait.
   bool holds_sends() const { return hold_ticks_ > 0; }
@@ -57,13 +60,14 @@ class Proof {
     return pace_ticks_ > 0 && state_ != State::kAwaitingEarlierBytes &&
            sender_.anchor_length() - length_at_start_ > kMostBytes;
   }
-  // The route has cleared the urgent byte's mark, so it proves nothing.
+  // This end takes no urgent byte, or the route has cleared its mark, so that it proves nothing.
   bool has_failed() const {
-    return state_ == State::kAwaitingUrgentByte && receiver_.urgent_byte_is_unmarked();
+    return declined_ || (state_ == State::kAwaitingUrgentByte && signs_.urgent_byte_is_unmarked());
   }
   bool token_written() const { return state_ == State::kWritten; }
   bool peer_proven() const { return peer_proven_; }
-  bool needs_tick() const { return holds_sends() || pace_ticks_ > 0 || receiver_.expecting(); }
+  // A sign may be behind bytes that TCP has yet to deliver, or that the program has yet to read.
+  bool waits_for_anchor() const;
 
  private:
   using Sign = record::Propose::Sign;
@@ -82,6 +86,8 @@ class Proof {
   void tick_pace();
   void propose(State state);
   bool takes(Sign sign) const;
+  bool must_wait(const record::Propose& propose) const;
+  void take_proposal();
   void answer(uint64_t offset);
   void answer_for_urgent_byte();
 
@@ -90,6 +96,7 @@ class Proof {
   Link& link_;
   Sender& sender_;
   Receiver& receiver_;
+  SignReader& signs_;
   UrgentData& urgent_;
   Order order_ = Order::kClientFirst;
   State state_ = State::kIdle;
@@ -100,6 +107,8 @@ class Proof {
   int paced_ticks_ = 0;
   uint64_t queued_at_tick_ = 0;
   uint64_t length_at_start_ = sender_.anchor_length();
+  std::optional<record::Propose> proposal_;  // The peer's, until it can be answered.
+  bool declined_ = false;
   bool challenged_ = false;
   bool peer_proven_ = false;
   uint64_t position_at_tick_ = 0;

@@ -6,16 +6,11 @@
 #include <limits>
 #include <utility>
 
-#include "provider/stream/token.hpp"
-#include "provider/support/finally.hpp"
-
 namespace ibwsd {
 namespace {
 
 constexpr uint64_t kNoLimit = std::numeric_limits<uint64_t>::max();
 constexpr size_t kStagingPiece = 4096;
-// This many random bytes do not match by chance.
-constexpr uint64_t kSureMatch = 4;
 
 }  // namespace
 
@@ -109,8 +104,8 @@ IoResult Receiver::take(IoCursor& into, bool peek) {
 
 IoResult Receiver::take_before_link(IoCursor& into, bool peek) {
   uint64_t limit = opened_ ? link_start_ - anchor_position_ : kNoLimit;
-  if (expecting_) {
-    limit = token_position_ - std::min(token_position_, anchor_position_);
+  if (signs_.expecting()) {
+    limit = signs_.position() - std::min(signs_.position(), anchor_position_);
   }
   return limit > 0 ? from_anchor(into, limit, peek) : -EAGAIN;
 }
@@ -167,14 +162,8 @@ IoResult Receiver::from_anchor(IoCursor& into, uint64_t limit, bool peek) {
 
 void Receiver::end_with(int failure) {
   ended_ = true;
-  failure_ = failure;
-  // Only a reset cuts a token short, so what looks like one before a FIN is the program's.
-  if (expecting_ && (failure != 0 || cut_short_ || anchor_error_ != 0)) {
-    token_matched_ = 0;
-  }
-  if (expecting_) {
-    give_up_token();
-  }
+  const bool is_whole = signs_.on_end(failure != 0 || cut_short_ || anchor_error_ != 0);
+  failure_ = failure != 0 || is_whole ? failure : ECONNRESET;
 }
 
 // The anchor's FIN is the stream's end only if no byte can be missing before it.
@@ -201,7 +190,7 @@ int Receiver::failure_at_anchor_end(int anchor_error) const {
 
 void Receiver::advance() {
   if (phase_ == Phase::kAnchor) {
-    expects_urgent_byte() ? strip_urgent_byte() : strip_token();
+    signs_.advance();
     if (opened_ && anchor_position_ == link_start_) {
       phase_ = Phase::kLink;
     }
@@ -216,82 +205,6 @@ void Receiver::advance() {
   if (phase_ == Phase::kSkippingReplay) {
     skip_replay();
   }
-}
-
-void Receiver::strip_token() {
-  while (expecting_ && anchor_position_ >= token_position_) {
-    IoCursor missing{std::span(token_).subspan(token_matched_)};
-    const IoResult got = from_anchor(missing, missing.remaining(), true);
-    if (got == -EAGAIN) {
-      return;
-    }
-    if (got <= 0 || !token::begins(token_, token_matched_ + got, challenge_)) {
-      give_up_token();
-      return;
-    }
-    token_matched_ += discard_from_anchor(got);
-    expecting_ = !token_matched();
-    anchor_.acknowledge();
-  }
-}
-
-// The byte is taken at once, so that the program cannot ask for it. It keeps its place in the
-// stream all the same.
-void Receiver::look_for_urgent_byte() {
-  if (urgent_ == Urgent::kExpected || urgent_ == Urgent::kExpectedNext) {
-    // Counted first, so that a marked byte cannot arrive in between and seem to have no mark.
-    const uint64_t count = urgent_ == Urgent::kExpectedNext ? arrived() : 0;
-    if (anchor_.urgent().is_announced()) {
-      urgent_ = Urgent::kAnnounced;
-      anchor_.commit();
-    } else if (count > token_position_) {
-      urgent_ = count == token_position_ + 1 ? Urgent::kUnmarked : Urgent::kExpected;
-      anchor_.commit();
-    }
-  }
-  if (urgent_ == Urgent::kAnnounced) {
-    anchor_.urgent().take_if(token::kUrgentByte);
-  }
-}
-
-// The program's own urgent byte may follow, and Linux then makes this one an ordinary byte. So it
-// need not be at the mark.
-void Receiver::strip_urgent_byte() {
-  look_for_urgent_byte();
-  if (anchor_position_ < token_position_) {
-    return;
-  }
-  UrgentData& urgent = anchor_.urgent();
-  const Finally restore([&, programs = urgent.set_inline(true)] {
-    if (!programs) {
-      urgent.set_inline(false);
-    }
-  });
-  std::byte next{};
-  IoCursor into{std::span(&next, 1)};
-  const IoResult got = from_anchor(into, 1, true);
-  if (got == -EAGAIN) {
-    return;
-  }
-  look_for_urgent_byte();
-  const bool is_marked = urgent_ == Urgent::kAnnounced;
-  const bool has_value = got > 0 && next == token::kUrgentByte;
-  // Whether it is the program's own, the peer's next record tells.
-  if (has_value && withholds_unmarked_byte() && !link_closed_) {
-    return;
-  }
-  if (has_value && (is_marked || urgent_byte_is_unmarked())) {
-    urgent.set_outstanding(is_marked);
-    skipped_ += discard_from_anchor(1);
-    urgent_ = is_marked ? Urgent::kTaken : urgent_;
-    anchor_.acknowledge();
-  }
-  expecting_ = false;
-}
-
-bool Receiver::has_urgent_data() {
-  const auto shown = [this] { return (anchor_.events() & POLLPRI) != 0; };
-  return shown() && (!expects_urgent_byte() || (look_for_urgent_byte(), shown()));
 }
 
 size_t Receiver::discard_from_anchor(size_t size) {
@@ -309,64 +222,8 @@ bool Receiver::cut_off_after(size_t size) {
   return true;
 }
 
-void Receiver::give_up_token() {
-  staged_.push(std::span(token_).first(token_matched_));
-  token_matched_ = 0;
-  expecting_ = false;
-}
-
-void Receiver::expect(uint64_t position, const Token& challenge) {
-  if (expecting_) {
-    give_up_token();
-  }
-  expecting_ = position >= anchor_position_;
-  token_position_ = position;
-  challenge_ = challenge;
-  urgent_ = Urgent::kNone;
-  urgent_sent_ = false;
-}
-
-void Receiver::expect_urgent_byte(uint64_t position) {
-  expect(position, {});
-  urgent_ = Urgent::kExpected;
-}
-
-bool Receiver::is_ready_for_urgent_byte() {
-  const uint64_t count = arrived();
-  if (count < token_position_) {
-    return false;
-  }
-  // A client sends the byte only after the answer. One that is here already was sent for another
-  // link, perhaps an impostor's, and says nothing of this one.
-  if (count == token_position_ && urgent_ == Urgent::kExpected &&
-      !anchor_.urgent().is_announced()) {
-    urgent_ = Urgent::kExpectedNext;
-  } else {
-    expecting_ = false;
-  }
-  return true;
-}
-
-void Receiver::expect_nothing_from(uint64_t position) {
-  if (expecting_ && token_position_ >= position) {
-    give_up_token();
-  }
-}
-
-void Receiver::dig_for_token() {
-  if (!expecting_ || token_position_ <= anchor_position_) {
-    return;
-  }
-  const uint64_t depth = token_position_ - anchor_position_;
-  // The count of unread bytes stops at the mark.
-  const uint64_t wanted = urgent_ == Urgent::kAnnounced ? depth : depth + 1;
-  if (staged_.size() + depth <= kMostStaged && anchor_.unread() >= wanted) {
-    stage(staged_.size() + depth, false);
-  }
-}
-
 bool Receiver::in_doubt() const {
-  return (expecting_ && token_matched_ > 0) ||
+  return signs_.in_doubt() ||
          (phase_ == Phase::kAwaitingReplay && header_outlook_ == Outlook::kInDoubt && !ended_);
 }
 
@@ -379,16 +236,15 @@ bool Receiver::header_starts() {
     phase_ = Phase::kSkippingReplay;
     return false;
   }
-  IoCursor start{std::span(header_).first(kSureMatch)};
-  const IoResult got = from_anchor(start, kSureMatch, true);
+  IoCursor start{std::span(header_).first(ReplayHeader::kSureMatch)};
+  const IoResult got = from_anchor(start, start.remaining(), true);
   if (got <= 0) {
     return false;
   }
   bool starts = header_[0] != first_byte_;
   if (received_ == 0) {
-    starts = (header_[0] == secret_[0] || header_[0] == ~secret_[0]) &&
-             std::equal(header_.begin() + 1, header_.begin() + got, secret_.begin());
-    const bool sure = static_cast<uint64_t>(got) == kSureMatch;
+    starts = ReplayHeader::begins(std::span(header_).first(got), secret_);
+    const bool sure = static_cast<size_t>(got) == ReplayHeader::kSureMatch;
     if (starts && !sure && ending == 0) {
       header_outlook_ = Outlook::kInDoubt;
       return false;
@@ -463,15 +319,35 @@ bool Receiver::on_anchor_only() const {
 }
 
 bool Receiver::on_anchor_or_staged() const {
-  const bool never_left = phase_ == Phase::kAnchor && !opened_ && !expecting_;
+  const bool never_left = phase_ == Phase::kAnchor && !opened_ && !signs_.expecting();
   const bool back =
       phase_ == Phase::kAnchorAgain && (prefer_anchor_ || replay_offset_ >= replay_end_);
   return (never_left || back) && failure() == 0 && !explains_reset() && !reset_unreported_;
 }
 
+bool Receiver::awaits_only_sign() const {
+  if (!link_closed_ || ended_ || explains_reset() || reset_unreported_) {
+    return false;
+  }
+  if (phase_ == Phase::kAnchor) {
+    return signs_.may_be_inherited();
+  }
+  // A sender that has had no OPENED writes no header, and may have nothing to replay.
+  return phase_ == Phase::kAwaitingReplay && header_outlook_ == Outlook::kUnknown &&
+         received_ == 0 && replay_end_ == 0 && !has_end_ && link_end_ != LinkEnd::kExiting;
+}
+
+void Receiver::inherit_from(Receiver& last) {
+  staged_ = std::exchange(last.staged_, {});
+  signs_.inherit_from(last.signs_);
+  if (last.phase_ == Phase::kAwaitingReplay) {
+    signs_.inherit_header(last.secret_);
+  }
+}
+
 bool Receiver::awaits_protocol_bytes() {
   advance();
-  const bool awaits = expecting_ || (opened_ && phase_ != Phase::kAnchorAgain);
+  const bool awaits = signs_.expecting() || (opened_ && phase_ != Phase::kAnchorAgain);
   return awaits && (anchor_.events() & POLLRDHUP) == 0;
 }
 
@@ -480,7 +356,8 @@ bool Receiver::may_reach_anchor() const {
     return false;
   }
   if (phase_ == Phase::kAnchor) {
-    return !opened_ && (!expecting_ || anchor_position_ >= token_position_ || !link_closed_);
+    return !opened_ &&
+           (!signs_.expecting() || anchor_position_ >= signs_.position() || !link_closed_);
   }
   if (phase_ == Phase::kLink) {
     return !link_closed_;
@@ -583,13 +460,8 @@ void Receiver::drop_unread() {
 
 // Does what would have followed the read during which the last owner ended.
 void Receiver::catch_up(uint64_t taken) {
-  const bool at_sign =
-      phase_ == Phase::kAnchor && expecting_ && anchor_position_ >= token_position_;
-  if (at_sign && expects_urgent_byte()) {
-    expecting_ = taken == 0;
-  } else if (at_sign) {
-    token_matched_ = std::min<uint64_t>(token_matched_ + taken, token_.size());
-    expecting_ = !token_matched();
+  if (signs_.expecting() && anchor_position_ >= signs_.position()) {
+    signs_.catch_up(taken);
   } else if (phase_ == Phase::kAwaitingReplay) {
     header_size_ = std::min<uint64_t>(header_size_ + taken, header_.size());
   } else if (phase_ != Phase::kAnchor) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "provider/stream/carriers.hpp"
+#include "provider/stream/sign_reader.hpp"
 #include "provider/stream/socket_buffers.hpp"
 
 namespace ibwsd {
@@ -70,29 +71,8 @@ class Receiver {
   bool anchor_spoke();
   bool replay_began() { return opened_ && arrived() > link_start_; }
 
-  // The peer's answer to `challenge` will be at `position`, unless the peer has written on.
-  // Replaces an earlier one.
-  void expect(uint64_t position, const Token& challenge);
-  // The same for token::kUrgentByte.
-  void expect_urgent_byte(uint64_t position);
-  // True once all that precedes the urgent byte has arrived. Only a byte that then arrives by
-  // itself is known for that one without its mark.
-  bool is_ready_for_urgent_byte();
-  bool took_urgent_byte() const { return urgent_ == Urgent::kTaken; }
-  // The peer says that the byte at `position` is not its program's.
-  void on_urgent_byte_sent(uint64_t position) { urgent_sent_ = position == token_position_; }
-  // Until it does, a byte that has come there by itself with no mark may be either.
-  bool withholds_unmarked_byte() const { return urgent_ == Urgent::kUnmarked && !urgent_sent_; }
-  // It has come by itself, and has no mark.
-  bool urgent_byte_is_unmarked() const { return urgent_ == Urgent::kUnmarked && urgent_sent_; }
-  // Whether the program has urgent data to read.
-  bool has_urgent_data();
-  // The peer will write no token at or past `position`.
-  void expect_nothing_from(uint64_t position);
-  bool expecting() const { return expecting_; }
-  bool token_matched() const { return token_matched_ == token_.size(); }
-  // Sets aside the bytes before the token, for a program that does not read them.
-  void dig_for_token();
+  SignReader& signs() { return signs_; }
+  const SignReader& signs() const { return signs_; }
   // Some bytes look like the start of the token or the header, and may yet be the program's. Only
   // what follows them can tell.
   bool in_doubt() const;
@@ -173,7 +153,7 @@ class Receiver {
   uint64_t received() const { return received_; }
   // As Sender::surplus(), for the bytes that have been taken from the anchor.
   int64_t surplus() const {
-    return static_cast<int64_t>(received_ - token_matched_ - header_size_ - skipped_);
+    return static_cast<int64_t>(received_ - signs_.stripped() - header_size_ - skipped_);
   }
   uint64_t anchor_position() const { return anchor_position_; }
 
@@ -209,8 +189,11 @@ class Receiver {
   // second is on_anchor_only() but for the staged bytes, and the first stages what is in its way.
   void stage_until_on_anchor();
   bool on_anchor_or_staged() const;
-  // Those bytes pass to the stream that takes this one's place.
-  void take_staged_from(Receiver& last) { staged_ = std::exchange(last.staged_, {}); }
+  // The link has ended, and all that keeps the stream from the anchor is that a sign or a header
+  // may come next. The peer may never write one.
+  bool awaits_only_sign() const;
+  // That expectation and the staged bytes pass to the stream that takes this one's place.
+  void inherit_from(Receiver& last);
   // Whether on_anchor_only() can still come true without the program's reading.
   bool may_reach_anchor() const;
 
@@ -226,9 +209,12 @@ class Receiver {
   void fields(auto& codec) {
     codec(phase_, link_end_, link_closed_, opened_, quiet_, has_end_, ended_, vanished_, failure_,
           received_, consumed_, anchor_position_, link_start_, first_byte_, secret_, epoch_,
-          expecting_, token_position_, challenge_, token_, token_matched_, header_, header_size_,
-          replay_offset_, replay_end_, needless_until_, reset_excused_, cut_short_, header_outlook_,
-          anchor_error_, final_length_, taking_, staging_, urgent_, urgent_sent_);
+          replay_end_, reset_excused_, cut_short_, header_outlook_, anchor_error_, final_length_,
+          taking_, staging_);
+    if (phase_ != Phase::kAnchor) {
+      codec(header_, header_size_, replay_offset_, needless_until_);
+    }
+    signs_.fields(codec);
   }
   ByteWindow staged() const { return staged_.window(committed_); }
   // The link's unread bytes. Those in a ring are left out unless `even_in_ring`.
@@ -246,16 +232,10 @@ class Receiver {
   }
 
  private:
+  friend class SignReader;
+
   enum class Phase : uint8_t { kAnchor, kLink, kAwaitingReplay, kSkippingReplay, kAnchorAgain };
   enum class Outlook : uint8_t { kUnknown, kComes, kOnlyIfNeeded, kInDoubt };
-  enum class Urgent : uint8_t {
-    kNone,
-    kExpected,
-    kExpectedNext,  // The anchor has been seen to end just before it.
-    kUnmarked,      // Some firewalls clear TCP's urgent flag.
-    kAnnounced,
-    kTaken,
-  };
 
   void consume(size_t size) {
     consumed_ += size;
@@ -287,13 +267,8 @@ class Receiver {
   void catch_up(uint64_t taken);
   bool reached_ring() const { return phase_ == Phase::kLink && !link_closed_; }
   void stage(size_t wanted, bool even_from_ring);
-  void strip_token();
-  bool expects_urgent_byte() const { return expecting_ && urgent_ != Urgent::kNone; }
   uint64_t arrived() { return anchor_position_ + anchor_.unread(); }
-  void look_for_urgent_byte();
-  void strip_urgent_byte();
   size_t discard_from_anchor(size_t size);
-  void give_up_token();
   void announce(Link& link, const Ring& ring) const;
   bool header_starts();
   void read_header();
@@ -335,13 +310,7 @@ class Receiver {
   int anchor_error_ = 0;  // The anchor reports it only once.
   uint64_t final_length_ = UINT64_MAX;
 
-  bool expecting_ = false;
-  Urgent urgent_ = Urgent::kNone;  // Unless this is kNone, an urgent byte stands for the token.
-  bool urgent_sent_ = false;
-  uint64_t token_position_ = 0;
-  Token challenge_{};
-  Token token_{};  // What has come of it.
-  uint64_t token_matched_ = 0;
+  SignReader signs_{*this, anchor_};
 
   LinkEnd link_end_ = LinkEnd::kAgreed;
   bool prefer_anchor_ = false;
@@ -354,7 +323,7 @@ class Receiver {
   uint64_t replay_offset_ = 0;
   uint64_t replay_end_ = 0;
   uint64_t needless_until_ = 0;  // Below this offset the replay may have other bytes than the ring.
-  uint64_t skipped_ = 0;         // Urgent, cut off, or replayed though the ring had them.
+  uint64_t skipped_ = 0;         // Cut off, or replayed though the ring had them.
 };
 
 }  // namespace ibwsd

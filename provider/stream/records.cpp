@@ -85,6 +85,12 @@ std::optional<Record> record_in(const RecordFrame& frame) {
   return std::nullopt;
 }
 
+bool ReplayHeader::begins(std::span<const std::byte> bytes, const Token& secret) {
+  const size_t size = std::min(bytes.size() - 1, secret.size());
+  return (bytes[0] == secret[0] || bytes[0] == ~secret[0]) &&
+         std::ranges::equal(bytes.subspan(1, size), std::span(secret).first(size));
+}
+
 std::array<std::byte, ReplayHeader::kSize> ReplayHeader::encode() const {
   std::array<std::byte, kSize> bytes{};
   Encoder encoder(bytes);

@@ -114,7 +114,7 @@ IoResult Stream::write_elsewhere(IoCursor& from, int flags) {
   reset_guard_.review();
   if (sent > 0) {
     // As in Proof::on_propose().
-    if (receiver_.expecting()) {
+    if (receiver_.signs().expecting()) {
       sender_.push();
     }
     reset_guard_.tell_anchor_length();
@@ -170,7 +170,7 @@ uint32_t Stream::events(size_t low_water) {
   const bool output_shut = reset_ || sender_.finished();
 
   uint32_t events = (readable ? kReadable : 0) | (error_ != 0 ? POLLERR : 0);
-  if (!receiver_.on_link() && receiver_.has_urgent_data()) {
+  if (!receiver_.on_link() && receiver_.signs().has_urgent_data()) {
     events |= POLLPRI;
   }
   if (input_shut) {
@@ -409,8 +409,8 @@ bool Stream::on_kernel() const {
 }
 
 bool Stream::may_be_renewed() const {
-  return !may_use_anchor() && was_attached() && link_ == nullptr && !over() && !shut() &&
-         sender_.drained() && receiver_.on_anchor_or_staged();
+  return was_attached() && link_ == nullptr && !over() && !shut() && sender_.drained() &&
+         ((!may_use_anchor() && receiver_.on_anchor_or_staged()) || mover_.has_waited_for_sign());
 }
 
 bool Stream::may_return_to_kernel() const {

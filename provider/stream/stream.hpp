@@ -214,15 +214,17 @@ class Stream {
   bool has_link() const { return link_ != nullptr; }
   bool peer_writes_to_anchor() { return receiver_.replay_began(); }
   bool was_attached() const { return mover_.was_attached(); }
+  // It was attached, or has taken the place of one that awaited a sign.
+  bool has_past() const { return was_attached() || receiver_.signs().has_inherited(); }
   bool offloaded() const { return sender_.on_link() && receiver_.on_link(); }
   // A send that gave EAGAIN will go through in a moment, whatever the peer's program does.
   bool briefly_held() const { return mover_.holds_sends() && may_use_anchor(); }
   // The kernel's socket alone now behaves as this stream would.
   bool on_kernel() const;
-  // It may use only links and has had one, so a new stream must take its place, with the bytes that
-  // the program has yet to read. That can be done now.
+  // It has had a link, and the kernel alone will not do: the stream may use only links, or a sign
+  // may yet come for the last. A new stream can now take its place, and set up another link.
   bool may_be_renewed() const;
-  void renew_from(Stream& last) { receiver_.take_staged_from(last.receiver_); }
+  void renew_from(Stream& last) { receiver_.inherit_from(last.receiver_); }
   // Whether on_kernel() can come true without either program's help.
   bool may_return_to_kernel() const;
   // The peer has closed, all is read, and the anchor shows just that.

@@ -12,6 +12,8 @@ namespace ibwsd {
 // or stopped owner did since then, the word and the kernel's counts tell.
 class StreamCheckpoint {
  public:
+  // The explored schedules fail if save() ever needs more.
+  static constexpr size_t kLargestState = 296;
   enum Window : uint8_t { kKept, kUnread, kBacklog, kStaged, kWindows };
   struct Remains {
     std::span<SavedWindow> windows;

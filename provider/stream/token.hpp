@@ -32,9 +32,10 @@ inline Token make(const Token& challenge, std::span<const std::byte> salt) {
 }
 
 // Whether the first `size` bytes of `seen` are the start of an answer to `challenge`.
-inline bool begins(const Token& seen, size_t size, const Token& challenge) {
-  const Token answer = make(challenge, std::span(seen).subspan(kPrefix.size()));
-  return std::ranges::equal(std::span(seen).first(size), std::span(answer).first(size));
+inline bool begins(std::span<const std::byte, sizeof(Token)> seen, size_t size,
+                   const Token& challenge) {
+  const Token answer = make(challenge, seen.subspan(kPrefix.size()));
+  return std::ranges::equal(seen.first(size), std::span(answer).first(size));
 }
 
 }  // namespace ibwsd::token

@@ -2,7 +2,6 @@
 
 usage: continued_holders.py hold|peer LEDGER SEED
 """
-import contextlib
 import ctypes
 import os
 import pathlib
@@ -13,11 +12,10 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import BinaryIO
 
-from interrupted_holders import (LAST_WORD, PATTERN, PORT, Account, interrupt, open_ledger, reap, spread,
-                                 unless_held_up)
+from interrupted_holders import LAST_WORD, PATTERN, PORT, Account, interrupt, open_ledger, spread, unless_held_up
 from support.network import loopback_bytes
 from support.process import PATIENCE
 from support.product import ADDRESSES
@@ -81,18 +79,8 @@ def lacks_only(whole: bytes, part: bytes, rest: bytes) -> bool:
                for place in range(max(common - len(part) - 8, 0), common + 1))
 
 
-@contextlib.contextmanager
-def noting_failure(account: Account, may_fail: bool) -> Iterator[None]:
-    try:
-        yield
-    except (ConnectionError, TimeoutError):
-        if not may_fail:
-            raise
-        account.was_reset = 1
-
-
-def hold(account: Account, dice: random.Random, awaits_link: bool, may_fail: bool) -> None:
-    with socket.create_connection((ADDRESSES["b"], PORT)) as sock, tempfile.TemporaryFile(buffering=0) as log:
+def hold(sock: socket.socket, account: Account, dice: random.Random, awaits_link: bool) -> None:
+    with sock, tempfile.TemporaryFile(buffering=0) as log:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         kernel_before = loopback_bytes()
 
@@ -115,12 +103,11 @@ def hold(account: Account, dice: random.Random, awaits_link: bool, may_fail: boo
             os.kill(owner, signal.SIGCONT)
             interrupt(owner, signal.SIGSTOP, spread(dice, 0.001, 0.1))
         account.past_kernel = is_past_kernel()
-        with unless_held_up(owner, account, PATIENCE / (2 if may_fail else 10)), noting_failure(account, may_fail):
+        # A strict holder waits for the next link, and the peer first waits a while for a stopped owner's proof.
+        with unless_held_up(owner, account, PATIENCE / (4 if "IBWSD_NO_IPOIB" in os.environ else 10)):
             sock.sendall(LAST_WORD)
             own = sock.recv(len(LAST_WORD))
             assert own, "the second holder read a false end"
-        if account.was_reset:
-            return reap(owner)
         # The owner may also go on while the stream is on its way back to the kernel.
         time.sleep(dice.choice([0, 0.01]))
         account.is_over = 1
@@ -147,27 +134,19 @@ def answer(sock: socket.socket) -> None:
     assert answered - owners == len(LAST_WORD), "the second holder's bytes were lost or repeated"
 
 
-def is_stopped_on_a_link(number: int) -> bool:
-    return number % 3 == 0
-
-
-def is_allowed_to_fail(number: int, settings: Mapping[str, str]) -> bool:
-    """Only bytes on the kernel can end a proof that a stopped owner has begun, and strict mode forbids those."""
-    return "IBWSD_NO_IPOIB" in settings and not is_stopped_on_a_link(number)
-
-
 def main() -> None:
+    """The holders are the client of every other connection."""
     role, ledger, seed = sys.argv[1], open_ledger(pathlib.Path(sys.argv[2])), sys.argv[3]
-    if role == "hold":
-        for number, account in enumerate(ledger):
-            hold(account, random.Random(f"{seed} {number}"), is_stopped_on_a_link(number),
-                 is_allowed_to_fail(number, os.environ))
-        return
-    with socket.create_server((ADDRESSES["b"], PORT)) as server:
+    own, other = ("a", "b") if role == "hold" else ("b", "a")
+    with socket.create_server((ADDRESSES[own], PORT)) as server:
         print("listening", flush=True)
         for number, account in enumerate(ledger):
-            with noting_failure(account, is_allowed_to_fail(number, os.environ)):
-                answer(server.accept()[0])
+            connects = (number % 2 == 0) == (role == "hold")
+            sock = socket.create_connection((ADDRESSES[other], PORT)) if connects else server.accept()[0]
+            if role == "hold":
+                hold(sock, account, random.Random(f"{seed} {number}"), awaits_link=number % 3 == 0)
+            else:
+                answer(sock)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from support.product import on_host, preloaded
 
 def run_programs(programs: str, ledger: pathlib.Path, settings: Mapping[str, str], seed: int, count: int,
                  patience: float) -> str:
-    """The programs check every byte. No holder may wait for a stopped one, and only a strict stream in set-up may fail."""
+    """The programs check every byte. No holder may wait for a stopped one, and no stream may fail."""
     ledger.write_bytes(interrupted_holders.empty_ledger(count))
 
     def start(host: str, role: str) -> Process:
@@ -26,8 +26,7 @@ def run_programs(programs: str, ledger: pathlib.Path, settings: Mapping[str, str
     accounts = interrupted_holders.open_ledger(ledger)
     on_a_link = sum(account.past_kernel for account in accounts)
     require(on_a_link > 0, "no interrupted owner had a link")
-    resets = [number for number, account in enumerate(accounts) if account.was_reset
-              and (account.past_kernel or not continued_holders.is_allowed_to_fail(number, settings))]
+    resets = [number for number, account in enumerate(accounts) if account.was_reset]
     require(not resets, f"of {count} streams, these were reset with their owner: {resets}")
     waits = [number for number, account in enumerate(accounts) if account.held_up]
     require(not waits, f"of {count} owners, these held the other holder up: {waits}")

@@ -53,8 +53,9 @@ struct SocketModel {
       case Fsm::kAnnounceOff:
       case Fsm::kWakeConnect:
       case Fsm::kSetLookTimer:
-      case Fsm::kSetRequestTimer:
         return;
+      case Fsm::kSetRequestTimer:
+        return require(policy.strict, "a request is awaited that need not come");
       case Fsm::kFailConnection:
         failed = true;
         return require(policy.strict, "a connection was failed that could have fallen back");
@@ -62,14 +63,15 @@ struct SocketModel {
         return require(is.stream != StreamUse::kNone && !policy.strict, "nothing to leave");
       case Fsm::kDropStream:
         require(is.stream != StreamUse::kNone && !linked, "a stream was dropped that is needed");
-        return drop_stream();
+        return is.awaits_sign ? renew_stream() : drop_stream();
       case Fsm::kPassThrough:
         is.passthrough = true;
         require(!policy.strict || failed || excused, "strict bytes were let onto the kernel");
         return require(is.stream == StreamUse::kNone, "a stream was bypassed");
       case Fsm::kHoldSends:
-        require(is.stream == StreamUse::kNone && policy.strict, "sends were held needlessly");
-        is.stream = scarce ? StreamUse::kNone : StreamUse::kHoldsSends;
+        require((is.stream == StreamUse::kNone || is.awaits_sign) && policy.strict,
+                "sends were held needlessly");
+        is.stream = scarce ? StreamUse::kNone : StreamUse::kHadNoLink;
         return raise(&Fsm::on_sends_held, !scarce);
       case Fsm::kOpenRdma:
       case Fsm::kOpenShm:
@@ -94,6 +96,10 @@ struct SocketModel {
   void drop_stream() {
     is.stream = StreamUse::kNone;
     is.shut = is.sends_finished = false;
+  }
+  void renew_stream() {
+    is.stream = StreamUse::kHadNoLink;
+    raise(&Fsm::on_sends_held, true);
   }
   void require(bool condition, const char* otherwise) { fault = condition ? fault : otherwise; }
 
@@ -147,7 +153,7 @@ struct SocketModel {
   bool excused = false;  // The program or the rules have chosen the kernel.
   bool rdma_failed = false;
   bool peer_is_local = false;
-  // These two last for one step.
+  // These two last for one step, as does `is.awaits_sign`.
   bool scarce = false;
   bool restarts = false;
   const char* fault = nullptr;
@@ -314,9 +320,18 @@ void add_transport_steps(std::vector<FsmStep>& steps) {
                      }});
   }
   steps.push_back({"stream back", [](SocketModel& m) {
+                     const bool was_renewed = m.is.stream != StreamUse::kNone && !m.policy.strict;
                      if (!m.linked && !m.failed && !m.is.closed &&
-                         (m.is.stream == StreamUse::kHadLink || m.is.shut)) {
+                         (m.is.stream == StreamUse::kHadLink || m.is.shut || was_renewed)) {
                        m.raise(&Fsm::on_stream_back);
+                     }
+                   }});
+  steps.push_back({"stream back, but for a sign", [](SocketModel& m) {
+                     if (!m.linked && !m.failed && !m.is.closed && !m.is.shut &&
+                         m.is.stream == StreamUse::kHadLink) {
+                       m.is.awaits_sign = true;
+                       m.raise(&Fsm::on_stream_back);
+                       m.is.awaits_sign = false;
                      }
                    }});
 }

@@ -1,6 +1,7 @@
 #include "provider/transport/shm/shm_discovery.hpp"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <atomic>
 
@@ -21,6 +22,9 @@ static_assert(kMaxDescriptors + ShmAddress::kIds < kSpan);
 // A wildcard has this many spans in a row, so that no process's advertisement hides the others' for
 // good.
 constexpr off_t kSpansOfAWildcard = 64;
+// So has a connection. An owner that is stopped cannot take its advertisement down, so the next
+// owner posts behind it, and the last one counts.
+constexpr off_t kSpansOfAConnection = 64;
 
 // A namespace has one inode wherever /proc is mounted, and containers rarely unshare these two.
 PrivateFd open_lock_file() {
@@ -85,6 +89,20 @@ std::optional<struct flock> look_for_wildcard(const FlowKey& wildcard) {
   return advertisement;
 }
 
+std::optional<struct flock> look_for_last(const FlowKey& flow) {
+  std::optional<struct flock> last;
+  const off_t end = start_of(flow) + kSpansOfAConnection * kSpan;
+  for (off_t start = start_of(flow); start < end; start = (last->l_start / kSpan + 1) * kSpan) {
+    const std::optional<struct flock> next = look_at(start, (end - start) / kSpan);
+    // A lock that begins before the range is no advertisement for it.
+    if (!next || next->l_start < start) {
+      break;
+    }
+    last = next;
+  }
+  return last;
+}
+
 void post_at(off_t start, const ShmAddress& address) {
   frame(lock_file(), F_SETLK, F_RDLCK, start + address.handle, 1 + address.id);
 }
@@ -105,11 +123,14 @@ bool has_listener(const FlowKey& flow) {
 }
 
 void post(const FlowKey& flow, const ShmAddress& address) {
-  post_at(start_of(flow), address);
+  const off_t start = start_of(flow);
+  const std::optional<struct flock> last = look_for_last(flow);
+  const off_t span = last ? (last->l_start - start) / kSpan + (last->l_pid != getpid() ? 1 : 0) : 0;
+  post_at(start + std::min(span, kSpansOfAConnection - 1) * kSpan, address);
 }
 
 void take_down(const FlowKey& flow) {
-  frame(lock_file(), F_SETLK, F_UNLCK, start_of(flow), kSpan);
+  frame(lock_file(), F_SETLK, F_UNLCK, start_of(flow), kSpansOfAConnection * kSpan);
 }
 
 FlowKey wildcard_of(FlowKey flow) {
@@ -126,7 +147,7 @@ void take_down_wildcard(const FlowKey& wildcard) {
 }
 
 std::optional<ShmAddress> find(const FlowKey& flow) {
-  std::optional<struct flock> advertisement = look_at(start_of(flow));
+  std::optional<struct flock> advertisement = look_for_last(flow);
   advertisement = advertisement ? advertisement : look_for_wildcard(wildcard_of(flow));
   if (!advertisement) {
     return std::nullopt;

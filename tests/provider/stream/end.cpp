@@ -30,6 +30,7 @@ End::End(Wire& wire, End& peer, Role role, const Options& options)
       links{FakeLink(wire, peer.links[0], options.link_depth),
             FakeLink(wire, peer.links[1], options.link_depth),
             FakeLink(wire, peer.links[2], options.link_depth)},
+      peer_(peer),
       role_(role),
       options_(options) {
   anchor.route_clears_marks = options.clears_marks;
@@ -63,20 +64,44 @@ Token End::token(uint8_t first) {
   return made;
 }
 
-Secrets End::secrets_of(Role role) {
-  return role == Role::kClient ? Secrets{token(0x10), token(0x20), token(0x30), token(0x50)}
-                               : Secrets{token(0x20), {}, token(0x40), token(0x60)};
+Secrets End::secrets_of(Role role, size_t link) {
+  const auto own = [&](int first) { return token(static_cast<uint8_t>(first + 3 * link)); };
+  return role == Role::kClient ? Secrets{own(0x10), own(0x20), own(0x30), own(0x50)}
+                               : Secrets{own(0x20), {}, own(0x40), own(0x60)};
 }
 
-void End::make_stream() {
+void End::make_stream(uint64_t sent, uint64_t read) {
   // describe() reads the padding too. The compiler would drop a plain memset before a constructor.
   explicit_bzero(storage().data(), storage().size());
-  stream = new (storage().data())
-      Stream(anchor, 0, 0, options_.strict ? Stream::Carriers::kLinksOnly : Stream::Carriers::kAny);
+  stream = new (storage().data()) Stream(
+      anchor, sent, read, options_.strict ? Stream::Carriers::kLinksOnly : Stream::Carriers::kAny);
   stream->set_cork(options_.corked);
   if (options_.shared) {
     stream->on_shared();
   }
+}
+
+// Streams stay in one place, where describe() finds them.
+void End::renew_stream() {
+  const uint64_t sent = stream->sender().anchor_length();
+  const uint64_t read = stream->receiver().anchor_position();
+  Stream between(anchor, sent, read, Stream::Carriers::kAny);
+  between.renew_from(*stream);
+  drop_stream();
+  make_stream(sent, read);
+  stream->renew_from(between);
+  anchor.reset_on_close(false);
+  wakes = kAnyEvent;
+}
+
+bool End::awaits_link() const {
+  return stream != nullptr && !stream->was_attached() && !closed && !stream->over() &&
+         !stream->shut() && fuse == 0 && current != &links.back();
+}
+
+void End::attach_next() {
+  ++current;
+  stream->attach(*current, role_, secrets_of(role_, current - links.data()));
 }
 
 void End::drop_stream() {
@@ -237,7 +262,7 @@ void End::cancel_exit() {
 
 void End::die() {
   closed = true;
-  std::ranges::for_each(links, &FakeLink::hang_up);
+  std::ranges::for_each(own_links(), &FakeLink::hang_up);
   drop_stream();
   if (!anchor.closed) {
     anchor.close();
@@ -267,8 +292,13 @@ void End::burn_fuse() {
   }
 }
 
+// Those of a later set-up belong to no stream yet.
+std::span<FakeLink> End::own_links() {
+  return options_.sets_up_again ? std::span(links.data(), current + 1) : std::span(links);
+}
+
 void End::close_links() {
-  std::ranges::for_each(links, &FakeLink::close);
+  std::ranges::for_each(own_links(), &FakeLink::close);
 }
 
 void End::take_over(Fate how) {
@@ -278,7 +308,7 @@ void End::take_over(Fate how) {
     return;
   }
   if (how == Fate::kKilled) {
-    std::ranges::for_each(links, &FakeLink::hang_up);
+    std::ranges::for_each(own_links(), &FakeLink::hang_up);
     drop_stream();
   } else if (StreamCheckpoint(*stream).may_be_superseded()) {
     stopped_stream_ = stream;
@@ -325,6 +355,8 @@ bool End::can(Event event) const {
     case Event::kFallbackProbe:
       return linked && stream->moving() && !fallback_probe_sent_ &&
              (options_.impatient || (current->stopped() && next_link() == nullptr));
+    case Event::kSetUpAgain:
+      return role_ == Role::kClient && awaits_link() && peer_.awaits_link();
   }
   return false;
 }
@@ -359,6 +391,12 @@ void End::run(Event event, size_t segment) {
       fallback_probe_sent_ = true;
       stream->send_fallback_probe();
       return follow();
+    case Event::kSetUpAgain:
+      peer_.attach_next();
+      peer_.follow();
+      attach_next();
+      start_proof();
+      return follow();
   }
 }
 
@@ -372,7 +410,7 @@ void End::stop_link() {
 
 void End::end_link(bool fault) {
   stop_link();
-  std::ranges::for_each(links, &FakeLink::hang_up);
+  std::ranges::for_each(own_links(), &FakeLink::hang_up);
   stream->on_link_closed(fault);
   follow();
 }
@@ -387,7 +425,7 @@ void End::lose_link() {
 }
 
 FakeLink* End::next_link() const {
-  const std::span later(current + 1, &link + 1 + options_.rails);
+  const std::span later(current + 1, std::max(current, &link + options_.rails) + 1);
   const auto spoken = std::ranges::find_if(later, &FakeLink::can_poll);
   if (spoken != later.end()) {
     return &*spoken;
@@ -434,6 +472,9 @@ void End::follow(bool only_bytes_moved) {
   if (closed && !anchor.closed && stream->may_release()) {
     anchor.close();
     stream->close_link();
+  } else if (!closed && options_.sets_up_again && stream->was_attached() && !stream->shut() &&
+             (stream->may_be_renewed() || stream->on_kernel())) {
+    renew_stream();
   } else if (!closed && options_.hands_over && stream->on_kernel()) {
     stream->hand_to_kernel();
     if (!anchor.fenced) {
@@ -463,8 +504,10 @@ void End::describe(Digest& digest) {
   }
   anchor.describe(digest);
   const bool linked = stream != nullptr && stream->has_link();
-  digest.add(linked ? current - links.data() : 0, linked && fallback_probe_sent_);
-  for (const FakeLink& each : std::span(links).first(1 + options_.rails)) {
+  digest.add(linked || options_.sets_up_again ? current - links.data() : 0,
+             linked && fallback_probe_sent_);
+  for (const FakeLink& each :
+       std::span(links).first(options_.sets_up_again ? links.size() : 1 + options_.rails)) {
     each.describe(digest);
   }
   if (stream == nullptr) {

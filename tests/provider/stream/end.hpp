@@ -22,6 +22,8 @@ struct Options {
   bool shared = false;        // Other processes hold both sockets.
   bool corked = false;        // TCP_CORK is on, and stays on.
   bool clears_marks = false;  // A firewall on the anchor's route clears TCP's urgent flag.
+  // Once both streams are back on the anchor, new ones take their place and set up the next link.
+  bool sets_up_again = false;
   Proof::Order order = Proof::Order::kClientFirst;
 };
 
@@ -36,10 +38,11 @@ enum class Event : uint8_t {
   kFail,
   kSwitch,  // To a later link: this one is lost, or the peer has spoken there.
   kFallbackProbe,
+  kSetUpAgain,  // For the client.
 };
-inline constexpr std::array kEvents{Event::kLand,     Event::kPoll,        Event::kAcknowledge,
-                                    Event::kTransmit, Event::kAnchorReady, Event::kEnd,
-                                    Event::kFail,     Event::kSwitch,      Event::kFallbackProbe};
+inline constexpr std::array kEvents{
+    Event::kLand, Event::kPoll, Event::kAcknowledge, Event::kTransmit,      Event::kAnchorReady,
+    Event::kEnd,  Event::kFail, Event::kSwitch,      Event::kFallbackProbe, Event::kSetUpAgain};
 
 // A stream, driven as Socket and PathManager drive it, and a program that writes a pattern and
 // checks all that it reads against the peer's.
@@ -52,7 +55,7 @@ class End {
   ~End();
 
   static Token token(uint8_t first);
-  static Secrets secrets_of(Role role);
+  static Secrets secrets_of(Role role, size_t link = 0);
 
   void start_proof() { stream->start_proof(options_.order); }
 
@@ -126,10 +129,14 @@ class End {
   IoResult rndv_receive(size_t size);
   void check_read(std::span<const std::byte> bytes);
   std::span<std::byte> storage() { return storage_[stopped_stream_ != nullptr ? 1 : 0]; }
-  void make_stream();
+  void make_stream(uint64_t sent = 0, uint64_t read = 0);
+  void renew_stream();
+  bool awaits_link() const;
+  void attach_next();
   void drop_stream();
   void recover();
   void burn_fuse();
+  std::span<FakeLink> own_links();
   void close_links();
   void stop_link();
   void lose_link();
@@ -137,6 +144,7 @@ class End {
   void switch_to(FakeLink& next);
   IoResult note(IoResult result);
 
+  End& peer_;
   Role role_;
   Options options_;
   bool fallback_probe_sent_ = false;

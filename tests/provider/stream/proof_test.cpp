@@ -186,7 +186,9 @@ TEST_F(Proving, TokenThatAResetCutsShortIsDroppedThoughAWriteTookTheError) {
 TEST_F(Proving, TokenThatStallsOnceTheLinkIsGoneIsStillStripped) {
   propose_to_server();
   server.end_link(false);
-  EXPECT_FALSE(server.stream->needs_tick());
+  while (server.tick()) {
+  }
+  EXPECT_EQ(server.read(), -EAGAIN);
   send_raw(std::span(token_).first(1));
   for (auto waited = Stream::kTick; waited < Stream::kLongestDoubt; waited += Stream::kTick) {
     server.tick();
@@ -226,7 +228,8 @@ TEST_F(Proving, SendsAreHeldUntilTheOffsetIsConfirmed) {
 
 TEST_F(Proving, HoldRunsOutAndTheOffsetIsProposedAgain) {
   client.start_proof();
-  while (client.tick()) {
+  while (client.stream->briefly_held()) {
+    client.tick();
   }
   EXPECT_NE(client.wakes & kWritable, 0);
   EXPECT_EQ(client.write(5), 5);
@@ -316,6 +319,59 @@ TEST_F(Proving, ReplayThatOvertakesTheOpenStillEndsTheLink) {
   EXPECT_EQ(server.received, 10);
 }
 
+TEST_F(Proving, PeerThatSaysNothingIsLeftUnlessItUsesTheAnchor) {
+  client.start_proof();
+  for (int tick = 0; tick < ticks_in(std::chrono::seconds(10)); ++tick) {
+    ASSERT_EQ(server.write(1), 1);
+    run_all(server, Event::kTransmit);
+    ASSERT_EQ(client.read(), 1);
+    client.tick();
+  }
+  EXPECT_EQ(client.link.count_sent(Type::kLeave), 0);
+  while (client.tick()) {
+  }
+  EXPECT_EQ(client.link.count_sent(Type::kLeave), 1);
+}
+
+// The first link's token is written, and then held up until the second link expects one in its
+// place.
+class LateToken : public StreamTest {
+ protected:
+  LateToken() : StreamTest({.sets_up_again = true}) {
+    client.start_proof();
+    settle({Event::kTransmit});
+    server.end_link(true);
+    while (server.tick()) {
+    }
+    server.stream->attach(server.links[1], Role::kServer, End::secrets_of(Role::kServer, 1));
+  }
+  void expect_token_stripped_in_vain() {
+    run_all(client, Event::kTransmit);
+    EXPECT_EQ(server.read(), -EAGAIN);
+    EXPECT_EQ(server.anchor.read, kTokenSize);
+    EXPECT_EQ(server.links[1].count_sent(Type::kRing), 0);
+  }
+};
+
+TEST_F(LateToken, IsStrippedAndProvesNothingOfTheNextLink) {
+  forge(server, {.type = Type::kPropose, .offset = 0, .token = End::token(0x70)});
+  EXPECT_EQ(server.links[1].count_sent(Type::kExpecting), 1);
+  expect_token_stripped_in_vain();
+}
+
+TEST_F(LateToken, IsStrippedThoughTheNextLinkSaysThatNoneWillCome) {
+  forge(server, {.type = Type::kPropose, .offset = 0, .token = End::token(0x70)});
+  forge(server, {.type = Type::kLeave});
+  expect_token_stripped_in_vain();
+}
+
+TEST_F(LateToken, IsAwaitedBeforeALaterOffsetIsConfirmed) {
+  forge(server, {.type = Type::kPropose, .offset = kTokenSize, .token = End::token(0x70)});
+  EXPECT_EQ(server.links[1].count_sent(Type::kExpecting), 0);
+  expect_token_stripped_in_vain();
+  EXPECT_EQ(server.links[1].count_sent(Type::kExpecting), 1);
+}
+
 class Strict : public StreamTest {
  protected:
   Strict() : StreamTest({.strict = true}) {}
@@ -328,9 +384,10 @@ class Strict : public StreamTest {
   size_t headers_ = 0;
 };
 
-TEST_F(Strict, SendsWaitForTheLinkHoweverLongItTakes) {
+TEST_F(Strict, SendsWaitForTheLinkLongAfterTheirHoldHasRunOut) {
   client.start_proof();
-  while (client.tick()) {
+  for (int tick = 0; tick < ticks_in(std::chrono::seconds(1)); ++tick) {
+    client.tick();
   }
   EXPECT_EQ(client.write(5), -EAGAIN);
   EXPECT_EQ(client.stream->events(1) & kWritable, 0);

@@ -73,7 +73,7 @@ class SavedStream {
 
   bool valid_ = false;
   bool was_settled_ = false;
-  std::array<std::byte, 304> state_{};
+  std::array<std::byte, StreamCheckpoint::kLargestState> state_{};
   uint64_t consumed_ = 0;
   std::array<SavedWindow, StreamCheckpoint::kWindows> windows_;
 };

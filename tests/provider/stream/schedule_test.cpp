@@ -233,7 +233,21 @@ std::vector<Scenario> small_scenarios() {
     scenario.takes_long = true;
     return scenario;
   };
+  // A strict end sends nothing on the anchor, so these hang unless another link is set up.
+  const auto strictly = [](const char* name, Thread trouble) {
+    return Scenario{
+        name,
+        {client({kWriteSome, kReadSome}), server({kReadSome, kWriteSome}), std::move(trouble)},
+        Ending::kClean,
+        false,
+        {.strict = true, .shared = true, .sets_up_again = true},
+        true};
+  };
   return {
+      strictly("StrictClientsOwnerStoppedWithinSetUp", halted_client),
+      strictly("StrictServersOwnerStoppedWithinSetUp", halted_server),
+      server_first("UrgentByteAndAStrictClientsStoppedOwner", strictly("", delayed_client)),
+      server_first("UrgentByteAndAStrictServersStoppedOwner", strictly("", delayed_server)),
       server_first("UrgentByteAndAFault", {"", {writer, reader, kCutter}}),
       server_first(
           "UrgentByteWhoseMarkIsCleared",
@@ -427,6 +441,32 @@ INSTANTIATE_TEST_SUITE_P(, EverySchedule, testing::ValuesIn(small_scenarios()),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, RandomSchedules, testing::ValuesIn(large_scenarios()),
                          testing::PrintToStringParamName());
+
+// Each link's signs may come late, while the next is being set up.
+TEST(RandomWalk, SetUpGoesOnAfterOwnersAreStopped) {
+  const std::array fates{kOwnerStopped, kOwnerHalted, kOwnerDelayed};
+  std::mt19937 random(first_seed());
+  for (int round = 0; round < (kSanitized ? 500 : 10'000); ++round) {
+    World world(
+        {.anchor_buffer = random() % 2 == 0 ? 5U : 100U,
+         .strict = round % 2 == 0,
+         .shared = true,
+         .sets_up_again = true,
+         .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst});
+    world.threads = {client({kWriteSome, kReadSome, kWriteSome}),
+                     server({kReadSome, kWriteSome, kReadSome})};
+    for (const Role role : {Role::kClient, Role::kServer}) {
+      if (random() % 4 != 0) {
+        world.threads.push_back(
+            {role, {{kPause, random() % 2 * 100}, {fates[random() % fates.size()]}}});
+      }
+    }
+    world.client.start_proof();
+    std::string story;
+    walk(world, random, 64, &story);
+    ASSERT_EQ(judge(world, Ending::kClean), "") << "round " << round << ":" << story;
+  }
+}
 
 TEST(RandomWalk, LargeTransfersSurviveGrowthMovesAndFaults) {
   uint64_t fetched = 0;

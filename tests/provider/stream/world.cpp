@@ -210,7 +210,7 @@ void World::step(Thread& thread, size_t amount) {
 
 std::string World::name(Move move) const {
   constexpr std::array kEventNames{"land", "poll", "ack",    "transmit", "ready",
-                                   "end",  "fail", "switch", "probe"};
+                                   "end",  "fail", "switch", "probe",    "set-up"};
   constexpr std::array kStepNames{
       "WRITE",         "READ",         "SHUTDOWN",     "CLOSE",        "LEAVE", "REFILL",
       "MOVE",          "SPILL",        "EXITING",      "EXEC",         "EXIT",  "TAKE_BACK",
