@@ -133,12 +133,16 @@ bool LinkBinding::handle(const LinkClosed& event) {
   route_.clear();
   const bool fault = event.fault || stream.moving();
   const ibwsd_reason own = stream.reason();
-  const bool troubled = fault || own == IBWSD_REASON_NONE || own == IBWSD_REASON_NO_RESOURCES ||
-                        stream.peer_lacked_memory();
+  const bool may_change_unseen = stream.peer_may_change_unseen();
   // A server's link may be an impostor's, whose failure must not fail the connection.
   const bool relied_on = socket_.offload.fsm().role() == Role::kClient ||
                          stream.sender().on_link() || stream.receiver().on_link();
   stream.on_link_closed(fault);
+  // If the peer's owner is stopped, neither the path nor that process is to be tried again.
+  const bool is_explained =
+      own != IBWSD_REASON_NONE || may_change_unseen || stream.receiver().peer_was_taken_over();
+  const bool troubled =
+      fault || !is_explained || own == IBWSD_REASON_NO_RESOURCES || stream.peer_lacked_memory();
   socket_.anchor.resume_options();
   closed.fault = fault && relied_on;
   closed.reason = stream.reason() == IBWSD_REASON_CLOSING ? IBWSD_REASON_CLOSING

@@ -162,7 +162,7 @@ void Mover::tick_proof() {
 
 // If the peer's owner is stopped before set-up is over, no header will say that another goes on.
 bool Mover::awaits_shared_peer() const {
-  return stream_.buffers_.peer_is_shared() && sender_.on_link() && !receiver_.expects_header() &&
+  return stream_.peer_may_change_unseen() && sender_.on_link() &&
          stays_on_link();
 }
 

@@ -279,6 +279,7 @@ void Receiver::read_header() {
   // The bytes of a rendezvous that the last owner was killed in are counted as if the replay ended
   // with them.
   const uint64_t beyond = received_ - std::min(received_, header.end);
+  peer_was_taken_over_ = header.takeover;
   needless_until_ = beyond > 0 ? received_ : 0;
   replay_offset_ = header.offset + beyond;
   replay_end_ = header.end + beyond;

@@ -67,6 +67,8 @@ class Receiver {
   int failure() const { return ended_ ? failure_ : 0; }
   // The anchor ended with no replay: the peer's process is gone.
   bool peer_vanished() const { return vanished_; }
+  // The replay's header is from another holder of the peer's socket.
+  bool peer_was_taken_over() const { return peer_was_taken_over_; }
   // The anchor shows bytes or an end that it would not show while the peer used the link.
   bool anchor_spoke();
   bool replay_began() { return opened_ && arrived() > link_start_; }
@@ -314,6 +316,7 @@ class Receiver {
 
   LinkEnd link_end_ = LinkEnd::kAgreed;
   bool prefer_anchor_ = false;
+  bool peer_was_taken_over_ = false;
   std::byte first_byte_{};
   Token secret_{};
   uint32_t epoch_ = 0;

@@ -236,6 +236,10 @@ class Stream {
   // This is known once the stream is offloaded.
   bool peer_may_use_anchor() const { return buffers_.peer_may_use_anchor(); }
   bool peer_lacked_memory() const { return mover_.peer_lacked_memory(); }
+  // Other processes may hold the peer's socket, and one that goes on would write no header.
+  bool peer_may_change_unseen() const {
+    return buffers_.peer_is_shared() && !receiver_.expects_header();
+  }
   const Sender& sender() const { return sender_; }
   const Receiver& receiver() const { return receiver_; }
 
