@@ -217,8 +217,16 @@ void Descriptors::while_locked(const std::function<void()>& task) {
 
 void Descriptors::enter_slot(int fd, OpenFile& file) {
   file.descriptors.push_back(fd);
+  file.last_entry = ++entries_;
   slot(fd) = &file;
   end_ = std::max(end_.load(), fd + 1);
+}
+
+// The file may have been put to a new use meanwhile, so the slot is read again before its count.
+uint64_t Descriptors::inode_since(int fd, uint64_t entries) {
+  const OpenFile* file = peek(fd);
+  const uint64_t inode = file != nullptr && !is_placeholder(file) ? file->inode.load() : 0;
+  return inode != 0 && peek(fd) == file && file->last_entry <= entries ? inode : 0;
 }
 
 void Descriptors::drop_stale(int fd) {
@@ -268,6 +276,7 @@ Pin Descriptors::make_file(Roles roles) {
   OpenFile& file = new_file();
   file.socket = std::move(roles.socket);
   file.identity = file.socket.get();
+  file.inode.store(0, std::memory_order_relaxed);
   file.listener = std::move(roles.listener);
   file.epoll = std::move(roles.epoll);
   file.ring = std::move(roles.ring);

@@ -35,6 +35,8 @@ struct OpenFile {
   std::shared_ptr<EpollSet> epoll;
   std::atomic<bool> is_ring = false;
   std::shared_ptr<SubmissionQueue> ring;  // Null if liburing shows the ring's requests.
+  std::atomic<uint64_t> inode = 0;        // A socket's, once a new program has needed it.
+  std::atomic<uint64_t> last_entry = 0;   // Descriptors::entries() when it last got a descriptor.
   std::vector<int> descriptors;           // Under the table's lock.
   EpollMembership epoll_sets;             // Under the table's lock.
   OpenFile* next = nullptr;  // In the list of free files, or of those that a fork copies.
@@ -103,6 +105,11 @@ class Descriptors {
   [[gnu::always_inline]] static bool is_changed_by_child(int fd) {
     return this_thread.changed_by_child != 0 && look_up_change_by_child(fd);
   }
+  // How many descriptors have entered the table so far.
+  static uint64_t entries() { return entries_; }
+  // The inode of the socket that the descriptor has named ever since that count was `entries`. 0 if
+  // that is not known. It takes no lock and no pin.
+  static uint64_t inode_since(int fd, uint64_t entries);
   // Whether a new socket, listener or epoll set may be tracked. Only inside the library.
   static bool take_new();
   // Makes the table this process's, if it is nobody's yet.
@@ -233,6 +240,7 @@ class Descriptors {
   static inline constinit std::atomic<OpenFile*> dormant_ = nullptr;
   static inline constinit OpenFile* forking_ = nullptr;
   static inline constinit std::atomic<int> end_ = 0;
+  static inline constinit std::atomic<uint64_t> entries_ = 0;
   static inline constinit int provisional_count_ = 0;  // Under the table's lock.
 };
 

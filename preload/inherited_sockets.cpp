@@ -13,6 +13,7 @@ namespace ibwsd {
 namespace {
 
 [[gnu::tls_model("initial-exec")]] constinit thread_local int highest_copy_in_child = -1;
+[[gnu::tls_model("initial-exec")]] constinit thread_local uint64_t entries_before_child = 0;
 
 // glibc's record of a file action, which has had this layout since its first release. A kind that
 // is not listed here is taken to do anything.
@@ -64,17 +65,21 @@ uint64_t inode_in_table(int fd) {
   if (const uint64_t inode = inode_if_dormant(fd); inode != 0) {
     return inode;
   }
-  if (const Pin file = Descriptors::pin(fd); file && file->socket) {
+  const Pin file = Descriptors::pin(fd);
+  if (file && file->socket && file->inode == 0) {
     const SocketLock lock(*file->socket);
-    return file->socket->anchor.inode();
+    file->inode = file->socket->anchor.inode();
   }
-  return 0;
+  return file ? file->inode.load() : 0;
 }
 
 // The parent's other threads may have given the number to a new socket since the vfork. A dormant
 // socket has had its number since the program began.
 uint64_t inode_in_child(int fd) {
-  const uint64_t inode = Descriptors::is_changed_by_child(fd) ? 0 : inode_if_dormant(fd);
+  const uint64_t inode = Descriptors::is_changed_by_child(fd) ? 0
+                         : Descriptors::is_dormant(fd)
+                             ? inode_if_dormant(fd)
+                             : Descriptors::inode_since(fd, entries_before_child);
   return inode != 0 ? inode : inode_in_kernel(fd);
 }
 
@@ -134,6 +139,7 @@ Inheritance find_inheritance(const posix_spawn_file_actions_t* actions) {
 
 void forget_copies_in_child() {
   highest_copy_in_child = -1;
+  entries_before_child = Descriptors::entries();
   this_thread.changed_by_child = 0;
 }
 

@@ -51,6 +51,13 @@ CheckpointStore::Version* CheckpointStore::version_of(const Head& head) const {
              : &shared_.versions[head.current == Current::kFirst ? 0 : 1];
 }
 
+// As it would be if the current version were not withdrawn.
+CheckpointStore::Head CheckpointStore::own_head() const {
+  Head head = shared_.head;
+  head.current = withdrawn_.value_or(head.current);
+  return head;
+}
+
 // They are to be trusted only if the lease is still held afterwards.
 CheckpointStore::Extents CheckpointStore::rings_of(const Head& head) const {
   Extents rings;
@@ -98,7 +105,7 @@ bool CheckpointStore::write_version(const Head& head, const State& state,
 }
 
 bool CheckpointStore::commit(const State& state, const std::array<ByteWindow, kWindows>& windows) {
-  const Head last = shared_.head;
+  const Head last = own_head();
   const Extents former = rings_of(last);
   Extents rings;
   std::array<OwnerArena::Mapping, kWindows> new_rings;
@@ -127,6 +134,7 @@ bool CheckpointStore::commit(const State& state, const std::array<ByteWindow, kW
     return false;
   }
   written_ = version_of(next);
+  withdrawn_.reset();
   serial_ = next.serial;
   read_ = 0;
   kept_end_at_commit_ = windows[StreamCheckpoint::kKept].end();
@@ -166,15 +174,28 @@ bool CheckpointStore::move_read(uint64_t offset) {
 }
 
 void CheckpointStore::discard(Current instead) {
-  const Head last = shared_.head;
+  const Head last = own_head();
   const Extents former = rings_of(last);
   written_ = nullptr;
+  withdrawn_.reset();
   rings_ = {};
   if (publish({last.serial, last.claims, instead})) {
     for (const OwnerArena::Extent& ring : former) {
       arena_.free(ring);
     }
   }
+}
+
+bool CheckpointStore::withdraw() {
+  const Head head = own_head();
+  withdrawn_ = head.current;
+  return publish({head.serial, head.claims, Current::kLost});
+}
+
+bool CheckpointStore::restore() {
+  const Head head = own_head();
+  withdrawn_.reset();
+  return publish(head);
 }
 
 std::optional<CheckpointStore::Saved> CheckpointStore::load() const {

@@ -76,11 +76,17 @@ class CheckpointStore {
   bool move_read(uint64_t offset);
   // `instead` is one of the first two.
   void discard(Current instead);
+  // The first makes it kLost for the other processes, but keeps it for the second to make current
+  // again. Its offsets may lag meanwhile. They give false if the lease is lost.
+  bool withdraw();
+  bool restore();
+  bool is_withdrawn() const { return has_written() && withdrawn_.has_value(); }
 
  private:
   using Extents = std::array<OwnerArena::Extent, kWindows>;
 
   Version* version_of(const Head& head) const;
+  Head own_head() const;
   Extents rings_of(const Head& head) const;
   bool write_version(const Head& head, const State& state,
                      const std::array<ByteWindow, kWindows>& windows, const Extents& rings);
@@ -99,6 +105,7 @@ class CheckpointStore {
     uint64_t end;
   };
   Version* written_ = nullptr;
+  std::optional<Current> withdrawn_;  // Which version that is.
   uint32_t serial_ = 0;
   uint64_t read_ = 0;
   uint64_t kept_end_at_commit_ = 0;

@@ -8,7 +8,6 @@ namespace ibwsd {
 
 void Checkpointer::start(OwnerRecord& record) {
   alone_ = false;
-  lone_holds_ = 0;
   if (record_ == nullptr) {
     record_ = &record;
     store_.emplace(record.checkpoints());
@@ -21,6 +20,13 @@ void Checkpointer::start(OwnerRecord& record) {
 }
 
 void Checkpointer::stop() {
+  if (store_ && store_->is_withdrawn()) {
+    discard();
+  }
+  forget();
+}
+
+void Checkpointer::forget() {
   record_ = nullptr;
   alone_ = true;
   only_bytes_move_ = false;
@@ -87,22 +93,29 @@ void Checkpointer::before_unlock() noexcept NO_THREAD_SAFETY_ANALYSIS {
   if (socket_.ownership.has_other_holders()) {
     record_->note_owner(socket_.ownership.holding(), record_->waiting());
     save_changes();
-  } else if (store_->has_written() && !keep_for_next_holder()) [[unlikely]] {
-    discard();
+  } else if (store_->has_written()) [[unlikely]] {
+    only_bytes_move_&& is_settled() ? withdraw() : discard();
   }
   let_go_if_superseded();
 }
 
-// A program that starts one child after another would otherwise save a checkpoint for each. Keeping
-// one up to date for this many holds costs about as much as saving it.
-bool Checkpointer::keep_for_next_holder() {
-  constexpr uint8_t kMostLoneHolds = 32;
-  return ++lone_holds_ <= kMostLoneHolds && is_settled() && move_kept_window();
+// A program that starts one child after another would otherwise save a checkpoint for each. The
+// socket's next rest discards it.
+bool Checkpointer::withdraw() {
+  return store_->is_withdrawn() || (record_->set_pinned(true) && store_->withdraw()) || too_late();
+}
+
+bool Checkpointer::restore() {
+  const Stream& stream = *socket_.stream();
+  return store_->is_withdrawn() && move_kept_window() &&
+         store_->move_read(stream.receiver().consumed()) &&
+         StreamCheckpoint(*socket_.stream()).may_be_superseded() && store_->restore() &&
+         record_->set_pinned(false);
 }
 
 void Checkpointer::save_changes() {
   const bool settled = is_settled();
-  if (!settled || record_->pinned() || !move_kept_window()) [[unlikely]] {
+  if (!settled || !(record_->pinned() ? restore() : move_kept_window())) [[unlikely]] {
     only_bytes_move_ = save() && settled;
   }
 }
@@ -116,13 +129,17 @@ bool Checkpointer::move_kept_window() {
 // A step that could not be saved counts all the same once the socket is pinned.
 bool Checkpointer::commit() NO_THREAD_SAFETY_ANALYSIS {
   if (alone_) {
+    only_bytes_move_ = false;
     return true;
   }
   return socket_.ownership.has_other_holders() ? save() || !superseded() : discard();
 }
 
 bool Checkpointer::commit_sent() NO_THREAD_SAFETY_ANALYSIS {
-  return move_kept_window() || commit();
+  if (alone_ || move_kept_window()) {
+    return true;
+  }
+  return only_bytes_move_ && !socket_.ownership.has_other_holders() ? withdraw() : commit();
 }
 
 // A step may have failed before the offset was fenced, and no later one may count.

@@ -19,6 +19,8 @@ class Checkpointer final : public Mutex::Observer, public KernelAnchor::Keeper {
   // For as long as the socket has both a stream and a record. The last checkpoint stays.
   void start(OwnerRecord& record) SOCKET_LOCKED;
   void stop() SOCKET_LOCKED;
+  // The same for the child of fork, which must leave the record as it is.
+  void forget() SOCKET_LOCKED;
   // For a change that is more than the moving of bytes on a link.
   void on_change() SOCKET_LOCKED { only_bytes_move_ = false; }
   // No other process can take the stream during this hold of the lock. Only then may bytes move
@@ -44,7 +46,8 @@ class Checkpointer final : public Mutex::Observer, public KernelAnchor::Keeper {
 
  private:
   bool is_settled() const SOCKET_LOCKED;
-  bool keep_for_next_holder() SOCKET_LOCKED;
+  bool withdraw() SOCKET_LOCKED;
+  bool restore() SOCKET_LOCKED;
   void save_changes() SOCKET_LOCKED;
   bool move_kept_window() SOCKET_LOCKED;
   bool write() SOCKET_LOCKED;
@@ -55,7 +58,6 @@ class Checkpointer final : public Mutex::Observer, public KernelAnchor::Keeper {
   OwnerRecord* record_ SOCKET_GUARDED = nullptr;
   bool alone_ SOCKET_GUARDED = true;
   bool only_bytes_move_ SOCKET_GUARDED = false;  // Since the last checkpoint.
-  uint8_t lone_holds_ SOCKET_GUARDED = 0;        // Since the last holder was added.
   std::optional<CheckpointStore> store_ SOCKET_GUARDED;
 };
 

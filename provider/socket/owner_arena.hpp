@@ -12,7 +12,11 @@ namespace ibwsd {
 // are mapped by all. The bytes of checkpoints lie behind them, and only their writer maps them.
 class OwnerArena {
  public:
-  static constexpr size_t kSlotSize = 1280;
+  // A slot has two parts. The first parts lie together, since a program that inherits many sockets
+  // and uses none touches only those.
+  static constexpr size_t kRecordSize = 192;
+  static constexpr size_t kCheckpointSize = 1088;
+  static constexpr size_t kSlotSize = kRecordSize + kCheckpointSize;
   struct Extent {
     uint64_t offset = 0;
     uint64_t size = 0;
@@ -35,7 +39,10 @@ class OwnerArena {
 
   int fd() const { return file_.get(); }
   size_t slots() const { return mapped_.size() / kSlotSize - 1; }
-  void* slot(size_t index) const { return &mapped_[(index + 1) * kSlotSize]; }
+  void* record(size_t slot) const { return &mapped_[kSlotSize + slot * kRecordSize]; }
+  void* checkpoint(size_t slot) const {
+    return &mapped_[kSlotSize + slots() * kRecordSize + slot * kCheckpointSize];
+  }
 
   // At least that many bytes. Null if the file cannot take them.
   Mapping allocate(size_t size);

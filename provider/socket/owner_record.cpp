@@ -57,6 +57,7 @@ std::vector<OwnerRecord> OwnerRecord::create(size_t count, size_t held) {
   while (arena && records.size() < count) {
     OwnerRecord record(arena, newest_arena->used++);
     new (record.record_) Record{{self_}, 1};
+    new (arena->checkpoint(record.slot_)) CheckpointStore::Shared{};
     record.has_owned_ = self_;
     records.push_back(std::move(record));
   }

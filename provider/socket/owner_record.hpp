@@ -64,7 +64,9 @@ class OwnerRecord {
   static void join_family(PrivateFd event_fd);
   static OwnerRecord inherit(std::shared_ptr<OwnerArena> arena, size_t slot);
   OwnerRecord(std::shared_ptr<OwnerArena> arena, size_t slot)
-      : arena_(std::move(arena)), slot_(slot), record_(static_cast<Record*>(arena_->slot(slot))) {}
+      : arena_(std::move(arena)),
+        slot_(slot),
+        record_(static_cast<Record*>(arena_->record(slot))) {}
   const OwnerArena& arena() const { return *arena_; }
   size_t slot() const { return slot_; }
   Identity& identity() const { return record_->identity; }
@@ -111,7 +113,9 @@ class OwnerRecord {
   // False if one has taken it already.
   bool set_pinned(bool pinned) { return set_bits(kPinned, pinned ? kPinned : 0); }
   bool pinned() const { return (word() & kPinned) != 0; }
-  CheckpointStore checkpoints() const { return {*arena_, record_->checkpoint, lease()}; }
+  CheckpointStore checkpoints() const {
+    return {*arena_, *static_cast<CheckpointStore::Shared*>(arena_->checkpoint(slot_)), lease()};
+  }
   // Says in which counts the owner is, for the holder that finds it dead. Others have no effect.
   void note_owner(bool holds, bool waits) {
     set_bits(kOwnerHolds | kOwnerWaits, (holds ? kOwnerHolds : 0) | (waits ? kOwnerWaits : 0));
@@ -151,9 +155,9 @@ class OwnerRecord {
     std::atomic<bool> relayed;
     Common common;
     Identity identity;
-    CheckpointStore::Shared checkpoint;
   };
-  static_assert(sizeof(Record) <= OwnerArena::kSlotSize);
+  static_assert(sizeof(Record) <= OwnerArena::kRecordSize);
+  static_assert(sizeof(CheckpointStore::Shared) <= OwnerArena::kCheckpointSize);
 
   std::atomic<uint32_t>& word() const { return record_->lease.word; }
   bool set_bits(uint32_t mask, uint32_t bits) {

@@ -69,7 +69,7 @@ void Socket::after_fork_in_child() NO_THREAD_SAFETY_ANALYSIS {
   services = nullptr;
   held.forget();
   driver.after_fork_in_child();
-  checkpointer.stop();
+  checkpointer.forget();
   watchers.after_fork_in_child();
   teardown.after_fork_in_child();
   ownership.after_fork_in_child();

@@ -39,6 +39,33 @@ def holder_goes_on_after_the_owner_is_killed():
 
 
 @case(stays_offloaded=False)
+def holder_goes_on_after_an_owner_that_was_alone_between_two_children():
+    a, b = pair()
+    done, say_done = os.pipe()
+
+    def owner():
+        a.close()
+        echo_until_told(b)
+        b.send(b"a")
+        for _ in range(3):
+            join(in_child(lambda: None))
+            b.send(read_exactly(b, 2) + read_exactly(b, 2))
+        b.send(b"last")
+        first = os.getpid()
+        in_child(lambda: (os.kill(first, signal.SIGKILL), b.send(read_exactly(b, 6)), os.write(say_done, b".")))
+        signal.pause()
+    pid = in_child(owner)
+    b.close()
+    warm(a, a)
+    a.send(b"!")
+    assert a.recv(1) == b"a"
+    a.send(b"111122223333unread")
+    assert read_exactly(a, 22) == b"111122223333lastunread"
+    os.read(done, 1)
+    os.waitpid(pid, 0)
+
+
+@case(stays_offloaded=False)
 def holder_goes_on_while_the_owner_is_stopped():
     kill(goes_on_after(stop)[2])
 

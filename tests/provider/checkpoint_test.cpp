@@ -56,6 +56,15 @@ TEST_F(Checkpoints, AWindowMovesRoundItsRing) {
   }
 }
 
+TEST_F(Checkpoints, AWithdrawnOneIsLostUntilItIsRestored) {
+  ASSERT_TRUE(store.commit({}, {window(0, 100)}));
+  ASSERT_TRUE(store.withdraw());
+  EXPECT_FALSE(CheckpointStore(*arena, shared, current_lease()).load());
+  ASSERT_TRUE(store.move_window(0, window(50'000, 50'200)));
+  ASSERT_TRUE(store.restore());
+  expect_loaded(50'000, 50'200);
+}
+
 TEST_F(Checkpoints, AWriterAddsNothingOnceAnotherHasLoaded) {
   ASSERT_TRUE(store.commit({}, {window(0, 100)}));
   ASSERT_TRUE(store.move_read(7));
