@@ -35,11 +35,11 @@ Progress::Lead::Lead(SourceMask queues) {
           [](Slot& slot) { slot.with_queue([](EventSource& queue) { queue.mute(true); }); });
 }
 
-Progress::Lead::~Lead() {
+void Progress::Lead::give_up() {
   each_of(muted_,
           [](Slot& slot) { slot.with_queue([](EventSource& queue) { queue.mute(false); }); });
   if (muted_ != 0) {
-    led_ &= ~muted_;
+    led_ &= ~std::exchange(muted_, 0);
   }
 }
 

@@ -48,7 +48,9 @@ class Progress {
    public:
     explicit Lead(SourceMask queues);
     Lead(const Lead&) = delete;
-    ~Lead();
+    ~Lead() { give_up(); }
+    // The next thread to sleep has the turn, and until then the service thread.
+    void give_up();
     // Fills in the descriptors to sleep on, and returns how many.
     size_t describe(std::span<pollfd, kMostQueues> into) const;
     void take_events(std::span<const pollfd> polled) const;

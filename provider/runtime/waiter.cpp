@@ -243,7 +243,10 @@ Waiter::Outcome Waiter::sleep_on_futex(Deadline deadline) {
 }
 
 Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, const Options& options) {
-  const Progress::Lead lead(options.queues);
+  // A thread that has nothing to do must not be woken for each of another thread's messages.
+  constexpr Duration kLongestLeadForOthers = std::chrono::milliseconds(2);
+  std::optional<Deadline> first_woken_for_others;
+  Progress::Lead lead(options.queues);
   const bool on_own_socket = !options.socket && socket_;
   std::array<pollfd, Progress::kMostQueues + 1> storage;
   const auto queues = std::span(storage).first<Progress::kMostQueues>();
@@ -260,6 +263,13 @@ Waiter::Outcome Waiter::sleep_on_links(std::span<pollfd> descriptors, const Opti
     lead.take_events(queues);
     if (socket.revents != 0) {
       socket_.drain();
+    }
+    if (count > 0 && !woken()) {
+      const Deadline now = Clock::now();
+      first_woken_for_others = first_woken_for_others.value_or(now);
+      if (now - *first_woken_for_others > kLongestLeadForOthers) {
+        lead.give_up();
+      }
     }
   } while (outcome == Outcome::kWoken && !woken());
   return outcome;

@@ -29,6 +29,15 @@ class Tests(FabricTest):
             ping_pong(*ends)
         return pairs
 
+    def connect_in_new_threads(self, program, listener, count):
+        pairs = []
+        for _ in range(count):
+            client = program.socket()
+            client.connect_in_new_thread(ADDRESSES["b"], PORT)
+            pairs.append((client, listener.accept()))
+            await_offload(*pairs[-1])
+        return pairs
+
     def assert_all_on_rdma(self, pairs):
         def received_by_tcp():
             return [end.bytes_received_by_tcp() for ends in pairs for end in ends]
@@ -61,12 +70,7 @@ class Tests(FabricTest):
 
     def test_threads_get_a_few_groups(self):
         program, listener = self.start("a"), self.start("b").listen()
-        pairs = []
-        for _ in range(9):
-            client = program.socket()
-            client.connect_in_new_thread(ADDRESSES["b"], PORT)
-            pairs.append((client, listener.accept()))
-            await_offload(*pairs[-1])
+        pairs = self.connect_in_new_threads(program, listener, 9)
         self.assertEqual((len(groups(pairs)), len(queue_pairs("qpn"))), (4, 8))
         self.assert_all_on_rdma(pairs)
 
@@ -85,12 +89,7 @@ class Tests(FabricTest):
         server.answer()
         before = descriptors()
         for _ in range(2):
-            pairs = []
-            for _ in range(4):
-                client = program.socket()
-                client.connect_in_new_thread(ADDRESSES["b"], PORT)
-                pairs.append((client, listener.accept()))
-                await_offload(*pairs[-1])
+            pairs = self.connect_in_new_threads(program, listener, 4)
             self.assert_all_on_rdma(pairs)
             self.assertGreater(descriptors(), before + len(pairs))
             for end in sum(pairs, ()):
@@ -99,6 +98,7 @@ class Tests(FabricTest):
         self.assert_on_rdma(*first)
 
     def test_threads_do_not_wake_each_other(self):
+        """There are more of them than groups, so some share the busy thread's."""
         def sleeps(tasks):
             return sum(int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", (task / "status").read_text())[1])
                        for task in tasks)
@@ -106,18 +106,19 @@ class Tests(FabricTest):
         rounds = 1000
         program, listener = self.start("a", POLL=0), self.start("b").listen()
         busy = self.connect(program, listener)
-        idle = program.socket()
-        idle.connect_in_new_thread(ADDRESSES["b"], PORT)
-        await_offload(idle, listener.accept())
+        idle = self.connect_in_new_threads(program, listener, 12)
         tasks = pathlib.Path(f"/proc/{program.pid}/task")
         earlier = set(tasks.iterdir())
-        idle.start_receiving()
-        reader = set(tasks.iterdir()) - earlier
-        until(lambda: all("poll" in (task / "wchan").read_text() for task in reader), "its sleep", 30)
-        before = sleeps(reader), fabric_bytes()
+        for client, _ in idle:
+            client.start_receiving()
+        readers = set(tasks.iterdir()) - earlier
+        until(lambda: all(re.search("poll|futex", (task / "wchan").read_text()) for task in readers), "their sleep", 30)
         ping_pong(*busy, rounds)
-        self.assertEqual(len(reader), 1)
-        self.assertLess(sleeps(reader) - before[0], rounds / 10)
+        before = sleeps(readers), fabric_bytes()
+        ping_pong(*busy, rounds)
+        self.assertEqual(len(readers), len(idle))
+        self.assertIn(busy[0].query().group, groups(idle))
+        self.assertLess(sleeps(readers) - before[0], rounds / 10)
         self.assertGreaterEqual(fabric_bytes() - before[1], 2 * rounds)
 
     def test_stream_that_is_not_read_holds_up_no_other(self):
