@@ -287,8 +287,10 @@ void OffloadFsm::on_look_due(const Conditions& is) {
 }
 
 // An eager socket goes on looking by a timer, since its program may do no I/O until it has a link.
+// That goes for a strict client too, so a server does the same for a while after a link has ended.
 bool OffloadFsm::is_eager() const {
-  return !policy_.allows_kernel() || (starts_at_once() && discovery_.looks() < kEarlyLooks);
+  return !policy_.allows_kernel() || (starts_at_once() && discovery_.looks() < kEarlyLooks) ||
+         (client_may_return_ && discovery_.looks() < kMostLooks);
 }
 
 // A set-up that goes well is spared the search. A server needs the answer only before it gives up.
@@ -449,7 +451,10 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
   }
   unused_links_ = carrier == IBWSD_LINK_KERNEL ? std::min(unused_links_ + 1, kMostUnusedLinks) : 0;
   was_local_ = carrier == IBWSD_LINK_SHM;
-  if (was_local_) {
+  client_may_return_ =
+      !is_client() && (was_local_ || (is.ends_local && carrier == IBWSD_LINK_KERNEL));
+  // A client's blocked call wakes only for the first looks, and a strict server waits for the next.
+  if (was_local_ || (is_client() && policy_.allows_kernel() && discovery_.is_open())) {
     open_discovery(is.now);
   }
   reason_ = closed.reason;
@@ -486,7 +491,8 @@ void OffloadFsm::on_stream_back(const Conditions& is) {
     transition(kDeferred);
     due_ = is.now + pause_after_link();
     discovery_.put_off(due_);
-    emit(kDropStream | (policy_.allows_kernel() ? 0 : kHoldSends | kSetLookTimer));
+    emit(kDropStream | (policy_.allows_kernel() ? 0U : kHoldSends) |
+         (!policy_.allows_kernel() || client_may_return_ ? kSetLookTimer : 0U));
     // The server's sends wait for a link, and the program here may make no call until they come.
     const bool is_awaited = !policy_.allows_kernel() && is_client() && had_link_here;
     if (is_awaited && !is.leaves_owner && !is.others_wait) {

@@ -229,6 +229,7 @@ class OffloadFsm {
   bool advertised_ = false;  // This host's servers can find the client.
   bool peer_found_ = false;  // By the last look.
   bool was_local_ = false;   // The last link was shared memory.
+  bool client_may_return_ = false;  // By shared memory, as far as the last link's end shows.
   bool rules_allow_shm_ = true;
   bool off_ = false;
   int refusals_ = 0;      // By a peer that is turned off, since the last link.

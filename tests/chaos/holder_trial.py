@@ -1,7 +1,7 @@
 """Owners of a shared socket that are killed or stopped at any point, while another holder goes on."""
 import pathlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import continued_holders
 import interrupted_holders
@@ -10,13 +10,14 @@ from support.product import on_host, preloaded
 
 
 def run_programs(programs: str, ledger: pathlib.Path, settings: Mapping[str, str], seed: int, count: int,
-                 patience: float) -> str:
+                 patience: float, strict_roles: Collection[str] = ()) -> str:
     """The programs check every byte. No holder may wait for a stopped one, and no stream may fail."""
     ledger.write_bytes(interrupted_holders.empty_ledger(count))
 
     def start(host: str, role: str) -> Process:
+        strict = {"IBWSD_NO_IPOIB": "1"} if role in strict_roles else {}
         return Process([*on_host(host), *preloaded(), sys.executable, programs, role, ledger, seed],
-                       env={**settings, "ASAN_OPTIONS": "detect_leaks=0", "IBWSD_OFFLOAD_SHORT": "1"})
+                       env={**settings, **strict, "ASAN_OPTIONS": "detect_leaks=0", "IBWSD_OFFLOAD_SHORT": "1"})
 
     with start("b", "peer") as peer:
         peer.expect("listening")
@@ -38,5 +39,7 @@ def run_holder_trial(directory: pathlib.Path, settings: Mapping[str, str], seed:
     ledger = directory / "holders"
     ended = run_programs(interrupted_holders.__file__, ledger, settings, seed, count, patience)
     continued = run_programs(continued_holders.__file__, ledger, settings, seed, count, patience)
-    run_programs(continued_holders.__file__, ledger, {**settings, "IBWSD_NO_IPOIB": "1"}, seed, count, patience + 2 * count)
+    # Holders that are not strict end their stream without waiting for a link, which a strict peer would need to answer.
+    for strict_roles in (("hold",), ("hold", "peer")):
+        run_programs(continued_holders.__file__, ledger, settings, seed, (count + 1) // 2, patience + 2 * count, strict_roles)
     return f"{count} owners killed or stopped, {ended}; {count} stopped and continued, {continued}"
