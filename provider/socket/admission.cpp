@@ -56,7 +56,7 @@ ibwsd_reason find_obstacle(Socket& socket) {
                ? IBWSD_REASON_SHARED
                : unseen_io_by(socket, "an io_uring with a polling thread");
   }
-  if (stream != nullptr) {
+  if (stream != nullptr && (stream->was_attached() || !fsm.may_use_kernel())) {
     return stream->was_attached() ? IBWSD_REASON_SETTING_UP : IBWSD_REASON_NONE;
   }
   // Calls that the library did not see, through io_uring for one, would not see the link either.
@@ -64,8 +64,12 @@ ibwsd_reason find_obstacle(Socket& socket) {
   if (!counts.established) {
     return IBWSD_REASON_CLOSING;
   }
-  const Trigger trigger = counts.sent != socket.traffic.sent   ? "a write past libc"
-                          : counts.read != socket.traffic.read ? "a read past libc"
+  const uint64_t sent =
+      stream != nullptr ? stream->sender().given_to_anchor() : socket.traffic.sent;
+  const uint64_t read =
+      stream != nullptr ? stream->receiver().anchor_position() : socket.traffic.read;
+  const Trigger trigger = counts.sent != sent   ? "a write past libc"
+                          : counts.read != read ? "a read past libc"
                           : has_unhooked_wait(socket)
                               ? trigger_of(socket.services->unhooked_waits())
                               : Trigger();

@@ -94,13 +94,14 @@ void Checkpointer::before_unlock() noexcept NO_THREAD_SAFETY_ANALYSIS {
     record_->note_owner(socket_.ownership.holding(), record_->waiting());
     save_changes();
   } else if (store_->has_written()) [[unlikely]] {
-    only_bytes_move_&& is_settled() ? withdraw() : discard();
+    const bool may_serve_again = only_bytes_move_ && is_settled();
+    may_serve_again ? withdraw() : discard();
   }
   let_go_if_superseded();
 }
 
-// A program that starts one child after another would otherwise save a checkpoint for each. The
-// socket's next rest discards it.
+// A program that starts one child after another would otherwise save a checkpoint for each. Any
+// other change discards it, and a socket that is in use has one each second, at its rest.
 bool Checkpointer::withdraw() {
   return store_->is_withdrawn() || (record_->set_pinned(true) && store_->withdraw()) || too_late();
 }

@@ -281,16 +281,21 @@ void OffloadFsm::on_look_due(const Conditions& is) {
                            is_client() ? IBWSD_REASON_SETUP_TIMED_OUT : IBWSD_REASON_NO_REQUEST);
     }
     discovery_.count_look(is.now);
+    // The timer's looks must not use up those of a program that is idle meanwhile.
+    if (client_may_return_ && discovery_.looks() >= kMostLooks) {
+      client_may_return_ = false;
+      discovery_.open(is.now);
+    }
   }
   discovery_.see_worth(is.worth);
   emit(kLookForPeer);
 }
 
 // An eager socket goes on looking by a timer, since its program may do no I/O until it has a link.
-// That goes for a strict client too, so a server does the same for a while after a link has ended.
+// A server that has lost its link is eager for a while, since its client may be a strict one.
 bool OffloadFsm::is_eager() const {
   return !policy_.allows_kernel() || (starts_at_once() && discovery_.looks() < kEarlyLooks) ||
-         (client_may_return_ && discovery_.looks() < kMostLooks);
+         client_may_return_;
 }
 
 // A set-up that goes well is spared the search. A server needs the answer only before it gives up.
@@ -424,7 +429,7 @@ void OffloadFsm::on_setup_resumes(const Conditions& is) {
 }
 
 void OffloadFsm::on_obstacle(const Conditions& is, ibwsd_reason obstacle) {
-  // A server finds the oldest advertisement, and this one would hide the new owner's.
+  // A server would go on calling this process until the new owner has advertised.
   if (is.leaves_owner) {
     withdraw_advertisement();
   }
@@ -451,9 +456,9 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
   }
   unused_links_ = carrier == IBWSD_LINK_KERNEL ? std::min(unused_links_ + 1, kMostUnusedLinks) : 0;
   was_local_ = carrier == IBWSD_LINK_SHM;
-  client_may_return_ =
-      !is_client() && (was_local_ || (is.ends_local && carrier == IBWSD_LINK_KERNEL));
-  // A client's blocked call wakes only for the first looks, and a strict server waits for the next.
+  client_may_return_ = !is_client() && policy_.allows_kernel() &&
+                       (was_local_ || (is.ends_local && carrier == IBWSD_LINK_KERNEL));
+  // A client that is blocked in a call wakes only for its first looks, so they are counted anew.
   if (was_local_ || (is_client() && policy_.allows_kernel() && discovery_.is_open())) {
     open_discovery(is.now);
   }

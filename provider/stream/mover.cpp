@@ -9,7 +9,7 @@ namespace {
 // A dying process closes its link and its anchor in no certain order, and the one explains the
 // other.
 constexpr int kTicksToDie = ticks_in(std::chrono::milliseconds(200));
-// The two together leave a client's request time to be asked again.
+// A client repeats a refused request for 4.5 s, which must outlast the sum of these two.
 constexpr int kLongestStalledProof = ticks_in(std::chrono::milliseconds(1500));
 constexpr int kTicksForSign = ticks_in(std::chrono::milliseconds(200));
 
@@ -162,8 +162,7 @@ void Mover::tick_proof() {
 
 // If the peer's owner is stopped before set-up is over, no header will say that another goes on.
 bool Mover::awaits_shared_peer() const {
-  return stream_.peer_may_change_unseen() && sender_.on_link() &&
-         stays_on_link();
+  return stream_.peer_may_change_unseen() && sender_.on_link() && stays_on_link();
 }
 
 // ---- From link to link.

@@ -178,7 +178,7 @@ int Receiver::failure_at_anchor_end(int anchor_error) const {
   }
   bool whole = has_end_;
   if (phase_ == Phase::kAnchor) {
-    whole = !opened_;
+    whole = !opened_ && !signs_.is_within_replay();
   } else if (phase_ == Phase::kAnchorAgain) {
     whole = replay_offset_ >= replay_end_;
   }
@@ -320,7 +320,8 @@ bool Receiver::on_anchor_only() const {
 }
 
 bool Receiver::on_anchor_or_staged() const {
-  const bool never_left = phase_ == Phase::kAnchor && !opened_ && !signs_.expecting();
+  const bool never_left = phase_ == Phase::kAnchor && !opened_ && !signs_.expecting() &&
+                          (prefer_anchor_ || !signs_.is_within_replay());
   const bool back =
       phase_ == Phase::kAnchorAgain && (prefer_anchor_ || replay_offset_ >= replay_end_);
   return (never_left || back) && failure() == 0 && !explains_reset() && !reset_unreported_;

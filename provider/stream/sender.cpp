@@ -54,8 +54,7 @@ int Sender::drain() {
   token_waits_ = false;
   while (!backlog_.empty()) {
     // The urgent byte goes alone, since Linux marks the last byte that it takes of such a send.
-    const uint64_t to_urgent =
-        urgent_end_ - std::min(urgent_end_, anchor_length_ - backlog_.size());
+    const uint64_t to_urgent = urgent_end_ - std::min(urgent_end_, given_to_anchor());
     IoCursor from(to_urgent == 0 ? backlog_.front()
                                  : backlog_.front().first(std::max<uint64_t>(to_urgent - 1, 1)));
     anchor_.commit();
@@ -280,7 +279,7 @@ void Sender::inject_header(const ReplayHeader& header) {
 
 void Sender::recover(std::vector<std::byte> backlog, uint64_t anchor_sent) {
   backlog_ = ByteQueue(std::move(backlog));
-  const uint64_t taken = anchor_sent - std::min(anchor_sent, anchor_length_ - backlog_.size());
+  const uint64_t taken = anchor_sent - std::min(anchor_sent, given_to_anchor());
   backlog_.drop(std::min<uint64_t>(taken, backlog_.size()));
   token_waits_ = token_waits_ && taken == 0;
   // The kernel counts a FIN as a byte.

@@ -33,6 +33,8 @@ class Sender {
   bool drained() const { return backlog_.empty(); }
   size_t queued_on_anchor() { return anchor_.unacknowledged(); }
   uint64_t anchor_length() const { return anchor_length_; }
+  // The same without the backlog.
+  uint64_t given_to_anchor() const { return anchor_length_ - backlog_.size(); }
   // How many more bytes the program has sent than the anchor has been given. The anchor lacks the
   // link's, and has the protocol's and a replay's.
   int64_t surplus() const {
@@ -41,9 +43,7 @@ class Sender {
   // An end of the anchor now would cut a token, a header or a replay short.
   bool owes_anchor() const { return !backlog_.empty() && !token_waits_; }
   // A call that the library did not see has written to the anchor.
-  bool anchor_has_strays() {
-    return !fin_sent_ && anchor_.longer_than(anchor_length_ - backlog_.size());
-  }
+  bool anchor_has_strays() { return !fin_sent_ && anchor_.longer_than(given_to_anchor()); }
   bool fin_sent() const { return fin_sent_; }
 
   // Moves to the link, given the peer's first kRing. False if there is no memory for that.

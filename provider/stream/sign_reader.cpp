@@ -123,24 +123,39 @@ void SignReader::strip_bytes() {
     }
     rule_out([&](const Sign& sign) { return got <= 0 || !begins(sign, seen_size_ + got); });
     if (expecting()) {
-      on_stripped(receiver_.discard_from_anchor(got));
+      const size_t taken = receiver_.discard_from_anchor(got);
+      on_stripped(taken, receiver_.anchor_position());
       anchor_.acknowledge();
     }
   }
 }
 
-void SignReader::on_stripped(size_t size) {
+void SignReader::on_stripped(size_t size, uint64_t end) {
   seen_size_ += static_cast<uint8_t>(size);
-  if (size > 0 && next_size() == 0) {
-    token_matched_ = own_.kind == Kind::kToken;
-    stripped_ += std::exchange(seen_size_, 0);
-    rule_out([](const Sign& /*sign*/) { return true; });
+  if (size == 0 || next_size() > 0) {
+    return;
   }
+  const bool is_header = seen_size_ == ReplayHeader::kSize;
+  token_matched_ = own_.kind == Kind::kToken;
+  stripped_ += std::exchange(seen_size_, 0);
+  rule_out([](const Sign& /*sign*/) { return true; });
+  if (is_header) {
+    const ReplayHeader header = ReplayHeader::decode(seen_);
+    replay_end_ = end + header.end;
+    if (header.offset != 0) {
+      receiver_.fail(EPROTO);
+    }
+  }
+}
+
+bool SignReader::is_within_replay() const {
+  return receiver_.anchor_position() < replay_end_;
 }
 
 void SignReader::catch_up(uint64_t taken) {
   if (!expects_urgent_byte()) {
-    on_stripped(std::min<uint64_t>(taken, next_size()));
+    const size_t size = std::min<uint64_t>(taken, next_size());
+    on_stripped(size, receiver_.anchor_position() + size);
   } else if (taken > 0) {
     rule_out([](const Sign& /*sign*/) { return true; });
   }

@@ -58,6 +58,8 @@ class SignReader {
   void inherit_from(const SignReader& last);
   // A replay from offset 0 may begin here, with a header that has this secret.
   void inherit_header(const Token& secret);
+  // Such a header has come, and the program has yet to read all of its replay.
+  bool is_within_replay() const;
   bool has_inherited() const { return inherited_; }
 
   // The anchor gives no more, after a reset if `was_reset`. False if a header is cut short.
@@ -66,7 +68,7 @@ class SignReader {
   void catch_up(uint64_t taken);
   void fields(auto& codec) {
     // The last two tell a decoder whether more follows.
-    codec(stripped_, inherited_, token_matched_, own_.kind, earlier_.front().kind);
+    codec(replay_end_, stripped_, inherited_, token_matched_, own_.kind, earlier_.front().kind);
     if (expecting()) {
       codec(position_, own_.key, seen_, seen_size_, urgent_, urgent_sent_);
       for (Sign& sign : earlier_) {
@@ -100,13 +102,15 @@ class SignReader {
   bool begins(const Sign& sign, size_t size) const;
   size_t next_size() const;
   void strip_bytes();
-  void on_stripped(size_t size);
+  // `end` is the anchor's position behind those bytes.
+  void on_stripped(size_t size, uint64_t end);
   void look_for_urgent_byte();
   void strip_urgent_byte();
 
   Receiver& receiver_;
   Anchor& anchor_;
   uint64_t position_ = 0;
+  uint64_t replay_end_ = 0;  // A position of the anchor.
   Sign own_;
   std::array<Sign, 3> earlier_;  // Those in use come first.
   std::array<std::byte, ReplayHeader::kSize> seen_{};

@@ -49,8 +49,7 @@ void StreamCheckpoint::recover(Decoder& decoder, const Remains& remains) {
   Receiver& receiver = stream_.receiver_;
   LinkState link;
   fields(decoder, link);
-  const bool got_fin =
-      remains.anchor_ended && (!stream_.was_attached() || stream_.anchor_.got_fin());
+  const bool got_fin = remains.anchor_ended && (!stream_.has_past() || stream_.anchor_.got_fin());
   // The kernel reports a reset once, perhaps to the last owner. It then looks like a FIN to a read.
   if (remains.anchor_ended && !got_fin && !stream_.reset_) {
     receiver.on_unreported_reset();

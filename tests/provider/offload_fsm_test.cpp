@@ -416,6 +416,19 @@ TEST_F(LongDiscovery, GoesOnForAPeerInAnotherNamespaceThatHasHadALink) {
   EXPECT_TRUE(model_.fsm.is_discovering());
 }
 
+TEST_F(LongDiscovery, LooksAgainForAClientThatWasIdleWhileTheTimerLooked) {
+  start(Role::kServer, true);
+  model_.raise(&Fsm::on_link_up);
+  model_.is.stream = StreamUse::kHadLink;
+  model_.raise(&Fsm::on_link_closed, LinkClosed{IBWSD_REASON_PEER_LEFT}, IBWSD_LINK_SHM);
+  model_.raise(&Fsm::on_stream_back);
+  model_.raise(&Fsm::on_rdma_opened, Status(make_error(ENODEV, "")), false);
+  look(20, IBWSD_REASON_NONE);
+  EXPECT_TRUE(model_.fsm.is_discovering());
+  look(20, IBWSD_REASON_NONE);
+  EXPECT_EQ(model_.fsm.state(), FsmState::kKernel);
+}
+
 TEST(KnownPeer, IsSetUpAtTheFirstCallUnlessSomethingHoldsItBack) {
   const auto is_due = [](Duration offload_after, const Fsm::Start& start) {
     SocketModel model(FallbackPolicy{.offload_after = offload_after});

@@ -1,4 +1,5 @@
 """What the system tests share."""
+import os
 import socket
 import threading
 import unittest
@@ -16,6 +17,10 @@ CHECK_LEAKS = ["env", "ASAN_OPTIONS=detect_leaks=1"]
 
 def a_to_b(client=preloaded(), server=preloaded()):
     return Ends([*on_host("b"), *server], [*on_host("a"), *client], ADDRESSES["b"])
+
+
+def descriptors(program):
+    return len(os.listdir(f"/proc/{program.pid}/fd"))
 
 
 class ScriptedServer:

@@ -8,7 +8,7 @@ import socket
 
 from fabric_fixture import (NEVER_TIMES_OUT, RECEIVE_QUEUE_DEPTH, FabricTest, await_offload, fabric,
                             fabric_bytes, main, on_fabric, ping_pong, queue_pairs, tcp_blocked, total)
-from fixture import MIB
+from fixture import MIB, descriptors
 from public_api import Reason
 from support.process import until
 from support.product import ADDRESSES, fabric_status
@@ -75,9 +75,6 @@ class Tests(FabricTest):
         self.assert_all_on_rdma(pairs)
 
     def test_completion_queues_go_with_their_groups(self):
-        def descriptors():
-            return len(list(pathlib.Path(f"/proc/{server.pid}/fd").iterdir()))
-
         program, server = self.start("a"), self.start("b")
         listener = server.listen()
         first = self.connect(program, listener)
@@ -87,14 +84,14 @@ class Tests(FabricTest):
         until(lambda: "poll" in pathlib.Path(f"/proc/{server.pid}/wchan").read_text(), "a sleep", 30)
         first[0].send(1)
         server.answer()
-        before = descriptors()
+        before = descriptors(server)
         for _ in range(2):
             pairs = self.connect_in_new_threads(program, listener, 4)
             self.assert_all_on_rdma(pairs)
-            self.assertGreater(descriptors(), before + len(pairs))
+            self.assertGreater(descriptors(server), before + len(pairs))
             for end in sum(pairs, ()):
                 end.close()
-            until(lambda: descriptors() <= before, "the completion channels to be closed", 30)
+            until(lambda: descriptors(server) <= before, "the completion channels to be closed", 30)
         self.assert_on_rdma(*first)
 
     def test_threads_do_not_wake_each_other(self):

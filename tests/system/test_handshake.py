@@ -1,19 +1,15 @@
 """From the REQ to the RTU, and the listeners that a REQ can reach."""
 import errno
-import os
 import signal
 import socket
 
 from fabric_fixture import (FabricTest, await_fallback, await_offload, fabric, main, on_fabric,
                             ping_pong, total)
+from fixture import descriptors
 from public_api import Reason
 from support.process import until
 from support.product import ADDRESSES, fabric_status
 from support.workloads import PORT
-
-
-def descriptors(program):
-    return len(os.listdir(f"/proc/{program.pid}/fd"))
 
 
 class Tests(FabricTest):

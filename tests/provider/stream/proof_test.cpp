@@ -372,6 +372,30 @@ TEST_F(LateToken, IsAwaitedBeforeALaterOffsetIsConfirmed) {
   EXPECT_EQ(server.links[1].count_sent(Type::kExpecting), 1);
 }
 
+class LateHeader : public StreamTest {
+ protected:
+  LateHeader() : StreamTest({.sets_up_again = true}) {}
+};
+
+TEST_F(LateHeader, IsStrippedAndShowsThatItsReplayIsCutShort) {
+  exchange_tokens(*this);
+  run_all(client, Event::kLand);
+  run_all(server, Event::kPoll);
+  server.end_link(true);
+  while (server.tick()) {
+  }
+  ASSERT_FALSE(server.stream->was_attached());
+
+  const Token secret = End::secrets_of(Role::kServer).move_secret;
+  const auto header = ReplayHeader{secret[0], secret, 2, 0, 5}.encode();
+  IoCursor from(header);
+  client.anchor.send(from, 0);
+  client.anchor.shut_down(SHUT_WR);
+  run_all(client, Event::kTransmit);
+  EXPECT_EQ(server.read(), -ECONNRESET);
+  EXPECT_EQ(server.received, 0);
+}
+
 class Strict : public StreamTest {
  protected:
   Strict() : StreamTest({.strict = true}) {}
