@@ -216,10 +216,12 @@ void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
     emit(kRequestRdma);
   } else if (!is_client()) {
     // A redirect lasts for two request time-outs, and the request may come at any time.
-    constexpr int kMostDoublings = 4;
+    // One that has been followed ends soon. A strict server fails without a request, so it never
+    // gets to the longer periods, for which a blocked thread does not wake.
+    const int most_doublings = policy_.allows_kernel() ? 4 : 1;
     emit(kRequestRedirect);
     due_ = is.now + kFirstRedirectPeriod * (1 << redirects_);
-    redirects_ = std::min(redirects_ + 1, kMostDoublings);
+    redirects_ = std::min(redirects_ + 1, most_doublings);
   } else if (discovery_.is_open() && is.ends_local) {
     transition(kDiscovering);
   } else {

@@ -429,6 +429,15 @@ TEST_F(LongDiscovery, LooksAgainForAClientThatWasIdleWhileTheTimerLooked) {
   EXPECT_EQ(model_.fsm.state(), FsmState::kKernel);
 }
 
+TEST(StrictServer, GoesOnRenewingItsRedirectWhileItsThreadIsBlocked) {
+  SocketModel model(FallbackPolicy{.strict = true, .shm = false});
+  model.raise(&Fsm::on_connected, Fsm::Start{Role::kServer});
+  for (int renewal = 0; renewal < 10; ++renewal) {
+    model.raise(&Fsm::on_rdma_opened, Status(), false);
+    EXPECT_LE(model.fsm.next_step(), model.is.now + 2 * kFirstRedirectPeriod);
+  }
+}
+
 TEST(KnownPeer, IsSetUpAtTheFirstCallUnlessSomethingHoldsItBack) {
   const auto is_due = [](Duration offload_after, const Fsm::Start& start) {
     SocketModel model(FallbackPolicy{.offload_after = offload_after});

@@ -87,6 +87,9 @@ void Connector::on_event(const CmEvent& event) {
       return on_reply(event);
     case RDMA_CM_EVENT_REJECTED:
       return established_ ? on_cm_failure(event) : on_rejected(event);
+    case RDMA_CM_EVENT_UNREACHABLE:
+      // The kernel may run out of resends before the request's own time is up.
+      return awaits_reply_ && !established_ ? on_no_answer() : on_cm_failure(event);
     default:
       return on_cm_failure(event);
   }
