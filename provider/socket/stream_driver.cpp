@@ -122,9 +122,8 @@ void StreamDriver::follow_closely() {
 }
 
 bool StreamDriver::is_back() const {
-  const bool is_done = socket_.offload.fsm().may_use_kernel()
-                           ? stream_->has_past()
-                           : stream_->was_attached();
+  const bool is_done =
+      socket_.offload.fsm().may_use_kernel() ? stream_->has_past() : stream_->was_attached();
   return (stream_->on_kernel() && (is_done || stream_->shut())) || stream_->may_be_renewed();
 }
 

@@ -42,7 +42,7 @@ void SignReader::expect_nothing_from(uint64_t position) {
 
 void SignReader::rule_out(auto is_ruled_out) {
   own_ = is_ruled_out(own_) ? Sign{} : own_;
-  std::ranges::fill(std::ranges::remove_if(earlier_, is_ruled_out), Sign{});
+  std::fill(std::remove_if(earlier_.begin(), earlier_.end(), is_ruled_out), earlier_.end(), Sign{});
   if (!expecting() && in_doubt()) {
     receiver_.staged_.push(std::span(seen_).first(std::exchange(seen_size_, 0)));
   }

@@ -1,9 +1,11 @@
 """Shared memory between containers that share only the runtime directory. There is no RDMA device."""
+import fcntl
 import os
 import pathlib
 import re
 import signal
 import socket
+import struct
 import sys
 
 from fabric_fixture import FabricTest, Program, main, ping_pong, without_device
@@ -65,7 +67,16 @@ class Tests(FabricTest):
         return list(self.bridge.directory.glob("shm-*"))
 
     def await_advertisement(self, client):
-        until(lambda: client.send(1) or self.socket_files(), "an advertisement", 30)
+        """The client's socket is made first, and no server looks at that until a claim names it."""
+        layout = struct.Struct("hhqqi")
+        claims_of_ports = layout.pack(fcntl.F_WRLCK, os.SEEK_SET, 1 << 46, 0xffff << 46, 0)
+        directory = os.open(self.bridge.directory, os.O_RDONLY)
+        self.addCleanup(os.close, directory)
+
+        def has_claim():
+            return layout.unpack(fcntl.fcntl(directory, fcntl.F_OFD_GETLK, claims_of_ports))[0] != fcntl.F_UNLCK
+
+        until(lambda: client.send(1) or has_claim(), "an advertisement", 30)
         client.query()  # This waits for the service thread, which makes the claim after the file.
 
     def advertised_client(self):
