@@ -471,7 +471,8 @@ TEST(RandomWalk, SetUpGoesOnAfterOwnersAreStopped) {
 TEST(RandomWalk, LargeTransfersSurviveGrowthMovesAndFaults) {
   uint64_t fetched = 0;
   std::mt19937 random(first_seed());
-  for (int round = 0; round < (kSanitized ? 20 : 200); ++round) {
+  // Few rounds get as far as a rendezvous, and the short run must have one too.
+  for (int round = 0; round < (kSanitized && fetched > 0 ? 20 : 200); ++round) {
     World world({.anchor_buffer = 1000 + random() % 100'000,
                  .link_depth = 1 + random() % 8,
                  .hands_over = true,
