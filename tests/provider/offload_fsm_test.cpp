@@ -370,6 +370,14 @@ class LongDiscovery : public testing::Test {
     model_.raise(&Fsm::on_connected, Fsm::Start{role});
     model_.raise(&Fsm::on_rdma_opened, Status(make_error(ENODEV, "")), false);
   }
+  void lose_link_as_server(bool ends_local) {
+    start(Role::kServer, ends_local);
+    model_.raise(&Fsm::on_link_up);
+    model_.is.stream = StreamUse::kHadLink;
+    model_.raise(&Fsm::on_link_closed, LinkClosed{IBWSD_REASON_PEER_LEFT}, IBWSD_LINK_SHM);
+    model_.raise(&Fsm::on_stream_back);
+    model_.raise(&Fsm::on_rdma_opened, Status(make_error(ENODEV, "")), false);
+  }
   void look(int times, ibwsd_reason announced) {
     for (int look = 0; look < times; ++look) {
       model_.is.now += 1h;
@@ -406,23 +414,13 @@ TEST_F(LongDiscovery, OutlastsAPeerThatIsTurnedOff) {
 }
 
 TEST_F(LongDiscovery, GoesOnForAPeerInAnotherNamespaceThatHasHadALink) {
-  start(Role::kServer, false);
-  model_.raise(&Fsm::on_link_up);
-  model_.is.stream = StreamUse::kHadLink;
-  model_.raise(&Fsm::on_link_closed, LinkClosed{IBWSD_REASON_PEER_LEFT}, IBWSD_LINK_SHM);
-  model_.raise(&Fsm::on_stream_back);
-  model_.raise(&Fsm::on_rdma_opened, Status(make_error(ENODEV, "")), false);
+  lose_link_as_server(false);
   look(100, IBWSD_REASON_NONE);
   EXPECT_TRUE(model_.fsm.is_discovering());
 }
 
 TEST_F(LongDiscovery, LooksAgainForAClientThatWasIdleWhileTheTimerLooked) {
-  start(Role::kServer, true);
-  model_.raise(&Fsm::on_link_up);
-  model_.is.stream = StreamUse::kHadLink;
-  model_.raise(&Fsm::on_link_closed, LinkClosed{IBWSD_REASON_PEER_LEFT}, IBWSD_LINK_SHM);
-  model_.raise(&Fsm::on_stream_back);
-  model_.raise(&Fsm::on_rdma_opened, Status(make_error(ENODEV, "")), false);
+  lose_link_as_server(true);
   look(20, IBWSD_REASON_NONE);
   EXPECT_TRUE(model_.fsm.is_discovering());
   look(20, IBWSD_REASON_NONE);

@@ -411,7 +411,9 @@ class RandomSchedules : public testing::TestWithParam<Scenario> {};
 TEST_P(EverySchedule, Holds) {
   // The sanitizers are too slow for all of it, and what they look for shows in a part.
   Explorer explorer(GetParam());
-  const bool whole = !GetParam().takes_long || std::getenv("EXPLORE_ALL") != nullptr;
+  // Two set-ups in a row have too many orders for any run, and so get random ones as well.
+  const bool whole = !GetParam().takes_long ||
+                     (std::getenv("EXPLORE_ALL") != nullptr && !GetParam().options.sets_up_again);
   ASSERT_EQ(explorer.run(kSanitized ? 2'000 : whole ? SIZE_MAX : 50'000), "");
   EXPECT_TRUE(kSanitized || !whole || explorer.exhausted());
   std::cout << explorer.states() << " states, " << explorer.runs() << " runs\n";
