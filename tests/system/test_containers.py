@@ -22,6 +22,12 @@ LOGGING = ["env", "IBWSD_DBG_LEVEL=3", *preloaded()]
 TCP_TIMESTAMP, TCP_SAVE_SYN, TCP_SAVED_SYN = 24, 27, 28
 
 
+def suspend_in_container(nsenter):
+    """nsenter stops once all of its child's threads have, and passes SIGCONT on."""
+    os.kill(int(pathlib.Path(f"/proc/{nsenter}/task/{nsenter}/children").read_text()), signal.SIGSTOP)
+    os.waitid(os.P_PID, nsenter, os.WSTOPPED | os.WNOWAIT)
+
+
 class Tests(FabricTest):
     def setUp(self):
         self.bridge = self.enterContext(Bridge())
@@ -202,15 +208,9 @@ class Tests(FabricTest):
 
     def pass_lingering_descriptors(self, client, box, role):
         port, entered = client.port(), client.program.pid
-        process = int(pathlib.Path(f"/proc/{entered}/task/{entered}/children").read_text())
-        os.kill(process, signal.SIGSTOP)
-        tasks = pathlib.Path(f"/proc/{process}/task")
-        until(lambda: all("(stopped)" in (task / "status").read_text() for task in tasks.iterdir()),
-              "the stop", 30)
+        suspend_in_container(entered)
         stranger = self.script(box, "false_server.py", role, port)
         stranger.expect("passed")
-        # nsenter stops when its child does, and passes SIGCONT on.
-        until(lambda: "(stopped)" in pathlib.Path(f"/proc/{entered}/status").read_text(), "the stop", 30)
         os.kill(entered, signal.SIGCONT)
         stranger.expect("hung up")
 
@@ -272,7 +272,7 @@ class Tests(FabricTest):
     def test_replaced_socket_is_not_called(self):
         client, server = self.advertised_client()
         # At its next look the client would make a new socket, which the server could call.
-        client.program.suspend()
+        suspend_in_container(client.program.pid)
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as other:
             other.bind(str(self.bridge.directory / "other"))
             other.listen()
