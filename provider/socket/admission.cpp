@@ -32,7 +32,7 @@ ibwsd_reason unseen_io_by(Socket& socket, const Trigger& trigger) SOCKET_LOCKED 
 ibwsd_reason find_obstacle(Socket& socket) {
   const OffloadFsm& fsm = socket.offload.fsm();
   const Stream* stream = socket.stream();
-  if (socket.teardown.closed() || (stream != nullptr && stream->shut()) ||
+  if (socket.teardown.closed() || (stream != nullptr && stream->shut_for_links()) ||
       fsm.state() == OffloadFsm::State::kIdle) {
     return IBWSD_REASON_CLOSING;
   }

@@ -91,7 +91,7 @@ void Checkpointer::let_go_if_superseded() {
 
 void Checkpointer::before_unlock() noexcept NO_THREAD_SAFETY_ANALYSIS {
   if (socket_.ownership.has_other_holders()) {
-    record_->note_owner(socket_.ownership.holding(), record_->waiting());
+    record_->note_owner(socket_.ownership.holding());
     save_changes();
   } else if (store_->has_written()) [[unlikely]] {
     const bool may_serve_again = only_bytes_move_ && is_settled();

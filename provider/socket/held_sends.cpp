@@ -59,7 +59,7 @@ IoResult HeldSends::pass_on(Stream& stream) {
 void HeldSends::follow(Stream& stream) {
   // A peer that runs ibwsd holds its shutdown back as this end does, so a FIN is its close.
   if (stream.awaits_link() && socket_.link.get() == nullptr && socket_.ends &&
-      stream.input_ended()) {
+      stream.input_ended() && stream.anchor_has_ended()) {
     stream.on_closed_before_link();
     socket_.offload.dispatch(&OffloadFsm::on_aborted);
   }

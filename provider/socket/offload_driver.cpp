@@ -19,8 +19,9 @@ OffloadFsm::Conditions OffloadDriver::conditions() const {
                     : stream->was_attached() ? Use::kHadLink
                                              : Use::kHadNoLink,
           .awaits_sign = stream != nullptr && stream->receiver().awaits_only_sign(),
-          .shut = stream != nullptr && stream->shut(),
+          .shut = stream != nullptr && stream->shut_for_links(),
           .sends_finished = stream != nullptr && stream->sender().finished(),
+          .peer_needs_link = stream != nullptr && stream->peer_needs_link(),
           .passthrough = socket_.passthrough(),
           .closed = socket_.teardown.closed(),
           .shared = socket_.ownership.shared(),
@@ -51,6 +52,8 @@ void OffloadDriver::act(OffloadFsm::State before) {
 
 void OffloadDriver::carry_out(OffloadFsm::Action action, const OffloadFsm::Actions& all) {
   switch (action) {
+    case OffloadFsm::kStopServingPeer:
+      return socket_.stream()->stop_serving_peer();
     case OffloadFsm::kCancelShm:
       return cancel(IBWSD_LINK_SHM);
     case OffloadFsm::kCancelRdma:
@@ -80,6 +83,9 @@ void OffloadDriver::carry_out(OffloadFsm::Action action, const OffloadFsm::Actio
                                 [this, links = fsm_.links()]() SOCKET_LOCKED {
                                   dispatch(&OffloadFsm::on_request_timeout, links);
                                 });
+    case OffloadFsm::kSetUpTimer:
+      return socket_.post_after(time_left(fsm_.set_up_due()),
+                                [this]() SOCKET_LOCKED { set_up_if_due(); });
     case OffloadFsm::kOpenRdma:
       return open_rdma();
     case OffloadFsm::kRequestRdma:
@@ -340,6 +346,23 @@ void OffloadDriver::on_anchor_ready() {
   }
 }
 
+// The service thread takes the later steps, but may neither look for a device nor wait for itself.
+void OffloadDriver::set_up_without_use() {
+  if (!has_tried_rdma_ && !in_signal_handler()) {
+    try_rdma();
+  }
+  set_up_if_due();
+}
+
+void OffloadDriver::set_up_if_due() {
+  if (has_tried_rdma_ && socket_.teardown.open() && !socket_.ownership.foreign()) {
+    socket_.find_ends();
+    dispatch(&OffloadFsm::on_set_up_due, transports_[IBWSD_LINK_RDMA] != nullptr,
+             listener_ && listener_->holds_cm_listener());
+    look_if_due(Clock::now());
+  }
+}
+
 void OffloadDriver::look_if_due(Deadline now) {
   if (fsm_.look_is_due(now, socket_.traffic.worth())) {
     follow_switch();
@@ -406,13 +429,19 @@ void OffloadDriver::hold_sends() {
   }
 }
 
-void OffloadDriver::open_rdma() {
+OffloadDriver::RdmaTry OffloadDriver::try_rdma() {
   const std::shared_ptr<RequestSource> listener = listener_;
-  const Status opened = open(IBWSD_LINK_RDMA);
+  Status opened = open(IBWSD_LINK_RDMA);
   const bool receives_requests =
       opened && listener && socket_.unlocked([&] { return listener->receives_requests(); });
+  has_tried_rdma_ = true;
+  return {std::move(opened), receives_requests};
+}
+
+void OffloadDriver::open_rdma() {
+  const RdmaTry tried = try_rdma();
   socket_.find_ends();
-  dispatch(&OffloadFsm::on_rdma_opened, opened, receives_requests);
+  dispatch(&OffloadFsm::on_rdma_opened, tried.opened, tried.receives_requests);
 }
 
 void OffloadDriver::on_setup_failed(const SetupFailed& failure) {
@@ -514,7 +543,7 @@ void OffloadDriver::on_disconnected() {
 
 void OffloadDriver::after_fork_in_child(bool unreachable) {
   transports_ = {};
-  withdraws_refusal_ = false;
+  has_tried_rdma_ = withdraws_refusal_ = false;
   fsm_.on_fork_in_child(unreachable);
 }
 

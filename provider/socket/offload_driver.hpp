@@ -54,6 +54,10 @@ class OffloadDriver {
   // These take whatever step of set-up is due.
   void on_use() SOCKET_LOCKED;
   void on_anchor_ready() SOCKET_LOCKED;
+  // For a new owner, whose program may make no further call until the connection has a link.
+  // The second is for the service thread.
+  void set_up_without_use() SOCKET_LOCKED;
+  void set_up_if_due() SOCKET_LOCKED;
   // Tells the machine of `ibwsd off` or `ibwsd on`, if it has yet to hear of it.
   void follow_switch() SOCKET_LOCKED;
   ibwsd_reason reason_to_stay_off() const SOCKET_LOCKED;
@@ -76,6 +80,11 @@ class OffloadDriver {
   bool start_services() SOCKET_LOCKED;
 
  private:
+  struct RdmaTry {
+    Status opened;
+    bool receives_requests;
+  };
+
   OffloadFsm::Conditions conditions() const SOCKET_LOCKED;
   void act(OffloadFsm::State before) SOCKET_LOCKED;
   void carry_out(OffloadFsm::Action action, const OffloadFsm::Actions& all) SOCKET_LOCKED;
@@ -93,6 +102,7 @@ class OffloadDriver {
   Status open(ibwsd_link kind) SOCKET_LOCKED;
   void drop_stream() SOCKET_LOCKED;
   void hold_sends() SOCKET_LOCKED;
+  RdmaTry try_rdma() SOCKET_LOCKED;
   void open_rdma() SOCKET_LOCKED;
   void fail_connection(const std::string& detail) SOCKET_LOCKED;
   void log_fallback(const std::string& detail) SOCKET_LOCKED;
@@ -113,6 +123,7 @@ class OffloadDriver {
   uint32_t withdrawals_seen_ SOCKET_GUARDED = 0;
   uint32_t trial_ SOCKET_GUARDED = 0;
   ibwsd_reason off_reason_ SOCKET_GUARDED = IBWSD_REASON_TURNED_OFF;
+  bool has_tried_rdma_ SOCKET_GUARDED = false;     // In this process.
   bool withdraws_refusal_ SOCKET_GUARDED = false;  // At the close.
 };
 

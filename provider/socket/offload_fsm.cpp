@@ -10,10 +10,6 @@ namespace {
 using enum OffloadFsm::State;
 using StreamIs = OffloadFsm::Conditions::Stream;
 
-// Looks for the peer on this host: the first number of them takes about 250 ms, which is enough
-// for a peer that sets up at once, and the second takes 8 s or more.
-constexpr int kEarlyLooks = 7;
-constexpr int kMostLooks = 12;
 // From the third link that ends unused, the pauses double up to 4 s.
 constexpr Duration kFirstPauseAfterUnusedLinks = std::chrono::milliseconds(4);
 constexpr int kMostUnusedLinks = 13;
@@ -91,13 +87,12 @@ bool OffloadFsm::look_is_due(Deadline now, int64_t worth) const {
          (now >= discovery_.due() || (!is_client() && discovery_.has_outgrown(worth)));
 }
 
-// The thread does not wake for ever for a peer that may never come.
 Deadline OffloadFsm::next_step() const {
   if (off_) {
     return kNever;
   }
   return std::min(state_ == kDeferred && redirects_ < 2 && refusals_ == 0 ? due_ : kNever,
-                  is_discovering() && discovery_.looks() < 3 ? discovery_.due() : kNever);
+                  is_discovering() && discovery_.is_worth_waking_for() ? discovery_.due() : kNever);
 }
 
 bool OffloadFsm::must_wait(const Conditions& is) const {
@@ -179,15 +174,27 @@ bool OffloadFsm::holds_sends_first(const Conditions& is, Action again) {
 void OffloadFsm::on_sends_held(const Conditions& is, bool held) {
   if (!held) {
     give_up(is, IBWSD_REASON_NO_RESOURCES, "no descriptor is left");
-  } else if (!is_client() && !policy_.allows_kernel()) {
+  } else if (policy_.allows_kernel() ? is.peer_needs_link : !is_client()) {
     emit(kSetRequestTimer);
   }
 }
 
 void OffloadFsm::on_request_timeout(const Conditions& is, uint32_t links_when_set) {
   if (links_ == links_when_set && state_ != kKernel && is.stream != StreamIs::kNone && !is.closed) {
-    give_up(is, IBWSD_REASON_NO_REQUEST);
+    policy_.allows_kernel() ? stop_serving_peer(is) : give_up(is, IBWSD_REASON_NO_REQUEST);
   }
+}
+
+void OffloadFsm::on_set_up_due(const Conditions& is, bool rdma_is_open, bool receives_requests) {
+  if (state_ != kDeferred || is.now < due_ || is.stream != StreamIs::kHadNoLink || is.closed ||
+      is.leaves_owner || !is.ends_known || !needs_link(is)) {
+    return;
+  }
+  if (rdma_is_open) {
+    return on_rdma_opened(is, Status(), receives_requests);
+  }
+  const RdmaRefusal refusal = no_rdma_.value_or(RdmaRefusal{IBWSD_REASON_NO_DEVICE});
+  rule_out_rdma(is, refusal.reason, refusal.detail);
 }
 
 void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
@@ -216,10 +223,9 @@ void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
     emit(kRequestRdma);
   } else if (!is_client()) {
     // A redirect lasts for two request time-outs, and the request may come at any time.
-    // One that has been followed ends soon. A strict server fails without a request, so it never
-    // gets to the longer periods, for which a blocked thread does not wake.
-    const int most_doublings = policy_.allows_kernel() ? 4 : 1;
-    emit(kRequestRedirect);
+    // One that has been followed ends soon, and a client that needs its link asks only once more.
+    const int most_doublings = needs_link(is) ? 1 : 4;
+    emit(kRequestRedirect | (needs_link(is) ? kSetUpTimer : 0U));
     due_ = is.now + kFirstRedirectPeriod * (1 << redirects_);
     redirects_ = std::min(redirects_ + 1, most_doublings);
   } else if (discovery_.is_open() && is.ends_local) {
@@ -278,16 +284,12 @@ void OffloadFsm::on_look_due(const Conditions& is) {
     const bool peer_may_come =
         policy_.allows_kernel() &&
         (peer_may_be_off || discovery_.worth_seen() < 4 * ShortFlowFilter::kHighestThreshold);
-    if (discovery_.looks() >= (sends_wait_for_rdma ? kEarlyLooks : kMostLooks) && !peer_may_come) {
+    if (!peer_may_come &&
+        !(sends_wait_for_rdma ? discovery_.has_early_looks_left() : discovery_.has_looks_left())) {
       return end_discovery(is,
                            is_client() ? IBWSD_REASON_SETUP_TIMED_OUT : IBWSD_REASON_NO_REQUEST);
     }
     discovery_.count_look(is.now);
-    // The timer's looks must not use up those of a program that is idle meanwhile.
-    if (client_may_return_ && discovery_.looks() >= kMostLooks) {
-      client_may_return_ = false;
-      discovery_.open(is.now);
-    }
   }
   discovery_.see_worth(is.worth);
   emit(kLookForPeer);
@@ -295,15 +297,14 @@ void OffloadFsm::on_look_due(const Conditions& is) {
 
 // An eager socket goes on looking by a timer, since its program may do no I/O until it has a link.
 // A server that has lost its link is eager for a while, since its client may be a strict one.
-bool OffloadFsm::is_eager() const {
-  return !policy_.allows_kernel() || (starts_at_once() && discovery_.looks() < kEarlyLooks) ||
-         client_may_return_;
+bool OffloadFsm::is_eager(const Conditions& is) const {
+  return needs_link(is) || (starts_at_once() && discovery_.has_early_looks_left()) ||
+         discovery_.awaits_return();
 }
 
-// A set-up that goes well is spared the search. A server needs the answer only before it gives up.
 bool OffloadFsm::seeks_refusal(bool found, bool ends_local) const {
-  return is_client() ? discovery_.looks() > 2 || (!found && ends_local)
-                     : discovery_.looks() > kEarlyLooks && !found;
+  return is_client() ? discovery_.client_seeks_refusal() || (!found && ends_local)
+                     : discovery_.server_seeks_refusal() && !found;
 }
 
 void OffloadFsm::on_refusal_sought(const Conditions& is, ibwsd_reason peer_reason) {
@@ -332,7 +333,7 @@ void OffloadFsm::on_peer_sought(const Conditions& is, bool found) {
       found || (is_client() && (was_local_ || peer_reason_ == IBWSD_REASON_TURNED_OFF));
   if (!found && is_client()) {
     end_discovery(is, IBWSD_REASON_PLAIN_PEER);
-  } else if (found || is_eager()) {
+  } else if (found || is_eager(is)) {
     emit(kOpenShm);
   }
 }
@@ -349,7 +350,7 @@ void OffloadFsm::on_shm_opened(const Conditions& is, bool opened) {
     show_setting_up();
     emit(kRequestShm | (std::exchange(awaits_path_, false) ? kWakeConnect : 0U));
   }
-  emit(is_eager() ? kSetLookTimer : 0U);
+  emit(is_eager(is) ? kSetLookTimer : 0U);
 }
 
 void OffloadFsm::end_discovery(const Conditions& is, ibwsd_reason reason) {
@@ -422,10 +423,10 @@ void OffloadFsm::await_turned_off_peer(const Conditions& is) {
   refusals_ = std::min(refusals_ + 1, kMostDoublings);
 }
 
-// Another process may be the socket's next user, so set-up waits for a use in this one. A strict
-// owner cannot, since its program may already be waiting for bytes that need the link.
+// Another process may be the socket's next user, so set-up waits for a use in this one. If an end
+// is strict it cannot, since a program may already be waiting for bytes that need the link.
 void OffloadFsm::on_setup_resumes(const Conditions& is) {
-  if (is.shared && state_ == kConnecting && (policy_.allows_kernel() || is.leaves_owner)) {
+  if (is.shared && state_ == kConnecting && (!needs_link(is) || is.leaves_owner)) {
     transition(kDeferred);
   }
 }
@@ -458,8 +459,8 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
   }
   unused_links_ = carrier == IBWSD_LINK_KERNEL ? std::min(unused_links_ + 1, kMostUnusedLinks) : 0;
   was_local_ = carrier == IBWSD_LINK_SHM;
-  client_may_return_ = !is_client() && policy_.allows_kernel() &&
-                       (was_local_ || (is.ends_local && carrier == IBWSD_LINK_KERNEL));
+  discovery_.await_return(!is_client() && policy_.allows_kernel() &&
+                          (was_local_ || (is.ends_local && carrier == IBWSD_LINK_KERNEL)));
   // A client that is blocked in a call wakes only for its first looks, so they are counted anew.
   if (was_local_ || (is_client() && policy_.allows_kernel() && discovery_.is_open())) {
     open_discovery(is.now);
@@ -473,9 +474,9 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
   }
 }
 
-Duration OffloadFsm::pause_after_link() const {
-  if (!policy_.allows_kernel()) {
-    return policy_.first_delay();
+Duration OffloadFsm::pause_after_link(const Conditions& is) const {
+  if (needs_link(is)) {
+    return {};
   }
   // Memory that was lacking is likely to be so again.
   if (reason_ == IBWSD_REASON_NO_RESOURCES) {
@@ -496,17 +497,19 @@ void OffloadFsm::on_stream_back(const Conditions& is) {
       state_ == kFallingBack && (was_local_ ? discovery_.is_open() : asked_rdma_);
   if (may_offload_again) {
     transition(kDeferred);
-    due_ = is.now + pause_after_link();
-    discovery_.put_off(due_);
+    due_ = is.now + pause_after_link(is);
+    needs_link(is) && discovery_.is_open() ? discovery_.open(due_) : discovery_.put_off(due_);
+    // Sends wait for a link at one end, and the program here may make no call until they come.
     emit(kDropStream | (policy_.allows_kernel() ? 0U : kHoldSends) |
-         (!policy_.allows_kernel() || client_may_return_ ? kSetLookTimer : 0U));
-    // The server's sends wait for a link, and the program here may make no call until they come.
-    const bool is_awaited = !policy_.allows_kernel() && is_client() && had_link_here;
-    if (is_awaited && !is.leaves_owner && !is.others_wait) {
+         (needs_link(is) ? kSetUpTimer : 0U) |
+         (needs_link(is) || discovery_.awaits_return() ? kSetLookTimer : 0U));
+    if (needs_link(is) && is_client() && had_link_here && !is.leaves_owner && !is.others_wait) {
       was_local_ ? transition(kDiscovering) : connect_rdma();
     }
   } else if (!policy_.allows_kernel() && !is.sends_finished) {
     give_up(is, reason);
+  } else if (is.peer_needs_link) {
+    stop_serving_peer(is);
   } else if (!is.awaits_sign) {
     emit(kDropStream);
     pass_through(reason);
@@ -517,11 +520,15 @@ void OffloadFsm::give_up(const Conditions& is, ibwsd_reason reason, const std::s
   reason_ = reason;
   awaits_path_ = false;
   actions_.detail = detail;
-  emit(policy_.allows_kernel() ? kLogFallback : kFailConnection);
+  // A strict end that has finished its sends waited for the link only for its peer's sake.
+  const bool falls_back = policy_.allows_kernel() || (is.sends_finished && is.peer_needs_link &&
+                                                      is.stream == StreamIs::kHadNoLink);
+  emit(falls_back ? kLogFallback : kFailConnection);
   is.stream == StreamIs::kNone ? pass_through(reason) : on_aborted(is);
 }
 
-void OffloadFsm::on_aborted(const Conditions& /*is*/) {
+void OffloadFsm::on_aborted(const Conditions& is) {
+  stop_serving_peer(is);
   transition(kKernel);
   emit((asked_rdma_ ? kCancelRdma : 0U) | (std::exchange(awaits_path_, false) ? kWakeConnect : 0U));
 }
@@ -538,6 +545,7 @@ void OffloadFsm::on_handed_over(const Conditions& /*is*/, ibwsd_reason reason) {
 
 void OffloadFsm::on_barred(const Conditions& is, ibwsd_reason reason) {
   bar_ = reason;
+  stop_serving_peer(is);
   emit(is_setting_up() ? kCancelRdma : 0U);
   if (is.stream == StreamIs::kNone && !is.passthrough) {
     emit(state_ != kIdle ? kLogFallback : 0U);
@@ -565,6 +573,7 @@ void OffloadFsm::on_turned_off(const Conditions& is) {
     return;
   }
   off_ = true;
+  stop_serving_peer(is);
   emit(kAnnounceOff | (state_ == kActive ? kLeaveLink : kLogFallback));
   if (is_client() && (state_ == kDiscovering || state_ == kConnecting)) {
     emit(state_ == kConnecting ? kCancelRdma : 0U);

@@ -42,9 +42,10 @@ class OffloadFsm {
     enum class Stream : uint8_t { kNone, kHadNoLink, kHadLink };
     Deadline now;
     Stream stream = Stream::kNone;
-    bool awaits_sign = false;     // The last link's peer may yet write to the anchor for it.
-    bool shut = false;            // The program has shut down a direction of the stream.
-    bool sends_finished = false;  // That includes the sending one.
+    bool awaits_sign = false;      // The last link's peer may yet write to the anchor for it.
+    bool shut = false;             // A shutdown has ruled another link out.
+    bool sends_finished = false;   // The program has shut down its sending.
+    bool peer_needs_link = false;  // It is strict, and may have more to send.
     bool passthrough = false;
     bool closed = false;
     bool shared = false;        // Another process may hold the socket.
@@ -61,24 +62,26 @@ class OffloadFsm {
 
   // They are carried out in this order. The event that answers one follows the colon.
   enum Action : uint32_t {
-    kCancelShm = 1U << 0,
-    kCancelRdma = 1U << 1,
-    kLogFallback = 1U << 2,
-    kFailConnection = 1U << 3,  // With error().
-    kLeaveLink = 1U << 4,
-    kDropStream = 1U << 5,
-    kPassThrough = 1U << 6,
-    kHoldSends = 1U << 7,        // Start a stream: on_sends_held.
-    kSetRequestTimer = 1U << 8,  // : on_request_timeout
-    kOpenRdma = 1U << 9,         // : on_rdma_opened
-    kRequestRdma = 1U << 10,
-    kRequestRedirect = 1U << 11,
-    kLookForPeer = 1U << 12,  // : on_peer_sought
-    kOpenShm = 1U << 13,      // : on_shm_opened
-    kRequestShm = 1U << 14,
-    kSetLookTimer = 1U << 15,  // For next_look(): on_look_due
-    kWakeConnect = 1U << 16,
-    kAnnounceOff = 1U << 17,
+    kStopServingPeer = 1U << 0,  // See Stream.
+    kCancelShm = 1U << 1,
+    kCancelRdma = 1U << 2,
+    kLogFallback = 1U << 3,
+    kFailConnection = 1U << 4,  // With error().
+    kLeaveLink = 1U << 5,
+    kDropStream = 1U << 6,
+    kPassThrough = 1U << 7,
+    kHoldSends = 1U << 8,        // Start a stream: on_sends_held.
+    kSetRequestTimer = 1U << 9,  // : on_request_timeout
+    kSetUpTimer = 1U << 10,      // For set_up_due(): on_set_up_due
+    kOpenRdma = 1U << 11,        // : on_rdma_opened
+    kRequestRdma = 1U << 12,
+    kRequestRedirect = 1U << 13,
+    kLookForPeer = 1U << 14,  // : on_peer_sought
+    kOpenShm = 1U << 15,      // : on_shm_opened
+    kRequestShm = 1U << 16,
+    kSetLookTimer = 1U << 17,  // For next_look(): on_look_due
+    kWakeConnect = 1U << 18,
+    kAnnounceOff = 1U << 19,
   };
   struct Actions {
     uint32_t bits = 0;
@@ -123,6 +126,8 @@ class OffloadFsm {
   // ---- The answers to actions.
   void on_sends_held(const Conditions& is, bool held);
   void on_request_timeout(const Conditions& is, uint32_t links_when_set);
+  // This one may come on the service thread, which must not be the one to look for a device.
+  void on_set_up_due(const Conditions& is, bool rdma_is_open, bool receives_requests);
   void on_rdma_opened(const Conditions& is, const Status& opened, bool receives_requests);
   void on_look_due(const Conditions& is);
   // It comes before on_peer_sought(), if seeks_refusal().
@@ -189,6 +194,7 @@ class OffloadFsm {
            !(off_ && is_client());
   }
   bool look_is_due(Deadline now, int64_t worth) const;
+  Deadline set_up_due() const { return due_; }
   Deadline next_look() const { return discovery_.due(); }
   // When a thread that blocks in a call should wake to take the next step.
   Deadline next_step() const;
@@ -208,10 +214,14 @@ class OffloadFsm {
   bool must_wait(const Conditions& is) const;
   // True if a stream has to be started first. `again` then repeats the action that led here.
   bool holds_sends_first(const Conditions& is, Action again);
-  bool is_eager() const;
+  bool needs_link(const Conditions& is) const {
+    return !policy_.allows_kernel() || is.peer_needs_link;
+  }
+  void stop_serving_peer(const Conditions& is) { emit(is.peer_needs_link ? kStopServingPeer : 0U); }
+  bool is_eager(const Conditions& is) const;
   void hurry();
   void on_link_earned();
-  Duration pause_after_link() const;
+  Duration pause_after_link(const Conditions& is) const;
   void show_setting_up();
   void await_turned_off_peer(const Conditions& is);
   void connect_rdma();
@@ -229,7 +239,6 @@ class OffloadFsm {
   bool advertised_ = false;  // This host's servers can find the client.
   bool peer_found_ = false;  // By the last look.
   bool was_local_ = false;   // The last link was shared memory.
-  bool client_may_return_ = false;  // By shared memory, as far as the last link's end shows.
   bool rules_allow_shm_ = true;
   bool off_ = false;
   int refusals_ = 0;      // By a peer that is turned off, since the last link.

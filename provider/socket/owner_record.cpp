@@ -13,6 +13,7 @@
 #include "provider/support/event_fd.hpp"
 #include "provider/support/futex.hpp"
 #include "provider/support/private_fd.hpp"
+#include "provider/support/proc_files.hpp"
 
 namespace ibwsd {
 namespace {
@@ -145,6 +146,11 @@ bool OwnerRecord::orphaned() const {
   alive = owner;
   alive_until = Clock::now() + std::chrono::milliseconds(5);
   return false;
+}
+
+bool OwnerRecord::unattended() const {
+  const auto owner = static_cast<pid_t>(word() & kOwner);
+  return owner == 0 || has_ended(owner) || is_stopped(owner, owner);
 }
 
 void OwnerRecord::publish(uint32_t next) {

@@ -33,6 +33,14 @@ class OwnerRecord {
     kLost,        // The owner died with it.
   };
 
+  // How a holder waits for the socket.
+  enum class Wait : uint8_t {
+    kNone,
+    kBrief,    // It takes the socket back within kLongestBriefWait, unless it is stopped or dead.
+    kLasting,  // It may sleep until the kernel's socket wakes it.
+  };
+  static constexpr Duration kLongestBriefWait = std::chrono::milliseconds(250);
+
   // Keeps a socket that has no stream with its owner during one call to the kernel that does not
   // block. A new owner counts the socket's bytes, and must not miss any.
   struct EndCall {
@@ -86,17 +94,20 @@ class OwnerRecord {
 
   // A holder that waits on the kernel's socket would not see the bytes of another holder's link.
   // It says so before it makes sure that it is the owner, so that every later owner knows.
-  void set_waiting(bool waiting) {
-    if (std::exchange(waiting_, waiting) != waiting) {
+  void set_wait(Wait wait) {
+    if (const Wait last = std::exchange(wait_, wait); last != wait) {
       lease().clear(kOwnerWaits);
-      record_->waiters += waiting ? 1 : -1;
+      record_->waiters += weight_of(wait) - weight_of(last);
     }
   }
-  // For a holder that does not know yet that it is one.
+  // Counts a lasting wait, for a holder that does not know yet that it is one.
   void count_waiter(int change) { record_->waiters += change; }
-  bool waiting() const { return waiting_; }
-  void forget_waiting() { waiting_ = false; }
-  bool others_wait() const { return record_->waiters > (waiting_ ? 1 : 0); }
+  void forget_wait() { wait_ = Wait::kNone; }
+  // The longest among the other holders.
+  Wait others_wait() const {
+    const int others = record_->waiters - weight_of(wait_);
+    return others <= 0 ? Wait::kNone : others % kBriefWeight == 0 ? Wait::kBrief : Wait::kLasting;
+  }
 
   Lease lease() const { return {record_->lease, self_}; }
   bool mine() const { return lease().held(); }
@@ -105,6 +116,8 @@ class OwnerRecord {
   bool has_stream() const { return (word() & (kSpilled | kIntercepted)) != 0; }
   // A process that has ended had the stream.
   bool orphaned() const;
+  // No process owns the socket, or its owner is stopped or has ended.
+  bool unattended() const;
   // These two fail if another process has taken the socket meanwhile.
   Call begin_call();
   bool intercept();
@@ -117,8 +130,9 @@ class OwnerRecord {
     return {*arena_, *static_cast<CheckpointStore::Shared*>(arena_->checkpoint(slot_)), lease()};
   }
   // Says in which counts the owner is, for the holder that finds it dead. Others have no effect.
-  void note_owner(bool holds, bool waits) {
-    set_bits(kOwnerHolds | kOwnerWaits, (holds ? kOwnerHolds : 0) | (waits ? kOwnerWaits : 0));
+  void note_owner(bool holds) {
+    set_bits(kOwnerHolds | kOwnerWaits,
+             (holds ? kOwnerHolds : 0) | (wait_ == Wait::kLasting ? kOwnerWaits : 0));
   }
 
   // Give up the socket: all on the kernel, or with the stream in its checkpoint.
@@ -145,6 +159,12 @@ class OwnerRecord {
   static constexpr uint32_t kIntercepted = 1U << 29;
   static constexpr uint32_t kWanted = 1U << 30;
   static constexpr uint32_t kSpilled = 1U << 31;
+
+  // One word counts both kinds of wait.
+  static constexpr int kBriefWeight = 1 << 16;
+  static int weight_of(Wait wait) {
+    return wait == Wait::kBrief ? kBriefWeight : wait == Wait::kLasting ? 1 : 0;
+  }
 
   struct Record {
     Lease::Shared lease;
@@ -176,7 +196,7 @@ class OwnerRecord {
   size_t slot_;
   Record* record_;
   uint32_t has_owned_ = 0;  // This process's id if so. A child of fork has another.
-  bool waiting_ = false;
+  Wait wait_ = Wait::kNone;
 };
 
 }  // namespace ibwsd

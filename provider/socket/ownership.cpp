@@ -2,9 +2,12 @@
 
 namespace ibwsd {
 
+using Wait = OwnerRecord::Wait;
+
 void Ownership::transition(State to) {
   IBWSD_ASSERT(to != State::kForeign && (state_ == State::kOwner) != (to == State::kOwner));
   state_ = to;
+  changed_at_ = Clock::now();
 }
 
 void Ownership::take() {
@@ -72,15 +75,25 @@ void Ownership::before_fork(std::vector<OwnerRecord>& records) {
   }
 }
 
+// A brief wait that has not taken the socket back in time is that of a stopped or dead process.
 bool Ownership::others_wait() const {
-  return (record_ && record_->others_wait()) || socket_.strangers.any();
+  const bool peer_needs_link = socket_.stream() != nullptr && socket_.stream()->peer_needs_link();
+  const Wait wait = record_ && !peer_needs_link ? record_->others_wait() : Wait::kNone;
+  return wait == Wait::kLasting || socket_.strangers.any() ||
+         (wait == Wait::kBrief && Clock::now() < changed_at_ + 2 * OwnerRecord::kLongestBriefWait);
+}
+
+bool Ownership::hides_link_from_waiters() const {
+  return record_ && socket_.link.get() != nullptr && socket_.stream()->needs_link() &&
+         record_->others_wait() == Wait::kLasting;
 }
 
 void Ownership::after_fork_in_child() {
   takeover_mutex_.reset();
   state_ = State::kOwner;
+  watches_owner_ = false;
   if (record_) {
-    record_->forget_waiting();
+    record_->forget_wait();
   }
 }
 
@@ -90,9 +103,9 @@ void Ownership::set_bar(ibwsd_reason reason) {
   }
 }
 
-void Ownership::set_waiting(bool waiting) {
+void Ownership::set_wait(Wait wait) {
   if (record_) {
-    record_->set_waiting(waiting);
+    record_->set_wait(wait);
   }
 }
 
@@ -118,10 +131,39 @@ void Ownership::on_stream_started() {
   }
 }
 
+// The next owner will set up a link whoever waits, and an epoll set here would not hear of its
+// bytes. That owner lets go of the socket if its own program leaves them unread.
+void Ownership::on_stream_lost() {
+  if (socket_.stream()->needs_link() && socket_.services != nullptr && !watches_owner_) {
+    watch_owner();
+  }
+}
+
+void Ownership::watch_owner() {
+  watches_owner_ = socket_.teardown.open() && socket_.watchers.any_listens();
+  if (!watches_owner_) {
+    return;
+  }
+  socket_.post_after(OwnerRecord::kLongestBriefWait, [this]() SOCKET_LOCKED {
+    // The service thread must not wait for a thread of the program that is taking the socket.
+    if (socket_.teardown.open() && !socket_.passthrough() && socket_.watchers.any_listens() &&
+        foreign() && record_->unattended() && takeover_mutex_.try_lock()) {
+      const Lock one_at_a_time(takeover_mutex_, std::adopt_lock);
+      take_record_alone(Clock::now() + kLongestTry);
+      socket_.offload.set_up_if_due();
+    }
+    watches_owner_ = false;
+    if (foreign() && !socket_.passthrough()) {
+      watch_owner();
+    }
+  });
+}
+
 // The anchor and its options are the other process's now, so nothing here may touch them.
 void Ownership::on_superseded() {
   socket_.anchor.forget_options();
   socket_.held.forget();
+  on_stream_lost();
   socket_.stream()->on_superseded();
   socket_.link.abandon();
   socket_.driver.stop();
@@ -152,13 +194,13 @@ bool Ownership::stop_holding() {
   }
   // Only a holder that has the stream can end it properly, and the dead one is still counted.
   if (foreign() && record_->orphaned()) {
-    take_over();
+    take_record();
   }
   // That drops the lock, so another thread may have let go meanwhile.
   const bool last = std::exchange(holding_, false) ? record_->drop_holder() : record_->abandoned();
   socket_.checkpointer.let_go_if_superseded();
   if (last && foreign() && record_->spilled()) {
-    take_over();
+    take_record();
   }
   return last;
 }
@@ -177,15 +219,27 @@ void Ownership::hold_again() {
   }
 }
 
+bool Ownership::take_over(Deadline deadline) {
+  const bool taken = take_record(deadline);
+  if (taken && socket_.stream() != nullptr && socket_.stream()->needs_link()) {
+    socket_.offload.set_up_without_use();
+  }
+  return taken;
+}
+
 // The owner may be waiting for this process's service thread, so no wait here holds the socket's
 // lock.
-bool Ownership::take_over(Deadline deadline) {
-  using Found = OwnerRecord::Found;
+bool Ownership::take_record(Deadline deadline) {
   if (socket_.passthrough()) {
     return true;
   }
   std::optional<Guard> one_at_a_time;
   socket_.unlocked([&] { one_at_a_time.emplace(takeover_mutex_); });
+  return take_record_alone(deadline);
+}
+
+bool Ownership::take_record_alone(Deadline deadline) {
+  using Found = OwnerRecord::Found;
   OwnerRecord& record = *record_;
   if (record.mine()) {
     return true;
@@ -222,7 +276,6 @@ void Ownership::yield_if_wanted() {
 void Ownership::start_yielding() {
   if (!yielding()) {
     transition(State::kYielding);
-    yield_by_ = Clock::now() + std::chrono::milliseconds(500);
     socket_.stream()->leave(IBWSD_REASON_SHARED, true);
   }
 }
@@ -230,6 +283,7 @@ void Ownership::start_yielding() {
 // Unless another holder has asked, there may be none: one that was killed is still counted. So the
 // stream first gives the kernel all that it can, after which closing the anchor is safe.
 void Ownership::finish_yielding() {
+  constexpr Duration kLongestYield = std::chrono::milliseconds(500);
   Stream& stream = *socket_.stream();
   if (socket_.link.get() != nullptr) {
     return;
@@ -242,7 +296,7 @@ void Ownership::finish_yielding() {
     }
   } else if (record_->wanted() ||
              (stream.sender().drained() && (stream.on_kernel() || !stream.may_return_to_kernel() ||
-                                            Clock::now() >= yield_by_))) {
+                                            Clock::now() >= changed_at_ + kLongestYield))) {
     socket_.spill.leave_for_next_owner();
   }
 }

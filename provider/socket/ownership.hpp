@@ -52,6 +52,8 @@ class Ownership {
   bool yielding() const SOCKET_LOCKED { return state_ == State::kYielding; }
   // Another process would not see the bytes of a link.
   bool others_wait() const SOCKET_LOCKED;
+  // One waits all the same, since the connection cannot do without its link.
+  bool hides_link_from_waiters() const SOCKET_LOCKED;
   bool stream_is_elsewhere() const SOCKET_LOCKED { return foreign() && record_->has_stream(); }
 
   bool holding() const SOCKET_LOCKED { return holding_; }
@@ -62,7 +64,7 @@ class Ownership {
   // Why no holder may offload the socket any more.
   ibwsd_reason bar() const SOCKET_LOCKED { return record_ ? record_->bar() : IBWSD_REASON_NONE; }
   void set_bar(ibwsd_reason reason) SOCKET_LOCKED;
-  void set_waiting(bool waiting) SOCKET_LOCKED;
+  void set_wait(OwnerRecord::Wait wait) SOCKET_LOCKED;
   // For a socket that is shared().
   OwnerRecord& record() SOCKET_LOCKED { return *record_; }
   OwnerRecord::Common& common() SOCKET_LOCKED { return record_ ? record_->common() : own_common_; }
@@ -81,7 +83,7 @@ class Ownership {
   // As acquire(), for a call that must not block. False if the owner cannot be superseded in time.
   bool try_acquire() SOCKET_LOCKED {
     if (foreign()) [[unlikely]] {
-      return take_over(Clock::now() + std::chrono::milliseconds(500));
+      return take_over(Clock::now() + kLongestTry);
     }
     return true;
   }
@@ -89,6 +91,8 @@ class Ownership {
   bool begin_interception() SOCKET_LOCKED;
   void on_stream_started() SOCKET_LOCKED;
   void end_interception() SOCKET_LOCKED;
+  // Call as the stream goes to another holder.
+  void on_stream_lost() SOCKET_LOCKED;
   // Another holder has taken the stream from its checkpoint.
   void on_superseded() SOCKET_LOCKED;
 
@@ -102,17 +106,24 @@ class Ownership {
   void on_relayed() SOCKET_LOCKED;
 
  private:
+  static constexpr Duration kLongestTry = std::chrono::milliseconds(500);
+
   void transition(State to) SOCKET_LOCKED;
   bool take_over(Deadline deadline = kNever) SOCKET_LOCKED;
+  // The same without the start of a set-up.
+  bool take_record(Deadline deadline = kNever) SOCKET_LOCKED;
+  bool take_record_alone(Deadline deadline) SOCKET_LOCKED;  // With takeover_mutex_ held.
+  void watch_owner() SOCKET_LOCKED;
 
   Socket& socket_;
   State state_ SOCKET_GUARDED = State::kOwner;  // Never kForeign, which only the record can tell.
   bool holding_ SOCKET_GUARDED = true;          // The record counts this process.
   std::optional<OwnerRecord> record_ SOCKET_GUARDED;
   bool is_stranger_ SOCKET_GUARDED = false;
+  bool watches_owner_ SOCKET_GUARDED = false;
   OwnerRecord::Common own_common_ SOCKET_GUARDED;  // Until there is a record.
-  Deadline yield_by_ SOCKET_GUARDED;
-  Mutex takeover_mutex_{LockRank::kTakeover};  // One thread at a time takes the socket over.
+  Deadline changed_at_ SOCKET_GUARDED;             // The time of the last transition.
+  Mutex takeover_mutex_{LockRank::kTakeover};      // One thread at a time takes the socket over.
 };
 
 }  // namespace ibwsd

@@ -367,6 +367,12 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
   }
 }
 
+// A thread that blocks in a call is using the socket, so it wakes for the next step of set-up.
+Deadline SocketIo::next_step() const {
+  const OffloadFsm& fsm = socket_.offload.fsm();
+  return fsm.defers_to(socket_.ownership.others_wait()) ? kNever : fsm.next_step();
+}
+
 IoResult SocketIo::block(Blocking& blocking) {
   const SocketOptions::ForWaits options = socket_.options.for_waits();
   const bool reads = blocking.events != kWritable;
@@ -379,11 +385,12 @@ IoResult SocketIo::block(Blocking& blocking) {
                       .on_links = socket_.stream() != nullptr,
                       .queues = socket_.link.queue(),
                       .interruptible = !blocking.for_hold};
-  // A thread that blocks in a call is using the socket, so it wakes for the next step of set-up.
-  const OffloadFsm& fsm = socket_.offload.fsm();
-  const Deadline next_look = futex ? Clock::now() + ShmFutex::kLongestSleep
-                             : fsm.defers_to(socket_.ownership.others_wait()) ? kNever
-                                                                              : fsm.next_step();
+  // It is woken if another holder takes the stream, and without a stream it has to look.
+  const bool looks_for_owner = !how.on_links && socket_.ownership.has_other_holders();
+  const Deadline next_look =
+      futex ? Clock::now() + ShmFutex::kLongestSleep
+            : std::min(next_step(),
+                       looks_for_owner ? Clock::now() + OwnerRecord::kLongestBriefWait : kNever);
   const bool wakes_early = next_look < how.deadline;
   how.deadline = wakes_early ? next_look : how.deadline;
   KernelAnchor& anchor = socket_.anchor;
@@ -399,7 +406,9 @@ IoResult SocketIo::block(Blocking& blocking) {
   }
   waiter.be_woken_by(futex.get());
   waiter.reset();
-  socket_.watchers.add(waiter, blocking.events | POLLERR | POLLHUP);
+  socket_.watchers.add(
+      waiter, blocking.events | POLLERR | POLLHUP,
+      how.on_links || looks_for_owner ? Watchers::Wait::kBrief : Watchers::Wait::kLasting);
   // The thread may be cancelled in its sleep.
   const Finally unwatch([&]() SOCKET_LOCKED { socket_.watchers.remove(waiter); });
   if (socket_.ownership.foreign() && !socket_.passthrough()) [[unlikely]] {

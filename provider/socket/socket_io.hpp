@@ -61,6 +61,7 @@ class SocketIo {
   [[gnu::noinline]] IoResult try_receive(IoCursor& into, bool peek) SOCKET_LOCKED;
   bool polls_after_send() const SOCKET_LOCKED;
   // These two give 0 when it is time to look again.
+  Deadline next_step() const SOCKET_LOCKED;
   IoResult block(Blocking& blocking) SOCKET_LOCKED;
   IoResult wait_for_room(Blocking& blocking, int flags) SOCKET_LOCKED;
   // See LinkUser.

@@ -15,6 +15,7 @@ void Spill::leave_for_next_owner() {
   OwnerRecord& record = socket_.ownership.record();
   socket_.offload.dispatch(&OffloadFsm::on_yielded);
   const bool leaves_backlog = !socket_.stream()->sender().drained() && !record.wanted();
+  socket_.ownership.on_stream_lost();
   store();
   socket_.driver.stop();
   if (leaves_backlog) {
@@ -30,7 +31,7 @@ void Spill::store() {
   OwnerRecord& record = socket_.ownership.record();
   Stream& stream = *socket_.stream();
   socket_.tcp_info.on_stream_stopped(stream, Clock::now(), record.common().surplus);
-  if (stream.on_kernel() && !stream.shut() && !socket_.held.any()) {
+  if (stream.on_kernel() && !stream.shut() && !stream.peer_needs_link() && !socket_.held.any()) {
     socket_.anchor.reset_on_close(false);
     socket_.checkpointer.stop();
     return record.release();

@@ -122,9 +122,9 @@ void StreamDriver::follow_closely() {
 }
 
 bool StreamDriver::is_back() const {
-  const bool is_done =
-      socket_.offload.fsm().may_use_kernel() ? stream_->has_past() : stream_->was_attached();
-  return (stream_->on_kernel() && (is_done || stream_->shut())) || stream_->may_be_renewed();
+  const bool is_done = stream_->was_attached() || (stream_->has_past() && !stream_->needs_link()) ||
+                       stream_->shut_for_links();
+  return (stream_->on_kernel() && is_done) || stream_->may_be_renewed();
 }
 
 // Each of these steps may end the stream.
@@ -151,7 +151,7 @@ void StreamDriver::set_timers() {
     socket_.services->tick_soon(socket_.shared_from_this());
     ticking_ = true;
   }
-  if (!resting_ && stream_->needs_rest()) {
+  if (!resting_ && (stream_->needs_rest() || socket_.ownership.hides_link_from_waiters())) {
     socket_.services->rest_later(socket_.weak_from_this());
     resting_ = true;
   }
@@ -174,8 +174,15 @@ void StreamDriver::rest() {
   if (stream_) {
     socket_.tcp_info.look_at(*stream_, Clock::now());
     socket_.stats.report_to_family();
-    socket_.liveness.on_rest(stream_->rest());
-    if (stream_->input_ignored() && !socket_.watchers.any_listens()) {
+    const bool was_busy = stream_->rest();
+    socket_.liveness.on_rest(was_busy);
+    if (socket_.watchers.any_listens()) {
+      return;
+    }
+    if (socket_.ownership.hides_link_from_waiters() &&
+        (stream_->input_ignored() || (!was_busy && stream_->input_ended()))) {
+      socket_.ownership.start_yielding();
+    } else if (stream_->input_ignored()) {
       socket_.services->look_for_unhooked_waits(socket_.weak_from_this());
     }
   }

@@ -14,8 +14,8 @@ std::optional<uint8_t> tcp_state_of(Stream& stream) {
   if (stream.input_ended() && (stream.has_link() || stream.over())) {
     return TCP_CLOSE_WAIT;
   }
-  return finished && stream.sender().on_link() ? std::optional<uint8_t>(TCP_FIN_WAIT2)
-                                               : std::nullopt;
+  const bool fin_is_elsewhere = stream.sender().on_link() || stream.sender().withholds_fin();
+  return finished && fin_is_elsewhere ? std::optional<uint8_t>(TCP_FIN_WAIT2) : std::nullopt;
 }
 
 }  // namespace

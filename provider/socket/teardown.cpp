@@ -136,6 +136,9 @@ void Teardown::start_return(Use use, const Trigger& trigger,
   }
   socket_.ownership.acquire();
   socket_.stats.note_trigger(trigger);
+  if (Stream* stream = socket_.stream()) {
+    stream->stop_serving_peer();
+  }
   if (!until_gone || !may_offload_again()) {
     return socket_.offload.dispatch(&OffloadFsm::on_unseen_use);
   }
@@ -160,6 +163,7 @@ bool Teardown::acquire_for_brief_return() {
 
 void Teardown::start_brief_return() {
   if (acquire_for_brief_return() && socket_.stream() != nullptr) {
+    socket_.stream()->stop_serving_peer();
     socket_.stream()->leave(IBWSD_REASON_SHARED, true);
   }
 }

@@ -28,14 +28,14 @@ std::shared_ptr<ShmFutex> Watchers::futex() {
   return socket_.link.futex();
 }
 
-void Watchers::add(Watcher& watcher, uint32_t events) {
-  entries_.emplace_back(&watcher, events);
+void Watchers::add(Watcher& watcher, uint32_t events, Wait wait) {
+  entries_.push_back({&watcher, events, wait});
   ever_had_one_ = true;
   announce();
 }
 
 void Watchers::remove(Watcher& watcher) {
-  const auto found = std::ranges::find(entries_, &watcher, [](const auto& it) { return it.first; });
+  const auto found = std::ranges::find(entries_, &watcher, &Entry::watcher);
   if (found != entries_.end()) {
     *found = entries_.back();
     entries_.pop_back();
@@ -47,30 +47,35 @@ bool Watchers::announce() {
   if (PeerLink* link = socket_.link.get(); link != nullptr && link->wakes_directly()) {
     WakeMask whom = 0;
     for (const auto& entry : entries_) {
-      whom |= entry.first->listens() ? entry.first->wake_mask() : 0;
+      whom |= entry.watcher->listens() ? entry.watcher->wake_mask() : 0;
     }
     link->route_wakes(whom);
   }
-  const bool waits = socket_.ownership.shared() && !socket_.teardown.exiting() && any_listens();
-  socket_.ownership.set_waiting(waits);
-  return waits;
+  const bool counts = socket_.ownership.shared() && !socket_.teardown.exiting();
+  const Wait wait = counts ? longest_wait() : Wait::kNone;
+  socket_.ownership.set_wait(wait);
+  return wait != Wait::kNone;
 }
 
 void Watchers::on_interception(bool intercepted) {
   for (const auto& entry : entries_) {
-    entry.first->on_interception(intercepted);
+    entry.watcher->on_interception(intercepted);
   }
 }
 
 void Watchers::on_new_link() {
   announce();
   for (const auto& entry : entries_) {
-    entry.first->on_new_link();
+    entry.watcher->on_new_link();
   }
 }
 
-bool Watchers::any_listens() const {
-  return std::ranges::any_of(entries_, [](const auto& entry) { return entry.first->listens(); });
+Watchers::Wait Watchers::longest_wait() const {
+  Wait longest = Wait::kNone;
+  for (const Entry& entry : entries_) {
+    longest = std::max(longest, entry.watcher->listens() ? entry.wait : Wait::kNone);
+  }
+  return longest;
 }
 
 bool Watchers::await(Deadline deadline, const std::function<bool()>& done) {
@@ -99,14 +104,14 @@ bool Watchers::await(Deadline deadline, const std::function<bool()>& done) {
 
 void Watchers::close() {
   for (const auto& entry : std::exchange(entries_, {})) {
-    entry.first->on_closed();
+    entry.watcher->on_closed();
   }
   announce();
 }
 
 void Watchers::after_fork_in_child() {
   awaiting_ = 0;
-  std::erase_if(entries_, [](const auto& entry) { return !entry.first->survives_fork(); });
+  std::erase_if(entries_, [](const auto& entry) { return !entry.watcher->survives_fork(); });
 }
 
 }  // namespace ibwsd

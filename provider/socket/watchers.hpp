@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "provider/runtime/waiter.hpp"
+#include "provider/socket/owner_record.hpp"
 #include "provider/socket/socket_lock.hpp"
 
 namespace ibwsd {
@@ -11,6 +12,8 @@ namespace ibwsd {
 // Those who wait for something to happen to a socket.
 class Watchers {
  public:
+  using Wait = OwnerRecord::Wait;
+
   explicit Watchers(Socket& socket) : socket_(socket) {}
 
   // ---- For poll and epoll.
@@ -23,21 +26,21 @@ class Watchers {
   std::shared_ptr<ShmFutex> futex();
 
   // ---- For the socket's other parts.
-  void add(Watcher& watcher, uint32_t events) SOCKET_LOCKED;
+  void add(Watcher& watcher, uint32_t events, Wait wait = Wait::kLasting) SOCKET_LOCKED;
   void remove(Watcher& watcher) SOCKET_LOCKED;
   // Tells the link and the socket's other holders who waits. True if this process must own it.
   bool announce() SOCKET_LOCKED;
   void notify(uint32_t events) SOCKET_LOCKED {
-    for (const auto& [watcher, wanted] : entries_) {
-      if ((events & wanted) != 0) {
-        watcher->on_events(events);
+    for (const Entry& entry : entries_) {
+      if ((events & entry.events) != 0) {
+        entry.watcher->on_events(events);
       }
     }
   }
   void on_interception(bool intercepted) SOCKET_LOCKED;
   void on_new_link() SOCKET_LOCKED;
   bool empty() const SOCKET_LOCKED { return entries_.empty(); }
-  bool any_listens() const SOCKET_LOCKED;
+  bool any_listens() const SOCKET_LOCKED { return longest_wait() != Wait::kNone; }
   // The program has waited for the socket through the library, at any time.
   bool ever_had_one() const SOCKET_LOCKED { return ever_had_one_; }
 
@@ -54,8 +57,16 @@ class Watchers {
   // No poll has this event, so it wakes only a thread in await().
   static constexpr uint32_t kAnyStep = 1U << 20;
 
+  struct Entry {
+    Watcher* watcher;
+    uint32_t events;
+    Wait wait;
+  };
+
+  Wait longest_wait() const SOCKET_LOCKED;
+
   Socket& socket_;
-  std::vector<std::pair<Watcher*, uint32_t>> entries_ SOCKET_GUARDED;
+  std::vector<Entry> entries_ SOCKET_GUARDED;
   int awaiting_ SOCKET_GUARDED = 0;
   bool ever_had_one_ SOCKET_GUARDED = false;
 };

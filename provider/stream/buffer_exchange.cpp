@@ -23,10 +23,23 @@ void BufferExchange::follow() {
   stream_.sender_.set_limit(most_unread(own_, peers_));
   stream_.receiver_.set_limit(most_unread(peers_, own_));
   stream_.changes_ |= kWritable;
-  if (stream_.receiver_.capacity() > 0) {
+  stream_.receiver_.capacity() > 0 ? tell() : tell_if_urgent();
+  stream_.pump();
+}
+
+// The next holder must know of such a peer before the peer can send on the link.
+void BufferExchange::on_peer_proven() {
+  if (!peer_may_use_anchor_ && !stream_.closer_.closed() && !stream_.anchor_has_ended()) {
+    stream_.sender_.withhold_fin(true);
+    stream_.anchor_.commit();
+  }
+  tell();
+}
+
+void BufferExchange::tell_if_urgent() {
+  if (stream_.is_shared() || !stream_.may_use_anchor()) {
     tell();
   }
-  stream_.pump();
 }
 
 void BufferExchange::tell() {

@@ -22,11 +22,15 @@ class BufferExchange {
   void repeat() { record_.repeat(); }
   // Sends the record if it is due and there is a link.
   void tell();
-  // Applies the limits, and tells a peer that has been proven.
+  // The same, even to a peer that has not been proven, if the record matters to the proof. Either
+  // process may be stopped in that, and the other must know by then how the connection goes on.
+  void tell_if_urgent();
+  // Applies the limits, and tells the peer.
   void follow();
+  void on_peer_proven();
   const char* handle(const record::Buffers&);
 
-  // These are known once the stream is offloaded.
+  // The sizes are known once the stream is offloaded, and the rest once the proof has begun.
   const SocketBuffers& of_peer() const { return peers_; }
   bool peer_is_shared() const { return peer_is_shared_; }
   bool peer_may_use_anchor() const { return peer_may_use_anchor_; }

@@ -26,7 +26,7 @@ void Closer::finish() {
   sender_.finish();
   if (sender_.on_link()) {
     finish_.queue();
-  } else {
+  } else if (!stream_.peer_needs_link()) {
     stream_.leave(IBWSD_REASON_CLOSING, false);
     stream_.drain_anchor();
   }
@@ -39,6 +39,7 @@ void Closer::close(bool abortive) {
   }
   ends_by_reset_ = abortive || has_unread();
   stream_.mover_.end_replay_hold();
+  stream_.stop_serving_peer();
   if (ends_by_reset_) {
     stream_.reset_guard_.tell_anchor_length();
   }
@@ -203,6 +204,7 @@ void Closer::tick() {
 const char* Closer::handle(const record::Finish& finish) {
   stream_.changes_ = kAnyEvent;
   stream_.reset_guard_.review_unread();
+  stream_.stop_serving_peer();
   return receiver_.on_end(finish.end) ? nullptr : "an end at the wrong offset";
 }
 
@@ -249,6 +251,7 @@ void Closer::on_peer_closed(const record::Close& close) {
   stream_.changes_ = kAnyEvent;
   receiver_.on_end(close.end);
   stream_.mover_.give_up_proof();
+  sender_.withhold_fin(false);
   // Once both directions have ended, Linux has nothing left to reset.
   if ((close.reset || close.consumed < sender_.written() || sender_.rndv_pending()) &&
       !(had_end && sender_.finished())) {

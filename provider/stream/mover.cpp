@@ -1,5 +1,7 @@
 #include "provider/stream/mover.hpp"
 
+#include <functional>
+
 #include "provider/stream/stream.hpp"
 #include "provider/support/checks.hpp"
 
@@ -35,6 +37,7 @@ void Mover::attach(Link& link, Role role, const Secrets& secrets) {
     receiver_.mirror_consumed(link.consumed_word());
   }
   stream_.reset_guard_.tell_anchor_length();
+  stream_.buffers_.tell_if_urgent();
 }
 
 void Mover::start_proof(Proof::Order order) {
@@ -43,12 +46,18 @@ void Mover::start_proof(Proof::Order order) {
   }
 }
 
-void Mover::follow_proof() {
+// The step may end a hold on the program's sends.
+bool Mover::take_step_of_proof(const auto& step) {
   const bool held = holds_sends();
-  const bool is_proven = proof_ && proof_->check();
-  stream_.changes_ |= held && !holds_sends() ? kWritable : 0;
-  if (is_proven) {
-    stream_.buffers_.tell();
+  const bool paced = paces_sends();
+  const bool result = step(*proof_);
+  stream_.changes_ |= (held && !holds_sends()) || (paced && !paces_sends()) ? kWritable : 0;
+  return result;
+}
+
+void Mover::follow_proof() {
+  if (proof_ && take_step_of_proof(std::mem_fn(&Proof::check))) {
+    stream_.buffers_.on_peer_proven();
     if (!receiver_.offer_ring(*stream_.link_, stream_.link_->first_ring_size(), secret_)) {
       leave(IBWSD_REASON_NO_RESOURCES, false);
     }
@@ -62,6 +71,9 @@ void Mover::follow_proof() {
     if (sender_.open(*stream_.link_, *first_ring_)) {
       proof_.reset();
       stream_.changes_ |= kWritable;
+      if (sender_.finished()) {
+        stream_.closer_.finish();
+      }
     } else {
       leave(IBWSD_REASON_NO_RESOURCES, false);
     }
@@ -69,12 +81,10 @@ void Mover::follow_proof() {
 }
 
 const char* Mover::handle(const record::Propose& propose) {
-  const bool held = holds_sends();
-  const bool paced = paces_sends();
   const bool withheld = receiver_.signs().withholds_unmarked_byte();
-  const bool is_in_turn = !proof_ || proof_->on_propose(propose);
+  const bool is_in_turn =
+      !proof_ || take_step_of_proof([&](Proof& proof) { return proof.on_propose(propose); });
   stalled_proof_ticks_ = 0;
-  stream_.changes_ |= (held && !holds_sends()) || (paced && !paces_sends()) ? kWritable : 0;
   // This record decides what a byte with no mark is.
   if (withheld) {
     stream_.changes_ |= kReadable;
@@ -143,15 +153,14 @@ const char* Mover::handle(const record::Opened& opened) {
 }
 
 // The peer's owner may be stopped, while another holder of its socket waits to set up a link. That
-// one is not held up if it uses the anchor and this end may do so too.
+// one is not held up if it uses the anchor and this end may do so too. A client says whether it has
+// other holders only as it begins the proof.
 void Mover::tick_proof() {
-  const bool held = holds_sends();
-  const bool paced = paces_sends();
-  const bool peer_uses_anchor = proof_->tick();
-  stream_.changes_ |= (held && !holds_sends()) || (paced && !paces_sends()) ? kWritable : 0;
+  const bool peer_uses_anchor = take_step_of_proof(std::mem_fn(&Proof::tick));
+  const bool may_have_holders = stream_.buffers_.peer_is_shared() || !proof_->has_begun();
   stream_.follow_receiver();
-  stalled_proof_ticks_ =
-      peer_uses_anchor && stream_.may_use_anchor() ? 0 : stalled_proof_ticks_ + 1;
+  const bool may_hold_up = may_have_holders && !(peer_uses_anchor && stream_.may_use_anchor());
+  stalled_proof_ticks_ = may_hold_up ? stalled_proof_ticks_ + 1 : 0;
   if (proof_ && stalled_proof_ticks_ == kLongestStalledProof) {
     stalled_proof_ticks_ = 0;
     if (!proof_->waits_for_anchor()) {
@@ -315,6 +324,8 @@ void Mover::on_link_closed(bool fault) {
   fault = fault || moving() || receiver_.lost_ring();
   transition(State::kNone);
   stream_.closer_.on_link_closed(fault);
+  // The peer fails its connection for that.
+  sender_.withhold_fin(sender_.withholds_fin() && !fault);
   secure_link_bytes();
   const Receiver::LinkEnd link_end = kind_of_end(fault);
   // A peer that lives sends its header now. If it has died, ours would draw a reset that could not
@@ -407,6 +418,9 @@ void Mover::return_to_anchor(Receiver::LinkEnd link_end) {
 // ---- Events.
 
 void Mover::on_anchor_ready() {
+  if (stream_.peer_needs_link() && stream_.anchor_has_ended()) {
+    stream_.stop_serving_peer();
+  }
   if (stream_.has_link() && !link_ending() && receiver_.anchor_spoke()) {
     if (!stream_.link_->shares_rings() || receiver_.replay_began() || stream_.peer_closed_ ||
         stream_.closer_.closed()) {

@@ -91,6 +91,7 @@ class Mover {
   void secure_link_bytes();
   Receiver::LinkEnd kind_of_end(bool fault);
   void return_to_anchor(Receiver::LinkEnd link_end);
+  bool take_step_of_proof(const auto& step);
   void tick_proof();
   bool awaits_shared_peer() const;
   bool waits_for_sign() const;

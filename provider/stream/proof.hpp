@@ -64,6 +64,8 @@ class Proof {
   bool has_failed() const {
     return declined_ || (state_ == State::kAwaitingUrgentByte && signs_.urgent_byte_is_unmarked());
   }
+  // The client has made its first proposal.
+  bool has_begun() const { return state_ != State::kIdle || challenged_ || proposal_; }
   bool token_written() const { return state_ == State::kWritten; }
   bool peer_proven() const { return peer_proven_; }
   // A sign may be behind bytes that TCP has yet to deliver, or that the program has yet to read.

@@ -336,7 +336,7 @@ bool Receiver::awaits_only_sign() const {
   }
   // A sender that has had no OPENED writes no header, and may have nothing to replay.
   return phase_ == Phase::kAwaitingReplay && header_outlook_ == Outlook::kUnknown &&
-         received_ == 0 && replay_end_ == 0 && !has_end_ && link_end_ != LinkEnd::kExiting;
+         received_ == 0 && replay_end_ == 0 && link_end_ != LinkEnd::kExiting;
 }
 
 void Receiver::inherit_from(Receiver& last) {

@@ -64,6 +64,10 @@ class Receiver {
   // The peer will write no more.
   bool ended();
   bool has_end() const { return has_end_; }
+  // The link has told the end, and no byte before it has yet to come by a replay.
+  bool has_all_bytes() const {
+    return has_end_ && (phase_ != Phase::kAnchorAgain || replay_offset_ >= replay_end_);
+  }
   int failure() const { return ended_ ? failure_ : 0; }
   // The anchor ended with no replay: the peer's process is gone.
   bool peer_vanished() const { return vanished_; }

@@ -71,7 +71,7 @@ int Sender::drain() {
       anchor_.push();
     }
   }
-  if (finished_ && !on_link() && !fin_sent_) {
+  if (finished_ && !on_link() && !fin_sent_ && !withholds_fin_) {
     anchor_.commit();
     fin_sent_ = true;
     anchor_.shut_down(SHUT_WR);

@@ -214,6 +214,9 @@ class Sender {
   // Ends the direction. On a link the caller announces it; on the anchor a FIN follows the backlog.
   void finish() { finished_ = true; }
   bool finished() const { return finished_; }
+  // No token could follow a FIN, so it waits for as long as another link is to be set up.
+  void withhold_fin(bool withhold) { withholds_fin_ = withhold; }
+  bool withholds_fin() const { return withholds_fin_; }
 
   // The peer needs no replay below `offset`. False if that was never sent.
   bool skip_replay_to(uint64_t offset);
@@ -226,8 +229,8 @@ class Sender {
 
   // For StreamCheckpoint. The state is all but the bytes.
   void fields(auto& codec, bool& on_link) {
-    codec(anchor_length_, token_waits_, urgent_end_, finished_, fin_sent_, on_link, confirmed_,
-          fallback_probe_sent_, first_byte_, secret_, epoch_);
+    codec(anchor_length_, token_waits_, urgent_end_, finished_, fin_sent_, withholds_fin_, on_link,
+          confirmed_, fallback_probe_sent_, first_byte_, secret_, epoch_);
   }
   ByteWindow backlog() const { return backlog_.window(); }
   // What a replay would carry.
@@ -289,6 +292,7 @@ class Sender {
   uint64_t urgent_end_ = 0;   // The anchor's length with the last urgent byte.
   bool finished_ = false;
   bool fin_sent_ = false;
+  bool withholds_fin_ = false;
 };
 
 }  // namespace ibwsd

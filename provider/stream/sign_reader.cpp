@@ -48,6 +48,10 @@ void SignReader::rule_out(auto is_ruled_out) {
   }
 }
 
+void SignReader::rule_out_all() {
+  rule_out([](const Sign& /*sign*/) { return true; });
+}
+
 void SignReader::withdraw_own() {
   rule_out([this](const Sign& sign) { return &sign == &own_; });
 }
@@ -65,7 +69,6 @@ void SignReader::inherit(const Sign& sign) {
   if (free != earlier_.end() && !(sign.kind == Kind::kUrgentByte && expects_urgent_byte())) {
     *free = sign;
   }
-  inherited_ = has_earlier();
 }
 
 void SignReader::inherit_from(const SignReader& last) {
@@ -138,7 +141,7 @@ void SignReader::on_stripped(size_t size, uint64_t end) {
   const bool is_header = seen_size_ == ReplayHeader::kSize;
   token_matched_ = own_.kind == Kind::kToken;
   stripped_ += std::exchange(seen_size_, 0);
-  rule_out([](const Sign& /*sign*/) { return true; });
+  rule_out_all();
   if (is_header) {
     const ReplayHeader header = ReplayHeader::decode(seen_);
     replay_end_ = end + header.end;
@@ -157,7 +160,7 @@ void SignReader::catch_up(uint64_t taken) {
     const size_t size = std::min<uint64_t>(taken, next_size());
     on_stripped(size, receiver_.anchor_position() + size);
   } else if (taken > 0) {
-    rule_out([](const Sign& /*sign*/) { return true; });
+    rule_out_all();
   }
 }
 
@@ -165,7 +168,7 @@ void SignReader::catch_up(uint64_t taken) {
 bool SignReader::on_end(bool was_reset) {
   const bool cuts_header = seen_size_ >= ReplayHeader::kSureMatch && expects(Kind::kHeader);
   seen_size_ = was_reset || cuts_header ? 0 : seen_size_;
-  rule_out([](const Sign& /*sign*/) { return true; });
+  rule_out_all();
   return !cuts_header;
 }
 

@@ -60,7 +60,6 @@ class SignReader {
   void inherit_header(const Token& secret);
   // Such a header has come, and the program has yet to read all of its replay.
   bool is_within_replay() const;
-  bool has_inherited() const { return inherited_; }
 
   // The anchor gives no more, after a reset if `was_reset`. False if a header is cut short.
   bool on_end(bool was_reset);
@@ -68,7 +67,7 @@ class SignReader {
   void catch_up(uint64_t taken);
   void fields(auto& codec) {
     // The last two tell a decoder whether more follows.
-    codec(replay_end_, stripped_, inherited_, token_matched_, own_.kind, earlier_.front().kind);
+    codec(replay_end_, stripped_, token_matched_, own_.kind, earlier_.front().kind);
     if (expecting()) {
       codec(position_, own_.key, seen_, seen_size_, urgent_, urgent_sent_);
       for (Sign& sign : earlier_) {
@@ -98,6 +97,7 @@ class SignReader {
   // Stops expecting the signs for which `is_ruled_out` holds. If none is left, what has been seen
   // is the program's.
   void rule_out(auto is_ruled_out);
+  void rule_out_all();
   void withdraw_own();
   bool begins(const Sign& sign, size_t size) const;
   size_t next_size() const;
@@ -116,7 +116,6 @@ class SignReader {
   std::array<std::byte, ReplayHeader::kSize> seen_{};
   uint8_t seen_size_ = 0;
   uint8_t stripped_ = 0;  // The bytes of whole signs.
-  bool inherited_ = false;
   bool token_matched_ = false;
   Urgent urgent_ = Urgent::kExpected;
   bool urgent_sent_ = false;

@@ -207,10 +207,22 @@ int Stream::shut_down(int how) {
   if (how != SHUT_RD && !sender_.finished()) {
     closer_.finish();
   }
+  if (read_shut_ && sender_.finished()) {
+    stop_serving_peer();
+  }
   if (read_shut_ && sender_.finished() && !last_unread_ && !closer_.closed() && !on_kernel()) {
     last_unread_ = receiver_.available(kMostStaged);
   }
   return was_over ? ENOTCONN : 0;
+}
+
+void Stream::stop_serving_peer() {
+  if (peer_needs_link()) {
+    sender_.withhold_fin(false);
+    if (sender_.finished() && !sender_.on_link()) {
+      closer_.finish();
+    }
+  }
 }
 
 void Stream::pump() {
@@ -345,7 +357,7 @@ void Stream::reset_with(int error) {
 
 void Stream::follow_receiver() {
   receiver_.advance();
-  if (!may_use_anchor() && !over() && !closer_.closed()) {
+  if (needs_link() && !over() && !closer_.closed()) {
     receiver_.stage_until_on_anchor();
   }
   mover_.follow_proof();
@@ -409,8 +421,19 @@ bool Stream::on_kernel() const {
 }
 
 bool Stream::may_be_renewed() const {
-  return was_attached() && link_ == nullptr && !over() && !shut() && sender_.drained() &&
-         ((!may_use_anchor() && receiver_.on_anchor_or_staged()) || mover_.has_waited_for_sign());
+  return was_attached() && link_ == nullptr && !over() && !shut_for_links() && sender_.drained() &&
+         ((needs_link() && receiver_.on_anchor_or_staged()) || mover_.has_waited_for_sign());
+}
+
+// An end that the last link has told stands, though no FIN shows it before the next link does.
+void Stream::renew_from(Stream& last) {
+  is_renewed_ = true;
+  read_shut_ = last.read_shut_ || last.receiver_.has_all_bytes();
+  receiver_.inherit_from(last.receiver_);
+  sender_.withhold_fin(last.peer_needs_link());
+  if (last.sender_.finished()) {
+    sender_.finish();
+  }
 }
 
 bool Stream::may_return_to_kernel() const {
@@ -419,7 +442,7 @@ bool Stream::may_return_to_kernel() const {
 
 bool Stream::ended_as_anchor_did() {
   return peer_closed_ && !reset_ && receiver_.probe() == 0 && anchor_.unread() == 0 &&
-         (anchor_.events() & POLLRDHUP) != 0;
+         anchor_has_ended();
 }
 
 void Stream::hand_to_kernel() {

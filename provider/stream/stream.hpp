@@ -134,12 +134,21 @@ class Stream {
   bool awaits_link() const {
     return !may_use_anchor() && !sender_.on_link() && !over() && !sender_.finished();
   }
-  // For such a stream: the anchor's FIN is the peer's close.
+  // The anchor has ended, so that the peer can write no token for another link.
+  bool anchor_has_ended() { return (anchor_.events() & POLLRDHUP) != 0; }
+  // For a stream that awaits a link: that FIN is the peer's close.
   void on_closed_before_link();
   void set_bytes_elsewhere(bool any) { reset_guard_.set_bytes_elsewhere(any); }
   // Another process holds the socket too, and may reset it when this one has died.
   void on_shared();
   void probe_peer() { idle_.probe_peer(); }
+
+  // The peer may use only links, and may have more to send. Whenever a link ends, this end must
+  // set up the next, even if its program has shut the socket down or makes no call.
+  bool peer_needs_link() const { return sender_.withholds_fin(); }
+  bool needs_link() const { return !may_use_anchor() || peer_needs_link(); }
+  // No link will come for that peer, or it needs none any more.
+  void stop_serving_peer();
 
   // Moves. A stream leaves the anchor once in its life.
   void attach(Link& link, Role role, const Secrets& secrets) { mover_.attach(link, role, secrets); }
@@ -214,17 +223,17 @@ class Stream {
   bool has_link() const { return link_ != nullptr; }
   bool peer_writes_to_anchor() { return receiver_.replay_began(); }
   bool was_attached() const { return mover_.was_attached(); }
-  // It was attached, or has taken the place of one that awaited a sign.
-  bool has_past() const { return was_attached() || receiver_.signs().has_inherited(); }
+  // It was attached, or has taken the place of one that was.
+  bool has_past() const { return was_attached() || is_renewed_; }
   bool offloaded() const { return sender_.on_link() && receiver_.on_link(); }
   // A send that gave EAGAIN will go through in a moment, whatever the peer's program does.
   bool briefly_held() const { return mover_.holds_sends() && may_use_anchor(); }
   // The kernel's socket alone now behaves as this stream would.
   bool on_kernel() const;
-  // It has had a link, and the kernel alone will not do: the stream may use only links, or a sign
-  // may yet come for the last. A new stream can now take its place, and set up another link.
+  // It has had a link, and the kernel alone will not do: an end needs another, or a sign may yet
+  // come for the last. A new stream can now take its place, and set up that link.
   bool may_be_renewed() const;
-  void renew_from(Stream& last) { receiver_.inherit_from(last.receiver_); }
+  void renew_from(Stream& last);
   // Whether on_kernel() can come true without either program's help.
   bool may_return_to_kernel() const;
   // The peer has closed, all is read, and the anchor shows just that.
@@ -232,6 +241,10 @@ class Stream {
   // Makes the anchor's state that of the stream, before the stream is dropped.
   void hand_to_kernel();
   bool shut() const { return read_shut_ || sender_.finished(); }
+  // A shutdown has ruled another link out.
+  bool shut_for_links() const {
+    return !peer_needs_link() && (sender_.finished() || (read_shut_ && may_use_anchor()));
+  }
   ibwsd_reason reason() const { return reason_; }
   // This is known once the stream is offloaded.
   bool peer_may_use_anchor() const { return buffers_.peer_may_use_anchor(); }
@@ -301,6 +314,7 @@ class Stream {
   Cork cork_;
   bool congested_ = false;
   bool quiet_due_ = false;
+  bool is_renewed_ = false;
 
   // What a Linux socket would hold.
   bool read_shut_ = false;

@@ -5,8 +5,8 @@ namespace ibwsd {
 void StreamCheckpoint::fields(auto& codec, LinkState& link) {
   bool has_last_unread = stream_.last_unread_.has_value();
   uint64_t last_unread = stream_.last_unread_.value_or(0);
-  codec(link.attached, link.end, stream_.mover_.attachment_, stream_.read_shut_,
-        stream_.peer_closed_, stream_.reset_, stream_.error_, stream_.reason_,
+  codec(link.attached, link.end, stream_.mover_.attachment_, stream_.is_renewed_,
+        stream_.read_shut_, stream_.peer_closed_, stream_.reset_, stream_.error_, stream_.reason_,
         stream_.fin_before_reset_, has_last_unread, last_unread);
   if (has_last_unread) {
     stream_.last_unread_ = last_unread;

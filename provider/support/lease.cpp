@@ -5,21 +5,9 @@
 #include <cerrno>
 
 #include "provider/support/checked_system_call.hpp"
-#include "provider/support/log.hpp"
 #include "provider/support/proc_files.hpp"
 
 namespace ibwsd {
-namespace {
-
-// Such a thread is between two instructions. One that a debugger holds has another state, and may
-// have entered a system call that the kernel has yet to make.
-bool is_stopped(uint32_t process, pid_t thread) {
-  const std::string status = read_proc_file(concat("/proc/", process, "/task/", thread, "/stat"));
-  const size_t end_of_name = status.rfind(')');
-  return end_of_name != std::string::npos && status.compare(end_of_name, 3, ") T") == 0;
-}
-
-}  // namespace
 
 std::optional<uint32_t> Lease::change(uint32_t cleared, uint32_t set) const {
   for (uint32_t word = shared_->word; is_held_in(word);) {
@@ -62,7 +50,9 @@ std::optional<uint32_t> Lease::fence_off_holder(uint32_t word) const {
   if ((word & kInSystemCall) == 0) {
     return word;
   }
-  const auto caller_is_stopped = [&] { return is_stopped(word & kProcess, shared_->caller); };
+  const auto caller_is_stopped = [&] {
+    return is_stopped(static_cast<pid_t>(word & kProcess), shared_->caller);
+  };
   const bool is_fenced = caller_is_stopped() &&
                          shared_->word.compare_exchange_strong(word, word | kRevoked) &&
                          caller_is_stopped();

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "provider/support/log.hpp"
 #include "provider/support/private_fd.hpp"
 #include "provider/support/text.hpp"
 
@@ -43,6 +44,12 @@ std::vector<int> numbered_entries(const char* directory, std::string_view prefix
     }
   }
   return numbers;
+}
+
+bool is_stopped(pid_t process, pid_t thread) {
+  const std::string status = read_proc_file(concat("/proc/", process, "/task/", thread, "/stat"));
+  const size_t end_of_name = status.rfind(')');
+  return end_of_name != std::string::npos && status.compare(end_of_name, 3, ") T") == 0;
 }
 
 std::string_view take_until(std::string_view& text, char separator) {

@@ -39,7 +39,6 @@ def run_holder_trial(directory: pathlib.Path, settings: Mapping[str, str], seed:
     ledger = directory / "holders"
     ended = run_programs(interrupted_holders.__file__, ledger, settings, seed, count, patience)
     continued = run_programs(continued_holders.__file__, ledger, settings, seed, count, patience)
-    # Holders that are not strict end their stream without waiting for a link, which a strict peer would need to answer.
-    for strict_roles in (("hold",), ("hold", "peer")):
+    for strict_roles in (("hold",), ("peer",), ("hold", "peer")):
         run_programs(continued_holders.__file__, ledger, settings, seed, (count + 1) // 2, patience + 2 * count, strict_roles)
     return f"{count} owners killed or stopped, {ended}; {count} stopped and continued, {continued}"

@@ -42,6 +42,7 @@ def holder_goes_on_after_the_owner_is_killed():
 def holder_goes_on_after_an_owner_that_was_alone_between_two_children():
     a, b = pair()
     done, say_done = os.pipe()
+    part = 4000
 
     def owner():
         a.close()
@@ -49,7 +50,8 @@ def holder_goes_on_after_an_owner_that_was_alone_between_two_children():
         b.send(b"a")
         for _ in range(3):
             join(in_child(lambda: None))
-            b.send(read_exactly(b, 2) + read_exactly(b, 2))
+            b.sendall(read_exactly(b, part // 2) + read_exactly(b, part // 2))
+        assert b.recv(1) == b"?"
         b.send(b"last")
         first = os.getpid()
         in_child(lambda: (os.kill(first, signal.SIGKILL), b.send(read_exactly(b, 6)), os.write(say_done, b".")))
@@ -59,8 +61,12 @@ def holder_goes_on_after_an_owner_that_was_alone_between_two_children():
     warm(a, a)
     a.send(b"!")
     assert a.recv(1) == b"a"
-    a.send(b"111122223333unread")
-    assert read_exactly(a, 22) == b"111122223333lastunread"
+    before = kernel_bytes()
+    a.sendall(data := os.urandom(3 * part))
+    assert read_exactly(a, len(data)) == data
+    assert kernel_bytes() - before < part or not PATIENCE
+    a.send(b"?unread")
+    assert read_exactly(a, 10) == b"lastunread"
     os.read(done, 1)
     os.waitpid(pid, 0)
 

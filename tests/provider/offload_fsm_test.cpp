@@ -44,6 +44,12 @@ struct SocketModel {
 
   void carry_out(Fsm::Action action) {
     switch (action) {
+      case Fsm::kStopServingPeer:
+        require(std::exchange(is.peer_needs_link, false), "no peer was served");
+        is.shut = is.sends_finished;
+        return;
+      case Fsm::kSetUpTimer:
+        return require(policy.strict || is.peer_needs_link, "a set-up needs no timer");
       case Fsm::kCancelShm:
         return require(std::exchange(advertised, false), "nothing to withdraw");
       case Fsm::kCancelRdma:
@@ -55,7 +61,8 @@ struct SocketModel {
       case Fsm::kSetLookTimer:
         return;
       case Fsm::kSetRequestTimer:
-        return require(policy.strict, "a request is awaited that need not come");
+        return require(policy.strict || is.peer_needs_link,
+                       "a request is awaited that need not come");
       case Fsm::kFailConnection:
         failed = true;
         return require(policy.strict, "a connection was failed that could have fallen back");
@@ -63,13 +70,13 @@ struct SocketModel {
         return require(is.stream != StreamUse::kNone && !policy.strict, "nothing to leave");
       case Fsm::kDropStream:
         require(is.stream != StreamUse::kNone && !linked, "a stream was dropped that is needed");
-        return is.awaits_sign ? renew_stream() : drop_stream();
+        return renews() ? renew_stream() : drop_stream();
       case Fsm::kPassThrough:
         is.passthrough = true;
         require(!policy.strict || failed || excused, "strict bytes were let onto the kernel");
         return require(is.stream == StreamUse::kNone, "a stream was bypassed");
       case Fsm::kHoldSends:
-        require((is.stream == StreamUse::kNone || is.awaits_sign) && policy.strict,
+        require((is.stream == StreamUse::kNone || renews()) && policy.strict,
                 "sends were held needlessly");
         is.stream = scarce ? StreamUse::kNone : StreamUse::kHadNoLink;
         return raise(&Fsm::on_sends_held, !scarce);
@@ -95,8 +102,9 @@ struct SocketModel {
 
   void drop_stream() {
     is.stream = StreamUse::kNone;
-    is.shut = is.sends_finished = false;
+    is.shut = is.sends_finished = is.peer_needs_link = false;
   }
+  bool renews() const { return is.awaits_sign || is.peer_needs_link; }
   void renew_stream() {
     is.stream = StreamUse::kHadNoLink;
     raise(&Fsm::on_sends_held, true);
@@ -113,6 +121,7 @@ struct SocketModel {
     require(state != FsmState::kConnecting || connecting || is.closed, "connecting, but unasked");
     require(state != FsmState::kKernel || !fsm.awaits_path() || excused, "connect would hang");
     require(!connecting || !(is.closed || is.passthrough), "a request was never cancelled");
+    require(!is.peer_needs_link || state != FsmState::kKernel, "a FIN would be withheld for ever");
     require(fsm.reason() != IBWSD_REASON_NONE, "no reason to give");
   }
 
@@ -130,6 +139,8 @@ struct SocketModel {
                           is.closed,
                           is.shared,
                           is.shut,
+                          is.sends_finished,
+                          is.peer_needs_link,
                           asked,
                           linked,
                           advertised,
@@ -191,8 +202,9 @@ void add_program_steps(std::vector<FsmStep>& steps) {
                    }});
   steps.push_back({"shutdown", [](SocketModel& m) {
                      m.excused = true;
-                     m.is.shut = m.is.sends_finished = m.is.stream != StreamUse::kNone;
-                     if (!m.is.shut) {
+                     m.is.sends_finished = m.is.stream != StreamUse::kNone;
+                     m.is.shut = m.is.sends_finished && !m.is.peer_needs_link;
+                     if (!m.is.sends_finished) {
                        m.raise(&Fsm::on_barred, IBWSD_REASON_CLOSING);
                      }
                    }});
@@ -207,6 +219,7 @@ void add_program_steps(std::vector<FsmStep>& steps) {
   steps.push_back({"close", [](SocketModel& m) {
                      if (m.pending == 0) {
                        m.is.closed = true;
+                       m.is.peer_needs_link = false;
                        m.raise(&Fsm::on_closed);
                      }
                    }});
@@ -261,10 +274,18 @@ void add_answers(std::vector<FsmStep>& steps) {
     }
   }
   steps.push_back({"request timer", [](SocketModel& m) {
-                     if (m.policy.strict && m.fsm.role() == Role::kServer && !m.linked) {
+                     const bool is_set =
+                         m.policy.strict ? m.fsm.role() == Role::kServer : m.is.peer_needs_link;
+                     if (is_set && !m.linked) {
                        m.raise(&Fsm::on_request_timeout, m.fsm.links());
                      }
                    }});
+  for (const int variant : {0, 1, 2}) {
+    steps.push_back({"set-up timer", [=](SocketModel& m) {
+                       m.rdma_failed |= variant == 0;
+                       m.raise(&Fsm::on_set_up_due, variant > 0, variant == 2);
+                     }});
+  }
 }
 
 void add_transport_steps(std::vector<FsmStep>& steps) {
@@ -307,6 +328,11 @@ void add_transport_steps(std::vector<FsmStep>& steps) {
                        m.raise(&Fsm::on_link_up);
                      }
                    }});
+  steps.push_back({"the peer proves to be strict", [](SocketModel& m) {
+                     m.is.peer_needs_link |= m.fsm.state() == FsmState::kActive && !m.is.closed &&
+                                             !m.is.shut && !m.fsm.barred(IBWSD_REASON_NONE) &&
+                                             !m.fsm.is_off();
+                   }});
   for (const ibwsd_reason reason :
        {IBWSD_REASON_LINK_FAILED, IBWSD_REASON_PROOF_FAILED, IBWSD_REASON_PEER_LEFT}) {
     steps.push_back({"link closed", [=](SocketModel& m) {
@@ -320,7 +346,8 @@ void add_transport_steps(std::vector<FsmStep>& steps) {
                      }});
   }
   steps.push_back({"stream back", [](SocketModel& m) {
-                     const bool was_renewed = m.is.stream != StreamUse::kNone && !m.policy.strict;
+                     const bool was_renewed = m.is.stream != StreamUse::kNone && !m.policy.strict &&
+                                              !m.is.peer_needs_link;
                      if (!m.linked && !m.failed && !m.is.closed &&
                          (m.is.stream == StreamUse::kHadLink || m.is.shut || was_renewed)) {
                        m.raise(&Fsm::on_stream_back);
@@ -352,8 +379,10 @@ void add_process_steps(std::vector<FsmStep>& steps) {
                          } else if (m.is.stream != StreamUse::kNone) {
                            m.raise(&Fsm::on_yielded);
                          }
+                         const bool serves_peer = spilled && m.is.peer_needs_link;
                          m.drop_stream();
                          m.raise(&Fsm::on_acquired, spilled);
+                         m.is.peer_needs_link = serves_peer;
                          m.is.stream = spilled ? StreamUse::kHadLink : m.is.stream;
                        }});
     }

@@ -48,6 +48,21 @@ TEST_F(Holders, ACallKeepsThePlainSocketUntilItEnds) {
   EXPECT_FALSE(share.begin_call());
 }
 
+TEST_F(Holders, SeeTheLongestOfTheOthersWaits) {
+  using Wait = OwnerRecord::Wait;
+  const auto leave_wait_behind = [&](Wait wait) {
+    found_by(in_child([&] { return share.forget_wait(), share.set_wait(wait), 0; }));
+  };
+  share.set_wait(Wait::kLasting);
+  EXPECT_EQ(share.others_wait(), Wait::kNone);
+  leave_wait_behind(Wait::kBrief);
+  EXPECT_EQ(share.others_wait(), Wait::kBrief);
+  share.set_wait(Wait::kBrief);
+  EXPECT_EQ(share.others_wait(), Wait::kBrief);
+  leave_wait_behind(Wait::kLasting);
+  EXPECT_EQ(share.others_wait(), Wait::kLasting);
+}
+
 TEST_F(Holders, ACallThatNeverEndsLeavesTheSocketToTheKernel) {
   OwnerRecord::Call call = share.begin_call();
   EXPECT_EQ(found_by(take_over_in_child()), OwnerRecord::Found::kOnKernel);

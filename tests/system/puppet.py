@@ -134,8 +134,43 @@ class Socket:
     def change_root(self, path: str) -> None:
         os.chroot(path)
 
-    def shut_down(self) -> None:
-        self._socket.shutdown(socket.SHUT_WR)
+    def shut_down(self, how: int = socket.SHUT_WR) -> None:
+        self._socket.shutdown(how)
+
+    def is_readable(self, seconds: float | None = 0) -> bool:
+        return bool(select.select([self._socket], [], [], seconds)[0])
+
+    def watch_by_epoll(self) -> None:
+        self._epoll = select.epoll()
+        self._epoll.register(self._socket, select.EPOLLIN)
+
+    def await_epoll(self) -> None:
+        self._epoll.poll()
+
+    def send_in_child(self, count: int) -> int:
+        """Gives the id of a child that has sent the next bytes, and then holds the socket."""
+        done, say_done = os.pipe()
+        if child := os.fork():
+            os.close(say_done)
+            os.read(done, 1)
+            self._sent += count
+            return child
+        self.send(count)
+        os.close(say_done)
+        while True:
+            signal.pause()
+
+    def peek_in_child(self) -> int:
+        """Gives the id of a child that has the socket, waits for a byte in a blocking call, and then ends."""
+        done, say_done = os.pipe()
+        if child := os.fork():
+            os.close(say_done)
+            os.read(done, 1)
+            return child
+        self.is_readable()
+        os.close(say_done)
+        self._socket.recv(1, socket.MSG_PEEK)
+        os._exit(0)
 
     def fork(self, rounds: int) -> int:
         """Gives the id of a child that answers so many bytes, and then holds the socket."""

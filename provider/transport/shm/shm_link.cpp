@@ -30,10 +30,18 @@ ShmLink::~ShmLink() {
   });
 }
 
-// Word that the peer has ended the link may have come before this end had it.
+// BUFFERS, or word that the peer has ended the link, may have come before this end had it. If the
+// peer is changing that record now, it is about to post the new one.
 void ShmLink::deliver_to(Stream* stream) {
   stream_ = stream;
-  if (stream != nullptr && peer_.stopped != 0) {
+  if (stream == nullptr) {
+    return;
+  }
+  const auto early = RecordFrame::decode(std::array(peer_.buffers));
+  if (early && early->type == RecordFrame::Type::kBuffers) {
+    stream->on_record(*early);
+  }
+  if (peer_.stopped != 0) {
     close();
   }
 }
@@ -168,6 +176,8 @@ void ShmLink::send(const RecordFrame& frame) {
   waiting_.push_back(frame);
   if (frame.type == RecordFrame::Type::kSwitch) {
     ring_bits_ = bits_for(frame.value);
+  } else if (frame.type == RecordFrame::Type::kBuffers) {
+    own_.buffers = frame.encode();
   }
   send_waiting();
 }

@@ -79,6 +79,8 @@ class ShmLink final : public PeerLink {
     std::atomic<uint64_t> consumed;
     // How many rings it has mapped to read from. Mapping one may fail.
     std::atomic<uint64_t> rings_mapped;
+    // Its last BUFFERS. The channel drops those that come before the other end has the link.
+    std::array<std::byte, RecordFrame::kSize> buffers;
   };
   static constexpr uint64_t kUnknown = UINT64_MAX;
   static constexpr int kTailBits = 58;

@@ -73,8 +73,10 @@ Secrets End::secrets_of(Role role, size_t link) {
 void End::make_stream(uint64_t sent, uint64_t read) {
   // describe() reads the padding too. The compiler would drop a plain memset before a constructor.
   explicit_bzero(storage().data(), storage().size());
-  stream = new (storage().data()) Stream(
-      anchor, sent, read, options_.strict ? Stream::Carriers::kLinksOnly : Stream::Carriers::kAny);
+  stream = new (storage().data())
+      Stream(anchor, sent, read,
+             options_.strict && options_.lenient != role_ ? Stream::Carriers::kLinksOnly
+                                                          : Stream::Carriers::kAny);
   stream->set_cork(options_.corked);
   if (options_.shared) {
     stream->on_shared();
@@ -96,7 +98,7 @@ void End::renew_stream() {
 
 bool End::awaits_link() const {
   return stream != nullptr && !stream->was_attached() && !closed && !stream->over() &&
-         !stream->shut() && fuse == 0 && current != &links.back();
+         !stream->shut_for_links() && fuse == 0 && current != &links.back();
 }
 
 void End::attach_next() {
@@ -472,8 +474,8 @@ void End::follow(bool only_bytes_moved) {
   if (closed && !anchor.closed && stream->may_release()) {
     anchor.close();
     stream->close_link();
-  } else if (!closed && options_.sets_up_again && stream->was_attached() && !stream->shut() &&
-             (stream->may_be_renewed() || stream->on_kernel())) {
+  } else if (!closed && options_.sets_up_again && stream->was_attached() &&
+             !stream->shut_for_links() && (stream->may_be_renewed() || stream->on_kernel())) {
     renew_stream();
   } else if (!closed && options_.hands_over && stream->on_kernel()) {
     stream->hand_to_kernel();

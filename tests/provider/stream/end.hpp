@@ -10,6 +10,7 @@ struct Options {
   size_t anchor_buffer = 1 << 16;
   size_t link_depth = 8;
   bool strict = false;
+  std::optional<Role> lenient;  // This end is not strict all the same.
   // Drop the stream once the kernel can take over, and go on with the bare anchor.
   bool hands_over = false;
   // Further links that the stream may move to, in turn.

@@ -319,7 +319,9 @@ TEST_F(Proving, ReplayThatOvertakesTheOpenStillEndsTheLink) {
   EXPECT_EQ(server.received, 10);
 }
 
-TEST_F(Proving, PeerThatSaysNothingIsLeftUnlessItUsesTheAnchor) {
+TEST_F(Proving, SharedPeerThatSaysNothingIsLeftUnlessItUsesTheAnchor) {
+  server.stream->on_shared();
+  settle();
   client.start_proof();
   for (int tick = 0; tick < ticks_in(std::chrono::seconds(10)); ++tick) {
     ASSERT_EQ(server.write(1), 1);
@@ -408,9 +410,9 @@ class Strict : public StreamTest {
   size_t headers_ = 0;
 };
 
-TEST_F(Strict, SendsWaitForTheLinkLongAfterTheirHoldHasRunOut) {
+TEST_F(Strict, SendsWaitForTheLinkHoweverLongItTakes) {
   client.start_proof();
-  for (int tick = 0; tick < ticks_in(std::chrono::seconds(1)); ++tick) {
+  for (int tick = 0; tick < ticks_in(std::chrono::minutes(1)); ++tick) {
     client.tick();
   }
   EXPECT_EQ(client.write(5), -EAGAIN);
@@ -437,6 +439,35 @@ TEST_F(Strict, AgreedMoveKeepsEveryByteWithoutAReplay) {
   EXPECT_EQ(server.received, 5);
   EXPECT_EQ(client.write(5), -EAGAIN);
   headers_ = 1;
+}
+
+// Whether the end that waits has left the link, when its peer stops after so many of its polls.
+bool leaves_stalled_proof(Role waits, int polls, bool shared) {
+  World world({.strict = true, .shared = shared});
+  End& waiting = waits == Role::kClient ? world.client : world.server;
+  End& stopped = waits == Role::kClient ? world.server : world.client;
+  world.client.start_proof();
+  const auto run_waiting_end = [&] {
+    for (world.settle({Event::kPoll, Event::kAnchorReady}); waiting.can(Event::kPoll);) {
+      waiting.run(Event::kPoll);
+    }
+  };
+  for (run_waiting_end(); polls-- > 0; run_waiting_end()) {
+    stopped.run(Event::kPoll);
+  }
+  for (int tick = 0; tick < ticks_in(std::chrono::minutes(1)); ++tick) {
+    waiting.tick();
+  }
+  return waiting.stream->reason() != IBWSD_REASON_NONE;
+}
+
+TEST(StalledProof, IsLeftOnlyIfAnotherHolderOfThePeersSocketMayWait) {
+  for (const Role waits : {Role::kClient, Role::kServer}) {
+    for (const int polls : {0, 1}) {
+      EXPECT_TRUE(leaves_stalled_proof(waits, polls, true));
+      EXPECT_FALSE(leaves_stalled_proof(waits, polls, false));
+    }
+  }
 }
 
 }  // namespace

@@ -470,6 +470,36 @@ TEST(RandomWalk, SetUpGoesOnAfterOwnersAreStopped) {
   }
 }
 
+// A FIN would leave a strict end no way to answer.
+TEST(RandomWalk, HalfClosedConnectionGetsItsNextLink) {
+  const std::array fates{kOwnerKilled, kOwnerStopped, kOwnerHalted, kOwnerDelayed};
+  const std::array<std::optional<Role>, 3> lenient{std::nullopt, Role::kClient, Role::kServer};
+  std::mt19937 random(first_seed());
+  for (int round = 0; round < (kSanitized ? 500 : 10'000); ++round) {
+    World world(
+        {.anchor_buffer = random() % 2 == 0 ? 5U : 100U,
+         .strict = true,
+         .lenient = lenient[round % lenient.size()],
+         .shared = true,
+         .sets_up_again = true,
+         .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst});
+    const auto [asker, answerer] = random() % 2 == 0 ? std::pair(Role::kClient, Role::kServer)
+                                                     : std::pair(Role::kServer, Role::kClient);
+    world.threads = {{asker, {kReadSome, {kWrite, random() % 2 * 3}, {kShutDown}, kReadAll}},
+                     {answerer, {kWriteSome, kReadAll, kWriteSome, kReadAll, {kShutDown}}}};
+    for (const Role role : {Role::kClient, Role::kServer}) {
+      if (random() % 4 != 0) {
+        world.threads.push_back(
+            {role, {{kPause, random() % 2 * 100}, {fates[random() % fates.size()]}}});
+      }
+    }
+    world.client.start_proof();
+    std::string story;
+    walk(world, random, 64, &story);
+    ASSERT_EQ(judge(world, Ending::kClean), "") << "round " << round << ":" << story;
+  }
+}
+
 TEST(RandomWalk, LargeTransfersSurviveGrowthMovesAndFaults) {
   uint64_t fetched = 0;
   std::mt19937 random(first_seed());

@@ -99,9 +99,10 @@ void World::find_moves(std::vector<Move>& moves) {
     if (!moves.empty()) {
       return keep_moves_of_doomed(moves);
     }
-    client.fuse = server.fuse = 0;
+    // The next set-up waits for a doomed owner's end, which may never come.
+    const bool spared = std::exchange(client.fuse, 0) + std::exchange(server.fuse, 0) > 0;
     const bool client_ticked = client.tick();
-    if (!server.tick() && !client_ticked) {
+    if (!server.tick() && !client_ticked && !spared) {
       break;
     }
   }
