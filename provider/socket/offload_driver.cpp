@@ -22,6 +22,8 @@ OffloadFsm::Conditions OffloadDriver::conditions() const {
           .shut = stream != nullptr && stream->shut_for_links(),
           .sends_finished = stream != nullptr && stream->sender().finished(),
           .peer_needs_link = stream != nullptr && stream->peer_needs_link(),
+          .peer_is_shared = stream != nullptr && stream->peer_is_shared(),
+          .peers_owner_lives = stream != nullptr && stream->receiver().peers_owner_replays(),
           .passthrough = socket_.passthrough(),
           .closed = socket_.teardown.closed(),
           .shared = socket_.ownership.shared(),
@@ -177,7 +179,8 @@ LinkRequest OffloadDriver::request(const std::optional<ListenAddress>& redirect_
           flow(),
           !fsm_.may_use_kernel(),
           redirect_from,
-          socket_.traffic.thread};
+          socket_.traffic.thread,
+          socket_.stream() != nullptr && socket_.stream()->needs_link()};
 }
 
 void OffloadDriver::start(Role role, const Endpoint& peer, uint16_t listening_port) {

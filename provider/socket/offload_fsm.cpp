@@ -181,7 +181,9 @@ void OffloadFsm::on_sends_held(const Conditions& is, bool held) {
 
 void OffloadFsm::on_request_timeout(const Conditions& is, uint32_t links_when_set) {
   if (links_ == links_when_set && state_ != kKernel && is.stream != StreamIs::kNone && !is.closed) {
-    policy_.allows_kernel() ? stop_serving_peer(is) : give_up(is, IBWSD_REASON_NO_REQUEST);
+    policy_.allows_kernel()
+        ? stop_serving_peer(is)
+        : give_up(is, faulted_ ? IBWSD_REASON_LINK_FAILED : IBWSD_REASON_NO_REQUEST);
   }
 }
 
@@ -446,7 +448,7 @@ void OffloadFsm::on_obstacle(const Conditions& is, ibwsd_reason obstacle) {
 void OffloadFsm::on_link_up(const Conditions& /*is*/) {
   transition(kActive);
   redirects_ = refusals_ = 0;
-  off_ = false;
+  off_ = faulted_ = false;
   peer_reason_ = IBWSD_REASON_NONE;
   ++links_;
   reason_ = IBWSD_REASON_SETTING_UP;
@@ -466,12 +468,14 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
     open_discovery(is.now);
   }
   reason_ = closed.reason;
-  if (!policy_.allows_kernel() && closed.fault && !is.closed && reason_ != IBWSD_REASON_CLOSING) {
-    give_up(is, reason_, closed.detail);
-  } else {
-    actions_.detail = closed.detail;
-    emit(kLogFallback);
+  faulted_ = closed.fault && !is.closed && reason_ != IBWSD_REASON_CLOSING;
+  const bool may_fail = faulted_ && !policy_.allows_kernel();
+  if (may_fail && !is.peer_is_shared) {
+    return give_up(is, reason_, closed.detail);
   }
+  // A killed owner can look like a fault. The replay will tell, unless the anchor is dead too.
+  actions_.detail = closed.detail;
+  emit(kLogFallback | (may_fail ? kSetRequestTimer : 0U));
 }
 
 Duration OffloadFsm::pause_after_link(const Conditions& is) const {
@@ -489,6 +493,9 @@ Duration OffloadFsm::pause_after_link(const Conditions& is) const {
 }
 
 void OffloadFsm::on_stream_back(const Conditions& is) {
+  if (faulted_ && is.peers_owner_lives && !policy_.allows_kernel() && state_ == kFallingBack) {
+    return give_up(is, IBWSD_REASON_LINK_FAILED);
+  }
   const bool may_offload_again = !barred(is.shared_bar) && !is.shut && state_ != kKernel &&
                                  !(is_client() && reason_ == IBWSD_REASON_PROOF_FAILED);
   const ibwsd_reason reason = barred(is.shared_bar) ? bar_or(is.shared_bar) : reason_;
@@ -636,6 +643,15 @@ void OffloadFsm::on_acquired(const Conditions& is, bool has_stream) {
     emit(state_ != kIdle ? kHoldSends : 0U);
   } else if (!has_stream && is.shared_bar != IBWSD_REASON_NONE) {
     on_barred(is, is.shared_bar);
+  }
+}
+
+// A stream that has had a link comes back first, and that starts the set-up.
+void OffloadFsm::on_stream_resumed(const Conditions& is) {
+  if (state_ == kDeferred && is.stream == StreamIs::kHadNoLink && needs_link(is)) {
+    due_ = is.now;
+    open_discovery(due_);
+    on_sends_held(is, true);
   }
 }
 

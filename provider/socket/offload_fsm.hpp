@@ -46,6 +46,8 @@ class OffloadFsm {
     bool shut = false;             // A shutdown has ruled another link out.
     bool sends_finished = false;   // The program has shut down its sending.
     bool peer_needs_link = false;  // It is strict, and may have more to send.
+    bool peer_is_shared = false;
+    bool peers_owner_lives = false;  // It has outlived the last link.
     bool passthrough = false;
     bool closed = false;
     bool shared = false;        // Another process may hold the socket.
@@ -150,6 +152,8 @@ class OffloadFsm {
 
   // ---- Other processes. With `has_stream`, the last owner has left a stream to go on from.
   void on_acquired(const Conditions& is, bool has_stream);
+  // That stream is here now.
+  void on_stream_resumed(const Conditions& is);
   void on_yielded(const Conditions& is);
   // It gives no actions. With `unreachable`, the stream is the parent's and cannot be taken over.
   void on_fork_in_child(bool unreachable);
@@ -240,6 +244,7 @@ class OffloadFsm {
   bool peer_found_ = false;  // By the last look.
   bool was_local_ = false;   // The last link was shared memory.
   bool rules_allow_shm_ = true;
+  bool faulted_ = false;  // The last link here ended with a fault.
   bool off_ = false;
   int refusals_ = 0;      // By a peer that is turned off, since the last link.
   int redirects_ = 0;     // Asked for since the last link or change of owner.

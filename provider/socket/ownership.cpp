@@ -75,12 +75,19 @@ void Ownership::before_fork(std::vector<OwnerRecord>& records) {
   }
 }
 
-// A brief wait that has not taken the socket back in time is that of a stopped or dead process.
 bool Ownership::others_wait() const {
+  const Deadline until = others_wait_until();
+  return until != Deadline() && Clock::now() < until;
+}
+
+// A brief wait that has not taken the socket back in time is that of a stopped or dead process.
+Deadline Ownership::others_wait_until() const {
   const bool peer_needs_link = socket_.stream() != nullptr && socket_.stream()->peer_needs_link();
   const Wait wait = record_ && !peer_needs_link ? record_->others_wait() : Wait::kNone;
-  return wait == Wait::kLasting || socket_.strangers.any() ||
-         (wait == Wait::kBrief && Clock::now() < changed_at_ + 2 * OwnerRecord::kLongestBriefWait);
+  if (wait == Wait::kLasting || socket_.strangers.any()) {
+    return kNever;
+  }
+  return wait == Wait::kBrief ? changed_at_ + 2 * OwnerRecord::kLongestBriefWait : Deadline();
 }
 
 bool Ownership::hides_link_from_waiters() const {
@@ -261,6 +268,7 @@ bool Ownership::take_record_alone(Deadline deadline) {
   socket_.offload.dispatch(&OffloadFsm::on_acquired, found != Found::kOnKernel);
   if (found != Found::kOnKernel) {
     socket_.spill.resume(found, has_services);
+    socket_.offload.dispatch(&OffloadFsm::on_stream_resumed);
     socket_.sync();
   }
   return true;

@@ -52,6 +52,7 @@ class Ownership {
   bool yielding() const SOCKET_LOCKED { return state_ == State::kYielding; }
   // Another process would not see the bytes of a link.
   bool others_wait() const SOCKET_LOCKED;
+  Deadline others_wait_until() const SOCKET_LOCKED;
   // One waits all the same, since the connection cannot do without its link.
   bool hides_link_from_waiters() const SOCKET_LOCKED;
   bool stream_is_elsewhere() const SOCKET_LOCKED { return foreign() && record_->has_stream(); }

@@ -370,7 +370,8 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
 // A thread that blocks in a call is using the socket, so it wakes for the next step of set-up.
 Deadline SocketIo::next_step() const {
   const OffloadFsm& fsm = socket_.offload.fsm();
-  return fsm.defers_to(socket_.ownership.others_wait()) ? kNever : fsm.next_step();
+  return fsm.defers_to(socket_.ownership.others_wait()) ? socket_.ownership.others_wait_until()
+                                                        : fsm.next_step();
 }
 
 IoResult SocketIo::block(Blocking& blocking) {

@@ -159,14 +159,14 @@ void Closer::send_records() {
     stream_.link_->send_record(record::Finish{.end = sender_.written()});
   }
   if (exit_.take_turn()) {
-    awaits_answer_ = stream_.buffers_.peer_is_shared();
+    awaits_answer_ = stream_.peer_is_shared();
     stream_.quiet_due_ = false;
     stream_.link_->send_record(record::Exiting{ends_by_reset_ || has_unread(), exit_kind_,
                                                sender_.written(), receiver_.consumed()});
   }
   if (state_ == State::kDue) {
     transition(State::kSent);
-    awaits_answer_ = stream_.buffers_.peer_is_shared();
+    awaits_answer_ = stream_.peer_is_shared();
     send_close(ends_by_reset_);
   }
 }

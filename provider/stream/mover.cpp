@@ -157,7 +157,7 @@ const char* Mover::handle(const record::Opened& opened) {
 // other holders only as it begins the proof.
 void Mover::tick_proof() {
   const bool peer_uses_anchor = take_step_of_proof(std::mem_fn(&Proof::tick));
-  const bool may_have_holders = stream_.buffers_.peer_is_shared() || !proof_->has_begun();
+  const bool may_have_holders = stream_.peer_is_shared() || !proof_->has_begun();
   stream_.follow_receiver();
   const bool may_hold_up = may_have_holders && !(peer_uses_anchor && stream_.may_use_anchor());
   stalled_proof_ticks_ = may_hold_up ? stalled_proof_ticks_ + 1 : 0;
@@ -324,8 +324,9 @@ void Mover::on_link_closed(bool fault) {
   fault = fault || moving() || receiver_.lost_ring();
   transition(State::kNone);
   stream_.closer_.on_link_closed(fault);
-  // The peer fails its connection for that.
-  sender_.withhold_fin(sender_.withholds_fin() && !fault);
+  // A strict end fails for a fault, unless a killed owner may be the cause and another may go on.
+  const bool is_fatal = fault && !stream_.peer_is_shared();
+  sender_.withhold_fin(sender_.withholds_fin() && !(is_fatal && !stream_.is_shared()));
   secure_link_bytes();
   const Receiver::LinkEnd link_end = kind_of_end(fault);
   // A peer that lives sends its header now. If it has died, ours would draw a reset that could not
@@ -346,7 +347,7 @@ void Mover::on_link_closed(bool fault) {
   receiver_.mirror_consumed(nullptr);
   stream_.reset_guard_.review_unread();
   // The peer may have given up first, but its reset is not the cause.
-  if (!stream_.may_use_anchor() && fault && sender_.on_link() && !closer.close_delivered()) {
+  if (!stream_.may_use_anchor() && is_fatal && sender_.on_link() && !closer.close_delivered()) {
     stream_.abort(ETIMEDOUT, stream_.reason_);
   }
   stream_.follow_receiver();
@@ -395,7 +396,7 @@ void Mover::return_to_anchor(Receiver::LinkEnd link_end) {
   // What the program wrote behind our kLeave may not have arrived. To replay that is no fallback,
   // and nor is it to replay what the peer's next owner may lack.
   const bool agreed = link_end == Receiver::LinkEnd::kAgreed && peer_left_ && leave_.sent();
-  const bool may_replay = stream_.may_use_anchor() || stream_.buffers_.peer_is_shared();
+  const bool may_replay = stream_.may_use_anchor() || stream_.peer_is_shared();
   if (!may_replay && agreed && stream_.link_->acknowledged()) {
     sender_.skip_replay_to(sender_.written() - sender_.unposted());
   }

@@ -73,6 +73,10 @@ class Receiver {
   bool peer_vanished() const { return vanished_; }
   // The replay's header is from another holder of the peer's socket.
   bool peer_was_taken_over() const { return peer_was_taken_over_; }
+  // It is from the process that had the link.
+  bool peers_owner_replays() const {
+    return header_size_ == header_.size() && !peer_was_taken_over_;
+  }
   // The anchor shows bytes or an end that it would not show while the peer used the link.
   bool anchor_spoke();
   bool replay_began() { return opened_ && arrived() > link_start_; }

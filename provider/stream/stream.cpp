@@ -102,9 +102,7 @@ IoResult Stream::write_elsewhere(IoCursor& from, int flags) {
     constexpr size_t kSendBuffer = 1 << 20;
     const size_t taken = std::min(size, kSendBuffer);
     from.skip(taken);
-    // A peer that has had no link may only have shut its side down, and still reads.
-    !may_use_anchor() && !receiver_.has_end() ? abort(error_after_peers_end(), IBWSD_REASON_CLOSING)
-                                              : reset_with(error_after_peers_end());
+    may_use_anchor() || has_link() ? reset_with(error_after_peers_end()) : abort_after_peers_fin();
     return static_cast<IoResult>(taken);
   }
   if (holds_sends() || mover_.holds_replay()) {
@@ -340,6 +338,13 @@ void Stream::abort(int error, ibwsd_reason reason) {
   reason_ = reason;
   reset_with(error);
   anchor_.reset();
+}
+
+// The peer may only have shut its side down, and must not take the lack of an answer for the end.
+// The reset drops what the anchor has of its bytes, so those are taken first.
+void Stream::abort_after_peers_fin() {
+  receiver_.available(SIZE_MAX);
+  abort(anchor_.unread() == 0 ? error_after_peers_end() : ECONNRESET, IBWSD_REASON_CLOSING);
 }
 
 void Stream::reset_with(int error) {

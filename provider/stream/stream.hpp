@@ -248,11 +248,10 @@ class Stream {
   ibwsd_reason reason() const { return reason_; }
   // This is known once the stream is offloaded.
   bool peer_may_use_anchor() const { return buffers_.peer_may_use_anchor(); }
+  bool peer_is_shared() const { return buffers_.peer_is_shared(); }
   bool peer_lacked_memory() const { return mover_.peer_lacked_memory(); }
   // Other processes may hold the peer's socket, and one that goes on would write no header.
-  bool peer_may_change_unseen() const {
-    return buffers_.peer_is_shared() && !receiver_.expects_header();
-  }
+  bool peer_may_change_unseen() const { return peer_is_shared() && !receiver_.expects_header(); }
   const Sender& sender() const { return sender_; }
   const Receiver& receiver() const { return receiver_; }
 
@@ -298,6 +297,7 @@ class Stream {
   void resume();
   void drain_anchor();
   void follow_receiver();
+  void abort_after_peers_fin();
   void reset_with(int error);
   // The peer's first bytes may still be on the anchor, and then their loss must show.
   int error_after_peers_end() { return receiver_.ended() ? EPIPE : ECONNRESET; }

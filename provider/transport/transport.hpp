@@ -149,6 +149,8 @@ struct LinkRequest {
   // For a client: the number of the program's thread that has connected the socket, or used it
   // since.
   uint32_t thread = 0;
+  // One end's sends wait for the link, so no hold-down is to delay it.
+  bool is_awaited = false;
 };
 
 // Why one end takes no link, for a peer that would otherwise wait in vain for a word from it.

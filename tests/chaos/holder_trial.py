@@ -16,6 +16,8 @@ def run_programs(programs: str, ledger: pathlib.Path, settings: Mapping[str, str
 
     def start(host: str, role: str) -> Process:
         strict = {"IBWSD_NO_IPOIB": "1"} if role in strict_roles else {}
+        if strict_roles and not strict:
+            strict = {interrupted_holders.ONLY_THE_PEER_IS_STRICT: "1"}
         return Process([*on_host(host), *preloaded(), sys.executable, programs, role, ledger, seed],
                        env={**settings, **strict, "ASAN_OPTIONS": "detect_leaks=0", "IBWSD_OFFLOAD_SHORT": "1"})
 
@@ -40,5 +42,6 @@ def run_holder_trial(directory: pathlib.Path, settings: Mapping[str, str], seed:
     ended = run_programs(interrupted_holders.__file__, ledger, settings, seed, count, patience)
     continued = run_programs(continued_holders.__file__, ledger, settings, seed, count, patience)
     for strict_roles in (("hold",), ("peer",), ("hold", "peer")):
-        run_programs(continued_holders.__file__, ledger, settings, seed, (count + 1) // 2, patience + 2 * count, strict_roles)
+        for programs in interrupted_holders, continued_holders:
+            run_programs(programs.__file__, ledger, settings, seed, (count + 2) // 3, patience + 2 * count, strict_roles)
     return f"{count} owners killed or stopped, {ended}; {count} stopped and continued, {continued}"

@@ -26,6 +26,7 @@ PORT = 7002
 LARGEST = 20_000
 # Its length is a prime, and it has no byte of the second holder's word.
 PATTERN = bytes(byte % 255 for byte in random.Random(0).randbytes(65_521)) * 2
+ONLY_THE_PEER_IS_STRICT = "ONLY_THE_PEER_IS_STRICT"  # A variable of the environment.
 LAST_WORD = b"\xff" * 100
 # How long each of the peer's processes keeps a connection. With the first, the owner is
 # interrupted only once it is known to be on a link.
@@ -35,7 +36,7 @@ TURNS = (math.inf, math.inf, 0.01, 0.03)
 class Account(ctypes.Structure):
     """One connection's. A call that the owner was killed in may or may not have moved its bytes."""
     _fields_ = [(name, ctypes.c_int64) for name in (
-        "sent", "sending", "read", "reading", "past_kernel", "was_reset", "held_up", "is_over")]
+        "sent", "sending", "read", "reading", "past_kernel", "has_had_link", "was_reset", "held_up", "is_over")]
 
 
 def empty_ledger(count: int) -> bytes:
@@ -57,6 +58,13 @@ def spread(dice: random.Random, least: float, most: float) -> float:
     return least * (most / least) ** dice.random()
 
 
+def await_first_link(sock: socket.socket, account: Account) -> None:
+    """An end without `--strict` must not shut down before that if its peer has it, whatever becomes of its owners."""
+    if ONLY_THE_PEER_IS_STRICT in os.environ and not account.has_had_link:
+        sock.recv(1, socket.MSG_PEEK)
+        account.has_had_link = 1
+
+
 def converse(sock: socket.socket, account: Account, dice: random.Random, seconds: float) -> None:
     """Sends to the peer, which echoes, and reads some of that."""
     end = time.monotonic() + seconds
@@ -65,6 +73,7 @@ def converse(sock: socket.socket, account: Account, dice: random.Random, seconds
         account.sending = account.sent + size
         account.sent += sock.send(pattern(account.sent, size))
         while account.sent - account.read > dice.choice([0, 0, LARGEST]):
+            await_first_link(sock, account)
             account.reading = account.read + LARGEST
             if dice.random() < 0.2:
                 sock.recv(LARGEST, socket.MSG_PEEK)
@@ -82,6 +91,7 @@ def peek(sock: socket.socket) -> None:
 def go_on(sock: socket.socket, account: Account) -> None:
     """The peer ends its echo with the number of bytes that it has had before the last word."""
     sock.sendall(LAST_WORD)
+    await_first_link(sock, account)
     sock.shutdown(socket.SHUT_WR)
     data = b"".join(iter(lambda: sock.recv(LARGEST), b""))
     rest, (total,) = data[:-8], struct.unpack("q", data[-8:])
@@ -144,6 +154,8 @@ def hold(account: Account, dice: random.Random, awaits_link: bool) -> None:
     with socket.create_connection((ADDRESSES["b"], PORT)) as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         kernel_before = loopback_bytes()
+        if ONLY_THE_PEER_IS_STRICT in os.environ:
+            account.sent = sock.send(pattern(0, 1))
 
         def note_carrier() -> None:
             account.past_kernel |= account.read > loopback_bytes() - kernel_before

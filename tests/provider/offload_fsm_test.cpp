@@ -379,11 +379,15 @@ void add_process_steps(std::vector<FsmStep>& steps) {
                          } else if (m.is.stream != StreamUse::kNone) {
                            m.raise(&Fsm::on_yielded);
                          }
+                         const bool had_no_link = m.is.stream == StreamUse::kHadNoLink;
                          const bool serves_peer = spilled && m.is.peer_needs_link;
                          m.drop_stream();
                          m.raise(&Fsm::on_acquired, spilled);
                          m.is.peer_needs_link = serves_peer;
-                         m.is.stream = spilled ? StreamUse::kHadLink : m.is.stream;
+                         if (spilled) {
+                           m.is.stream = had_no_link ? StreamUse::kHadNoLink : StreamUse::kHadLink;
+                           m.raise(&Fsm::on_stream_resumed);
+                         }
                        }});
     }
   }
@@ -463,6 +467,30 @@ TEST(StrictServer, GoesOnRenewingItsRedirectWhileItsThreadIsBlocked) {
     model.raise(&Fsm::on_rdma_opened, Status(), false);
     EXPECT_LE(model.fsm.next_step(), model.is.now + 2 * kFirstRedirectPeriod);
   }
+}
+
+TEST(StrictEnd, FailsForAFaultUnlessThePeersOwnerHasChanged) {
+  const auto after_fault = [](bool peer_is_shared) {
+    SocketModel model(FallbackPolicy{.strict = true});
+    model.raise(&Fsm::on_connected, Fsm::Start{Role::kClient});
+    model.raise(&Fsm::on_link_up);
+    model.is.stream = StreamUse::kHadLink;
+    model.is.peer_is_shared = peer_is_shared;
+    model.raise(&Fsm::on_link_closed, LinkClosed{IBWSD_REASON_LINK_FAILED, "", true},
+                IBWSD_LINK_RDMA);
+    return model;
+  };
+  EXPECT_TRUE(after_fault(false).failed);
+  for (const bool peers_owner_lives : {false, true}) {
+    SocketModel model = after_fault(true);
+    model.is.peers_owner_lives = peers_owner_lives;
+    model.raise(&Fsm::on_stream_back);
+    EXPECT_EQ(model.failed, peers_owner_lives);
+  }
+  SocketModel silent = after_fault(true);
+  silent.raise(&Fsm::on_request_timeout, silent.fsm.links());
+  EXPECT_TRUE(silent.failed);
+  EXPECT_EQ(silent.fsm.reason(), IBWSD_REASON_LINK_FAILED);
 }
 
 TEST(KnownPeer, IsSetUpAtTheFirstCallUnlessSomethingHoldsItBack) {

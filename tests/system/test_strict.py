@@ -104,6 +104,17 @@ class Tests(FabricTest):
         self.assertLess(loopback_bytes() - before, 30_000)
         self.assertGreaterEqual(total("rtu"), 1)
 
+    def test_answer_to_an_early_fin_resets_the_client_and_loses_none_of_its_bytes(self):
+        listener = self.start("b", "--strict").listen()
+        client = self.start_plain("a").connect()
+        client.send(30_000)
+        client.shut_down()
+        server = listener.accept()
+        server.send(1)
+        server.receive(30_000)
+        with self.assert_errno(errno.ECONNRESET):
+            client.receive(1)
+
     def test_plain_server_gives_an_error(self):
         listener = self.start_plain("b").listen()
         client = self.start("a", "--strict").socket()

@@ -19,7 +19,8 @@ RailPair LinkKeeper::hosts() const {
 
 // ---- The client.
 
-void LinkKeeper::connect() {
+void LinkKeeper::connect(bool is_awaited) {
+  is_awaited_ = is_awaited;
   // A socket that another holder took has abandoned its link, and may ask before that has closed.
   const bool has_abandoned =
       member_ && member_->state() != GroupMember::State::kJoining && !user_.has_link();
@@ -28,7 +29,7 @@ void LinkKeeper::connect() {
   if (finder_ || member_ || hold_down_) {
     return;
   }
-  if (troubled_at_ && was != Pending::kRequest) {
+  if (troubled_at_ && was != Pending::kRequest && !is_awaited) {
     table_.context().hold_down().on_broken(hosts(), *troubled_at_);
     await_hold_down();
     retire_if_done(user_.obstacle());
@@ -186,7 +187,7 @@ void LinkKeeper::on_link_closed(bool troubled) {
   if (!troubled) {
     table_.let_go(std::move(history_.last_group));
   }
-  pending_ == Pending::kLinkEnd ? connect() : retire_if_done(user_.obstacle());
+  pending_ == Pending::kLinkEnd ? connect(is_awaited_) : retire_if_done(user_.obstacle());
 }
 
 void LinkKeeper::drop_member() {

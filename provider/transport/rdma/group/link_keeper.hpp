@@ -19,7 +19,7 @@ class LinkKeeper final : GroupFinder::Owner, GroupMember::Owner {
 
   // ---- The socket's calls; see Transport.
   // The client wants a link, now or when the hold-down is over.
-  void connect();
+  void connect(bool is_awaited);
   void cancel();
 
   // ---- For a server. Each gives the answer to a request that it does not take.
@@ -64,6 +64,7 @@ class LinkKeeper final : GroupFinder::Owner, GroupMember::Owner {
   // A server keeps its last group too, so that the client can ask at that group's rails.
   GroupFinder::History history_;
   HoldDown::Ticket hold_down_;
+  bool is_awaited_ = false;  // See LinkRequest.
   Pending pending_ = Pending::kNothing;
   std::optional<Deadline> troubled_at_;
 };
