@@ -13,6 +13,7 @@
 #include "preload/stdio_redirects.hpp"
 #include "preload/vfork_parent.hpp"
 #include "preload/withdrawal.hpp"
+#include "provider/support/checked_system_call.hpp"
 #include "provider/support/settings.hpp"
 #include "provider/transport/rdma/verbs/rdma_api.hpp"
 
@@ -117,6 +118,7 @@ int exec_list(const ProgramFile& program, const char* first, va_list rest, bool 
 
 IBWSD_HOOK int __libc_start_main(void* main, int count, char** words, void* init, void* finish,
                                  void* loader_finish, void* stack_end) {
+  find_rseq_areas();
   Handover::receive(std::span(words, count));
   return real::__libc_start_main(main, count, words, init, finish, loader_finish, stack_end);
 }

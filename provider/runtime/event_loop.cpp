@@ -7,7 +7,6 @@
 #include <span>
 
 #include "provider/support/affinity.hpp"
-#include "provider/support/checked_system_call.hpp"
 #include "provider/support/event_fd.hpp"
 #include "provider/support/linger_limit.hpp"
 #include "provider/support/own_stack.hpp"
@@ -83,7 +82,6 @@ Status EventLoop::open() {
 
 Status EventLoop::start() {
   UncountedThread::prepare();
-  find_rseq_areas();
   sigset_t all{};
   sigset_t before{};
   sigfillset(&all);

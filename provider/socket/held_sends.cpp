@@ -42,6 +42,12 @@ int HeldSends::shut_down(int how) {
   return 0;
 }
 
+void HeldSends::stop_holding_shutdown() {
+  if (bytes_.empty() && std::exchange(output_shut_, false)) {
+    socket_.stream()->shut_down(SHUT_WR);
+  }
+}
+
 uint32_t HeldSends::amend(uint32_t events) const {
   events &= ~kWritable;
   events |= output_shut_ || room() > size() / 3 ? kWritable : 0;

@@ -24,6 +24,9 @@ class HeldSends {
   size_t size() const SOCKET_LOCKED { return bytes_.size(); }
   size_t room() const SOCKET_LOCKED;
   bool input_shut() const SOCKET_LOCKED { return input_shut_; }
+  bool output_shut() const SOCKET_LOCKED { return output_shut_; }
+  // Gives it to the stream now, unless bytes are ahead of it.
+  void stop_holding_shutdown() SOCKET_LOCKED;
 
   // Gives the stream what it will take by now.
   void follow(Stream& stream) SOCKET_LOCKED;

@@ -180,7 +180,7 @@ LinkRequest OffloadDriver::request(const std::optional<ListenAddress>& redirect_
           !fsm_.may_use_kernel(),
           redirect_from,
           socket_.traffic.thread,
-          socket_.stream() != nullptr && socket_.stream()->needs_link()};
+          socket_.stream() != nullptr && socket_.stream()->needs_link() && !fsm_.needs_pause()};
 }
 
 void OffloadDriver::start(Role role, const Endpoint& peer, uint16_t listening_port) {

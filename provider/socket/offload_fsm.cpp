@@ -468,6 +468,9 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
     open_discovery(is.now);
   }
   reason_ = closed.reason;
+  if (policy_.allows_kernel() && needs_pause()) {
+    stop_serving_peer(is);
+  }
   faulted_ = closed.fault && !is.closed && reason_ != IBWSD_REASON_CLOSING;
   const bool may_fail = faulted_ && !policy_.allows_kernel();
   if (may_fail && !is.peer_is_shared) {
@@ -476,6 +479,11 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
   // A killed owner can look like a fault. The replay will tell, unless the anchor is dead too.
   actions_.detail = closed.detail;
   emit(kLogFallback | (may_fail ? kSetRequestTimer : 0U));
+}
+
+// A hand-over that is interrupted can end several links in a row.
+bool OffloadFsm::needs_pause() const {
+  return reason_ == IBWSD_REASON_NO_RESOURCES || unused_links_ > 8;
 }
 
 Duration OffloadFsm::pause_after_link(const Conditions& is) const {
@@ -528,8 +536,8 @@ void OffloadFsm::give_up(const Conditions& is, ibwsd_reason reason, const std::s
   awaits_path_ = false;
   actions_.detail = detail;
   // A strict end that has finished its sends waited for the link only for its peer's sake.
-  const bool falls_back = policy_.allows_kernel() || (is.sends_finished && is.peer_needs_link &&
-                                                      is.stream == StreamIs::kHadNoLink);
+  const bool falls_back =
+      policy_.allows_kernel() || (is.sends_finished && is.stream == StreamIs::kHadNoLink);
   emit(falls_back ? kLogFallback : kFailConnection);
   is.stream == StreamIs::kNone ? pass_through(reason) : on_aborted(is);
 }

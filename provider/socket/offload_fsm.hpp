@@ -185,6 +185,8 @@ class OffloadFsm {
   bool starts_at_once() const { return policy_.first_delay() == Duration{}; }
   // connect() has not finished until this is false.
   bool awaits_path() const { return awaits_path_; }
+  // The next link would likely end as the last did, even if an end cannot do without it.
+  bool needs_pause() const;
   // Whether a link is put off for a process that would not see its bytes.
   bool defers_to(bool others_wait) const { return others_wait && policy_.allows_kernel(); }
 

@@ -21,6 +21,8 @@ namespace {
 // A killed or stopped owner wakes nobody.
 constexpr Duration kLookForOwner = std::chrono::milliseconds(50);
 
+constexpr int kCostOfALink = 4;  // See count_return().
+
 constinit int request_event_fd = -1;
 
 // The arena that this process made last.
@@ -99,9 +101,28 @@ bool OwnerRecord::drop_holder_unless_last() {
   return holders > 1;
 }
 
-OwnerRecord::Call OwnerRecord::begin_call() {
-  uint32_t expected = self_;
-  return Call(word().compare_exchange_strong(expected, self_ | kInCall) ? this : nullptr);
+// The new wait is there before the last one goes.
+void OwnerRecord::change_wait(Wait wait) {
+  const Wait last = std::exchange(wait_, wait);
+  if (wait == Wait::kBrief) {
+    record_->brief_waits.begin(self());
+  }
+  if (wait == Wait::kLasting || last == Wait::kLasting) {
+    lease().clear(kOwnerWaits);
+    count_waiter(wait == Wait::kLasting ? 1 : -1);
+  }
+  if (last == Wait::kBrief) {
+    record_->brief_waits.end(self());
+  }
+}
+
+OwnerRecord::Call OwnerRecord::begin_call(CallKind kind) {
+  const uint32_t bits = kind == CallKind::kFenced ? kInCall : kInCall | kPinned;
+  if (uint32_t expected = self_; !word().compare_exchange_strong(expected, self_ | bits)) {
+    return nullptr;
+  }
+  is_in_fenced_call_ = kind == CallKind::kFenced;
+  return Call(this);
 }
 
 bool OwnerRecord::intercept() {
@@ -150,7 +171,8 @@ bool OwnerRecord::orphaned() const {
 
 bool OwnerRecord::unattended() const {
   const auto owner = static_cast<pid_t>(word() & kOwner);
-  return owner == 0 || has_ended(owner) || is_stopped(owner, owner);
+  return owner == 0 || has_ended(owner) ||
+         (!pinned() && (record_->offered || is_stopped(owner, owner)));
 }
 
 void OwnerRecord::publish(uint32_t next) {
@@ -161,7 +183,6 @@ void OwnerRecord::publish(uint32_t next) {
 
 // Holders that keep alternating are better off on the kernel. A turn that ends no link is cheap.
 void OwnerRecord::count_return() {
-  constexpr int kCostOfALink = 4;
   constexpr int kBudget = 7 * kCostOfALink;
   const int cost = (word() & kIntercepted) != 0 ? kCostOfALink : 1;
   if (std::exchange(has_owned_, self_) == self_ && (record_->cost_of_returns += cost) > kBudget &&
@@ -173,13 +194,20 @@ void OwnerRecord::count_return() {
 // Gives the word to replace, if the socket may be taken from an owner that lives.
 std::optional<uint32_t> OwnerRecord::supersede(uint32_t seen, Duration waited) const {
   const bool is_due = waited > 2 * kLookForOwner || (seen & Lease::kRevoked) != 0;
-  return is_due && (seen & (kIntercepted | kPinned)) == kIntercepted
-             ? lease().fence_off_holder(seen)
-             : std::nullopt;
+  return is_due && (seen & kPinned) == 0 ? lease().fence_off_holder(seen) : std::nullopt;
 }
 
 OwnerRecord::Found OwnerRecord::take_over(Deadline deadline) {
   count_return();
+  return await_lease(deadline);
+}
+
+OwnerRecord::Found OwnerRecord::reclaim(Deadline deadline) {
+  record_->cost_of_returns = std::max(record_->cost_of_returns - kCostOfALink, 0);
+  return await_lease(deadline);
+}
+
+OwnerRecord::Found OwnerRecord::await_lease(Deadline deadline) {
   Deadline start = Clock::now();
   for (uint32_t asked = 0;;) {
     uint32_t seen = word();
@@ -188,7 +216,8 @@ OwnerRecord::Found OwnerRecord::take_over(Deadline deadline) {
     start = owner == asked ? start : Clock::now();
     const Duration waited = Clock::now() - start;
     const bool intercepted = (seen & kIntercepted) != 0;
-    // Its owner was stopped in it, or ran exec meanwhile. On the kernel for good, no count matters.
+    // Its owner cannot be fenced off, or ran exec meanwhile. On the kernel for good, no count
+    // matters.
     if (!intercepted && (seen & kInCall) != 0 && waited > 5 * kLookForOwner &&
         bar() == IBWSD_REASON_NONE) {
       set_bar(IBWSD_REASON_SHARED);
@@ -217,7 +246,9 @@ OwnerRecord::Found OwnerRecord::take_over(Deadline deadline) {
 OwnerRecord::Found OwnerRecord::found_after(uint32_t former, bool owner_ended) {
   using Current = CheckpointStore::Current;
   record_->holders -= (former & kOwnerHolds) != 0 && owner_ended ? 1 : 0;
-  record_->waiters -= (former & kOwnerWaits) != 0 && owner_ended ? 1 : 0;
+  count_waiter((former & kOwnerWaits) != 0 && owner_ended ? -1 : 0);
+  record_->brief_waits.on_taken_over(self(), !owner_ended && (former & kIntercepted) == 0);
+  set_offered(false);
   if ((former & kIntercepted) == 0 && record_->relayed) {
     return Found::kRelayed;
   }

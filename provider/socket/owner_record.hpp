@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ibwsd/ibwsd.h"
+#include "provider/socket/brief_waits.hpp"
 #include "provider/socket/checkpoint_store.hpp"
 #include "provider/socket/provenance.hpp"
 #include "provider/socket/tcp_info.hpp"
@@ -36,15 +37,21 @@ class OwnerRecord {
   // How a holder waits for the socket.
   enum class Wait : uint8_t {
     kNone,
-    kBrief,    // It takes the socket back within kLongestBriefWait, unless it is stopped or dead.
+    kBrief,    // See BriefWaits.
     kLasting,  // It may sleep until the kernel's socket wakes it.
   };
-  static constexpr Duration kLongestBriefWait = std::chrono::milliseconds(250);
 
   // Keeps a socket that has no stream with its owner during one call to the kernel that does not
   // block. A new owner counts the socket's bytes, and must not miss any.
+  enum class CallKind : uint8_t {
+    kPinned,
+    kFenced,  // It is made under the lease, so another holder can go on if its owner is stopped.
+  };
   struct EndCall {
-    void operator()(OwnerRecord* share) const { share->publish(self_); }
+    void operator()(OwnerRecord* share) const {
+      share->is_in_fenced_call_ = false;
+      share->publish(self_);
+    }
   };
   using Call = std::unique_ptr<OwnerRecord, EndCall>;
 
@@ -95,18 +102,19 @@ class OwnerRecord {
   // A holder that waits on the kernel's socket would not see the bytes of another holder's link.
   // It says so before it makes sure that it is the owner, so that every later owner knows.
   void set_wait(Wait wait) {
-    if (const Wait last = std::exchange(wait_, wait); last != wait) {
-      lease().clear(kOwnerWaits);
-      record_->waiters += weight_of(wait) - weight_of(last);
+    if (wait != wait_) {
+      change_wait(wait);
     }
   }
+  void renew_wait() { record_->brief_waits.renew(self()); }
   // Counts a lasting wait, for a holder that does not know yet that it is one.
-  void count_waiter(int change) { record_->waiters += change; }
+  void count_waiter(int16_t change) { record_->waiters += change; }
   void forget_wait() { wait_ = Wait::kNone; }
-  // The longest among the other holders.
-  Wait others_wait() const {
-    const int others = record_->waiters - weight_of(wait_);
-    return others <= 0 ? Wait::kNone : others % kBriefWeight == 0 ? Wait::kBrief : Wait::kLasting;
+  // It is kNever for a lasting wait, and Deadline() for none.
+  Deadline others_wait_until() const {
+    return record_->waiters > (wait_ == Wait::kLasting ? 1 : 0)
+               ? kNever
+               : record_->brief_waits.others_until(self());
   }
 
   Lease lease() const { return {record_->lease, self_}; }
@@ -116,11 +124,14 @@ class OwnerRecord {
   bool has_stream() const { return (word() & (kSpilled | kIntercepted)) != 0; }
   // A process that has ended had the stream.
   bool orphaned() const;
-  // No process owns the socket, or its owner is stopped or has ended.
+  // The owner says whether its program leaves the socket's input unread.
+  void set_offered(bool offered) { record_->offered = offered; }
+  // That is so, or no process owns the socket, or its owner is stopped or has ended.
   bool unattended() const;
   // These two fail if another process has taken the socket meanwhile.
-  Call begin_call();
+  Call begin_call(CallKind kind = CallKind::kPinned);
   bool intercept();
+  bool is_in_fenced_call() const { return is_in_fenced_call_; }
   void stop_intercepting();
   // No other process takes a pinned socket while its owner lives, since none could go on with it.
   // False if one has taken it already.
@@ -143,6 +154,8 @@ class OwnerRecord {
   bool claim_spilled();
   // Blocks while the owner ends its link.
   Found take_over(Deadline deadline = kNever);
+  // The same for an unattended socket. Neither this nor the last owner's return counts as a turn.
+  Found reclaim(Deadline deadline);
 
   Common& common() const { return record_->common; }
   // Why no holder may offload the socket any more.
@@ -160,19 +173,15 @@ class OwnerRecord {
   static constexpr uint32_t kWanted = 1U << 30;
   static constexpr uint32_t kSpilled = 1U << 31;
 
-  // One word counts both kinds of wait.
-  static constexpr int kBriefWeight = 1 << 16;
-  static int weight_of(Wait wait) {
-    return wait == Wait::kBrief ? kBriefWeight : wait == Wait::kLasting ? 1 : 0;
-  }
-
   struct Record {
     Lease::Shared lease;
     std::atomic<int> holders;
     std::atomic<int> cost_of_returns;  // To a process that has owned it before.
     std::atomic<ibwsd_reason> bar;
-    std::atomic<int> waiters;
+    std::atomic<int16_t> waiters;  // Those whose waits are lasting.
     std::atomic<bool> relayed;
+    std::atomic<bool> offered;
+    BriefWaits brief_waits;
     Common common;
     Identity identity;
   };
@@ -184,7 +193,10 @@ class OwnerRecord {
     const uint32_t now = word();
     return (now & mask) == bits ? lease().is_held_in(now) : lease().change(mask, bits).has_value();
   }
+  static pid_t self() { return static_cast<pid_t>(self_); }
+  void change_wait(Wait wait);
   void count_return();
+  Found await_lease(Deadline deadline);
   std::optional<uint32_t> supersede(uint32_t seen, Duration waited) const;
   Found found_after(uint32_t former, bool owner_ended);
 
@@ -197,6 +209,7 @@ class OwnerRecord {
   Record* record_;
   uint32_t has_owned_ = 0;  // This process's id if so. A child of fork has another.
   Wait wait_ = Wait::kNone;
+  bool is_in_fenced_call_ = false;
 };
 
 }  // namespace ibwsd

@@ -2,12 +2,9 @@
 
 namespace ibwsd {
 
-using Wait = OwnerRecord::Wait;
-
 void Ownership::transition(State to) {
   IBWSD_ASSERT(to != State::kForeign && (state_ == State::kOwner) != (to == State::kOwner));
   state_ = to;
-  changed_at_ = Clock::now();
 }
 
 void Ownership::take() {
@@ -80,19 +77,17 @@ bool Ownership::others_wait() const {
   return until != Deadline() && Clock::now() < until;
 }
 
-// A brief wait that has not taken the socket back in time is that of a stopped or dead process.
 Deadline Ownership::others_wait_until() const {
-  const bool peer_needs_link = socket_.stream() != nullptr && socket_.stream()->peer_needs_link();
-  const Wait wait = record_ && !peer_needs_link ? record_->others_wait() : Wait::kNone;
-  if (wait == Wait::kLasting || socket_.strangers.any()) {
+  if (socket_.strangers.any()) {
     return kNever;
   }
-  return wait == Wait::kBrief ? changed_at_ + 2 * OwnerRecord::kLongestBriefWait : Deadline();
+  const bool peer_needs_link = socket_.stream() != nullptr && socket_.stream()->peer_needs_link();
+  return record_ && !peer_needs_link ? record_->others_wait_until() : Deadline();
 }
 
 bool Ownership::hides_link_from_waiters() const {
   return record_ && socket_.link.get() != nullptr && socket_.stream()->needs_link() &&
-         record_->others_wait() == Wait::kLasting;
+         record_->others_wait_until() == kNever;
 }
 
 void Ownership::after_fork_in_child() {
@@ -110,15 +105,18 @@ void Ownership::set_bar(ibwsd_reason reason) {
   }
 }
 
-void Ownership::set_wait(Wait wait) {
+void Ownership::set_wait(OwnerRecord::Wait wait) {
   if (record_) {
     record_->set_wait(wait);
   }
 }
 
-OwnerRecord::Call Ownership::begin_kernel_call() {
+OwnerRecord::Call Ownership::begin_kernel_call(OwnerRecord::CallKind kind) {
   for (; record_ && socket_.stream() == nullptr && !socket_.passthrough(); acquire()) {
-    if (OwnerRecord::Call call = record_->begin_call(); call || !foreign()) {
+    // A fence has its cost, and only a holder makes another.
+    OwnerRecord::Call call =
+        record_->begin_call(has_other_holders() ? kind : OwnerRecord::CallKind::kPinned);
+    if (call || !foreign()) {
       return call;
     }
   }
@@ -139,7 +137,7 @@ void Ownership::on_stream_started() {
 }
 
 // The next owner will set up a link whoever waits, and an epoll set here would not hear of its
-// bytes. That owner lets go of the socket if its own program leaves them unread.
+// bytes. So the socket is taken back once that owner leaves them unread, or is stopped.
 void Ownership::on_stream_lost() {
   if (socket_.stream()->needs_link() && socket_.services != nullptr && !watches_owner_) {
     watch_owner();
@@ -151,12 +149,13 @@ void Ownership::watch_owner() {
   if (!watches_owner_) {
     return;
   }
-  socket_.post_after(OwnerRecord::kLongestBriefWait, [this]() SOCKET_LOCKED {
+  constexpr Duration kPause = std::chrono::milliseconds(250);
+  socket_.post_after(kPause, [this]() SOCKET_LOCKED {
     // The service thread must not wait for a thread of the program that is taking the socket.
     if (socket_.teardown.open() && !socket_.passthrough() && socket_.watchers.any_listens() &&
         foreign() && record_->unattended() && takeover_mutex_.try_lock()) {
       const Lock one_at_a_time(takeover_mutex_, std::adopt_lock);
-      take_record_alone(Clock::now() + kLongestTry);
+      go_on_from([](OwnerRecord& record) { return record.reclaim(Clock::now() + kLongestTry); });
       socket_.offload.set_up_if_due();
     }
     watches_owner_ = false;
@@ -199,6 +198,10 @@ bool Ownership::stop_holding() {
   if (!holding_) {
     return record_->abandoned() && !yielding();
   }
+  // The service thread may be taking the socket back, and needs its descriptor for that.
+  while (state_ == State::kAcquiring) {
+    socket_.unlocked([&] { const Guard wait(takeover_mutex_); });
+  }
   // Only a holder that has the stream can end it properly, and the dead one is still counted.
   if (foreign() && record_->orphaned()) {
     take_record();
@@ -229,7 +232,9 @@ void Ownership::hold_again() {
 bool Ownership::take_over(Deadline deadline) {
   const bool taken = take_record(deadline);
   if (taken && socket_.stream() != nullptr && socket_.stream()->needs_link()) {
+    // That drops the lock, and another holder may have the socket again by then.
     socket_.offload.set_up_without_use();
+    return !foreign() || take_record(deadline);
   }
   return taken;
 }
@@ -242,10 +247,10 @@ bool Ownership::take_record(Deadline deadline) {
   }
   std::optional<Guard> one_at_a_time;
   socket_.unlocked([&] { one_at_a_time.emplace(takeover_mutex_); });
-  return take_record_alone(deadline);
+  return go_on_from([deadline](OwnerRecord& record) { return record.take_over(deadline); });
 }
 
-bool Ownership::take_record_alone(Deadline deadline) {
+bool Ownership::go_on_from(const std::function<OwnerRecord::Found(OwnerRecord&)>& take) {
   using Found = OwnerRecord::Found;
   OwnerRecord& record = *record_;
   if (record.mine()) {
@@ -256,7 +261,7 @@ bool Ownership::take_record_alone(Deadline deadline) {
   {
     transition(State::kAcquiring);
     const Finally acquired([&]() SOCKET_LOCKED { transition(State::kOwner); });
-    found = socket_.unlocked([&] { return record.take_over(deadline); });
+    found = socket_.unlocked([&] { return take(record); });
     if (found == Found::kBusy) {
       return false;
     }
@@ -284,6 +289,7 @@ void Ownership::yield_if_wanted() {
 void Ownership::start_yielding() {
   if (!yielding()) {
     transition(State::kYielding);
+    yield_by_ = Clock::now() + std::chrono::milliseconds(500);
     socket_.stream()->leave(IBWSD_REASON_SHARED, true);
   }
 }
@@ -291,7 +297,6 @@ void Ownership::start_yielding() {
 // Unless another holder has asked, there may be none: one that was killed is still counted. So the
 // stream first gives the kernel all that it can, after which closing the anchor is safe.
 void Ownership::finish_yielding() {
-  constexpr Duration kLongestYield = std::chrono::milliseconds(500);
   Stream& stream = *socket_.stream();
   if (socket_.link.get() != nullptr) {
     return;
@@ -304,7 +309,7 @@ void Ownership::finish_yielding() {
     }
   } else if (record_->wanted() ||
              (stream.sender().drained() && (stream.on_kernel() || !stream.may_return_to_kernel() ||
-                                            Clock::now() >= changed_at_ + kLongestYield))) {
+                                            Clock::now() >= yield_by_))) {
     socket_.spill.leave_for_next_owner();
   }
 }

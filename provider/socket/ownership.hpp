@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -80,7 +81,8 @@ class Ownership {
       take_over();
     }
   }
-  [[nodiscard]] OwnerRecord::Call begin_kernel_call() SOCKET_LOCKED;
+  [[nodiscard]] OwnerRecord::Call begin_kernel_call(OwnerRecord::CallKind kind) SOCKET_LOCKED;
+  bool is_in_fenced_call() const SOCKET_LOCKED { return record_ && record_->is_in_fenced_call(); }
   // As acquire(), for a call that must not block. False if the owner cannot be superseded in time.
   bool try_acquire() SOCKET_LOCKED {
     if (foreign()) [[unlikely]] {
@@ -113,7 +115,8 @@ class Ownership {
   bool take_over(Deadline deadline = kNever) SOCKET_LOCKED;
   // The same without the start of a set-up.
   bool take_record(Deadline deadline = kNever) SOCKET_LOCKED;
-  bool take_record_alone(Deadline deadline) SOCKET_LOCKED;  // With takeover_mutex_ held.
+  // Needs takeover_mutex_.
+  bool go_on_from(const std::function<OwnerRecord::Found(OwnerRecord&)>& take) SOCKET_LOCKED;
   void watch_owner() SOCKET_LOCKED;
 
   Socket& socket_;
@@ -123,8 +126,8 @@ class Ownership {
   bool is_stranger_ SOCKET_GUARDED = false;
   bool watches_owner_ SOCKET_GUARDED = false;
   OwnerRecord::Common own_common_ SOCKET_GUARDED;  // Until there is a record.
-  Deadline changed_at_ SOCKET_GUARDED;             // The time of the last transition.
-  Mutex takeover_mutex_{LockRank::kTakeover};      // One thread at a time takes the socket over.
+  Deadline yield_by_ SOCKET_GUARDED;
+  Mutex takeover_mutex_{LockRank::kTakeover};  // One thread at a time takes the socket over.
 };
 
 }  // namespace ibwsd

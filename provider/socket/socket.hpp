@@ -145,9 +145,9 @@ inline void SocketIo::prepare_for_use() {
   }
 }
 
-inline OwnerRecord::Call SocketIo::prepare_for_transfer() {
+inline OwnerRecord::Call SocketIo::prepare_for_transfer(OwnerRecord::CallKind kind) {
   prepare_for_use();
-  return socket_.ownership.shared() ? socket_.ownership.begin_kernel_call() : nullptr;
+  return socket_.ownership.shared() ? socket_.ownership.begin_kernel_call(kind) : nullptr;
 }
 
 }  // namespace ibwsd

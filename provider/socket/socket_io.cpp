@@ -28,10 +28,26 @@ void SocketIo::make_recent() {
   }
 }
 
+IoResult SocketIo::call_anchor(const auto& call) {
+  if (!socket_.ownership.is_in_fenced_call()) [[likely]] {
+    return call();
+  }
+  socket_.anchor.set_lease(socket_.ownership.record().lease());
+  const Finally end_lease([this]() SOCKET_LOCKED { socket_.anchor.set_lease(std::nullopt); });
+  return call();
+}
+
+bool SocketIo::was_overtaken(IoResult result) const {
+  return socket_.checkpointer.superseded() ||
+         (result == -EAGAIN && socket_.ownership.is_in_fenced_call() &&
+          socket_.ownership.foreign());
+}
+
 IoResult SocketIo::try_send(IoCursor& from, int flags) {
   Stream* stream = socket_.stream();
   if (stream == nullptr) {
-    const IoResult sent = socket_.anchor.send(from, flags);
+    const IoResult sent =
+        call_anchor([&]() SOCKET_LOCKED { return socket_.anchor.send(from, flags); });
     socket_.traffic.count(Direction::kSend, sent);
     socket_.stats.count_on_anchor();
     // With TCP_FASTOPEN_CONNECT the first send connects, and a blocking one waits for that.
@@ -121,7 +137,7 @@ IoResult SocketIo::send_by_copy(IoCursor& from, int flags, size_t sent_before) {
     if (socket_.teardown.exiting()) [[unlikely]] {
       socket_.teardown.leave_link_for_late_send();
     }
-    OwnerRecord::Call call = prepare_for_transfer();
+    OwnerRecord::Call call = prepare_for_transfer(OwnerRecord::CallKind::kFenced);
     if (socket_.passthrough() && from.remaining() == wanted) [[unlikely]] {
       return kAskKernel;
     }
@@ -133,8 +149,9 @@ IoResult SocketIo::send_by_copy(IoCursor& from, int flags, size_t sent_before) {
     // The peer is to copy the first piece of a long send out while the next is copied in.
     DeferredWake wake(from.remaining() <= Sender::kPiece);
     const IoResult sent = try_send(from, flags);
+    const bool repeats = (sent < 0 || from.remaining() > 0) && was_overtaken(sent);
     call.reset();
-    if ((sent < 0 || from.remaining() > 0) && socket_.checkpointer.superseded()) [[unlikely]] {
+    if (repeats) [[unlikely]] {
       wake.finish();
       if (never_waits(flags) && !socket_.ownership.try_acquire()) {
         return so_far(-EAGAIN);
@@ -264,7 +281,8 @@ bool SocketIo::serve_spinning_read(size_t size, ImmData imm) {
 IoResult SocketIo::try_receive(IoCursor& into, bool peek) {
   Stream* stream = socket_.stream();
   if (stream == nullptr) {
-    const IoResult got = socket_.anchor.receive(into, into.remaining(), peek);
+    const IoResult got = call_anchor(
+        [&]() SOCKET_LOCKED { return socket_.anchor.receive(into, into.remaining(), peek); });
     socket_.traffic.count(Direction::kReceive, peek ? 0 : got);
     socket_.traffic.thread = this_threads_number();
     socket_.stats.count_on_anchor();
@@ -305,7 +323,7 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
     socket_.rendezvous.send_hint(wanted);
   }
   for (;;) {
-    OwnerRecord::Call call = prepare_for_transfer();
+    OwnerRecord::Call call = prepare_for_transfer(OwnerRecord::CallKind::kFenced);
     if (socket_.passthrough() && total == 0) [[unlikely]] {
       return kAskKernel;
     }
@@ -317,8 +335,9 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
     }
     IoCursor peeking = into;
     IoResult got = try_receive(peek ? peeking : into, peek);
+    const bool repeats = got <= 0 && was_overtaken(got);
     call.reset();
-    if (got <= 0 && socket_.checkpointer.superseded()) [[unlikely]] {
+    if (repeats) [[unlikely]] {
       if (never_waits(flags) && !socket_.ownership.try_acquire()) {
         return so_far(-EAGAIN);
       }
@@ -374,6 +393,27 @@ Deadline SocketIo::next_step() const {
                                                         : fsm.next_step();
 }
 
+// To take the socket back at each renewal would count as a use of it.
+Waiter::Outcome SocketIo::sleep_and_renew(std::span<pollfd> polled, Waiter::Options how) {
+  Waiter& waiter = Waiter::current();
+  for (const Deadline end = how.deadline;;) {
+    how.deadline = std::min(end, Clock::now() + BriefWaits::kRenewalPeriod);
+    const Waiter::Outcome outcome = socket_.unlocked([&] {
+      Services::take_turn();
+      return waiter.wait(polled, how);
+    });
+    if (outcome != Waiter::Outcome::kTimedOut || how.deadline == end) {
+      return outcome;
+    }
+    if (socket_.ownership.foreign()) {
+      socket_.ownership.record().renew_wait();
+    }
+    if (socket_.stream() != nullptr || socket_.ownership.stream_is_elsewhere()) {
+      return Waiter::Outcome::kWoken;
+    }
+  }
+}
+
 IoResult SocketIo::block(Blocking& blocking) {
   const SocketOptions::ForWaits options = socket_.options.for_waits();
   const bool reads = blocking.events != kWritable;
@@ -387,11 +427,8 @@ IoResult SocketIo::block(Blocking& blocking) {
                       .queues = socket_.link.queue(),
                       .interruptible = !blocking.for_hold};
   // It is woken if another holder takes the stream, and without a stream it has to look.
-  const bool looks_for_owner = !how.on_links && socket_.ownership.has_other_holders();
-  const Deadline next_look =
-      futex ? Clock::now() + ShmFutex::kLongestSleep
-            : std::min(next_step(),
-                       looks_for_owner ? Clock::now() + OwnerRecord::kLongestBriefWait : kNever);
+  const bool renews_wait = !how.on_links && socket_.ownership.has_other_holders();
+  const Deadline next_look = futex ? Clock::now() + ShmFutex::kLongestSleep : next_step();
   const bool wakes_early = next_look < how.deadline;
   how.deadline = wakes_early ? next_look : how.deadline;
   KernelAnchor& anchor = socket_.anchor;
@@ -409,16 +446,17 @@ IoResult SocketIo::block(Blocking& blocking) {
   waiter.reset();
   socket_.watchers.add(
       waiter, blocking.events | POLLERR | POLLHUP,
-      how.on_links || looks_for_owner ? Watchers::Wait::kBrief : Watchers::Wait::kLasting);
+      how.on_links || renews_wait ? Watchers::Wait::kBrief : Watchers::Wait::kLasting);
   // The thread may be cancelled in its sleep.
   const Finally unwatch([&]() SOCKET_LOCKED { socket_.watchers.remove(waiter); });
   if (socket_.ownership.foreign() && !socket_.passthrough()) [[unlikely]] {
     waiter.wake();
   }
-  const Waiter::Outcome outcome = socket_.unlocked([&] {
-    Services::take_turn();
-    return waiter.wait(std::span(&polled, how.on_links ? 0 : 1), how);
-  });
+  const Waiter::Outcome outcome =
+      renews_wait ? sleep_and_renew({&polled, 1}, how) : socket_.unlocked([&] {
+        Services::take_turn();
+        return waiter.wait(std::span(&polled, how.on_links ? 0 : 1), how);
+      });
   // The stream may have been offloaded during the wait.
   int* suspended = anchor.options().hidden(AnchorOptions::Name::kLowWater);
   if (moves_low_water && suspended != nullptr) {
@@ -472,7 +510,8 @@ std::optional<int> SocketIo::shut_down(int how) {
 
 std::optional<int> SocketIo::try_shut_down(int how) {
   // No other holder may set a link up before the bar is there.
-  const OwnerRecord::Call call = socket_.ownership.begin_kernel_call();
+  const OwnerRecord::Call call =
+      socket_.ownership.begin_kernel_call(OwnerRecord::CallKind::kPinned);
   if (Stream* stream = socket_.stream()) {
     return socket_.held.takes_sends(*stream) ? socket_.held.shut_down(how) : stream->shut_down(how);
   }

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <optional>
 
+#include "provider/runtime/waiter.hpp"
 #include "provider/socket/autocork.hpp"
 #include "provider/socket/owner_record.hpp"
 #include "provider/socket/socket_lock.hpp"
@@ -56,12 +57,14 @@ class SocketIo {
   // `sent_before` bytes of the call have gone already.
   IoResult send_by_copy(IoCursor& from, int flags, size_t sent_before);
   // For a call that moves bytes. It may drop the lock, and its result must go before the lock does.
-  [[nodiscard, gnu::always_inline]] inline OwnerRecord::Call prepare_for_transfer() SOCKET_LOCKED;
+  [[nodiscard, gnu::always_inline]] inline OwnerRecord::Call prepare_for_transfer(
+      OwnerRecord::CallKind kind) SOCKET_LOCKED;
   [[gnu::noinline]] IoResult try_send(IoCursor& from, int flags) SOCKET_LOCKED;
   [[gnu::noinline]] IoResult try_receive(IoCursor& into, bool peek) SOCKET_LOCKED;
+  // Whether another holder's going on explains a step's result, so that it is to be repeated.
+  bool was_overtaken(IoResult result) const SOCKET_LOCKED;
   bool polls_after_send() const SOCKET_LOCKED;
   // These two give 0 when it is time to look again.
-  Deadline next_step() const SOCKET_LOCKED;
   IoResult block(Blocking& blocking) SOCKET_LOCKED;
   IoResult wait_for_room(Blocking& blocking, int flags) SOCKET_LOCKED;
   // See LinkUser.
@@ -69,6 +72,10 @@ class SocketIo {
   bool serve_spinning_read(size_t size, ImmData imm) SOCKET_LOCKED;
 
  private:
+  // For a socket that has no stream.
+  IoResult call_anchor(const auto& call) SOCKET_LOCKED;
+  Deadline next_step() const SOCKET_LOCKED;
+  Waiter::Outcome sleep_and_renew(std::span<pollfd> polled, Waiter::Options how) SOCKET_LOCKED;
   bool never_waits(int flags) const { return nonblocking() || (flags & MSG_DONTWAIT) != 0; }
   bool is_large(size_t size, int flags) const;
   [[gnu::always_inline]] inline void prepare_for_use() SOCKET_LOCKED;

@@ -5,6 +5,8 @@
 namespace ibwsd {
 namespace {
 
+using enum OwnerRecord::CallKind;
+
 // How much the next send will take, or a negated errno value.
 IoResult room_to_fill(Socket& socket) SOCKET_LOCKED {
   const auto on_link = [&]() SOCKET_LOCKED {
@@ -37,7 +39,7 @@ IoResult send_all(Socket& socket, OwnerRecord::Call& call, std::span<const std::
                   int flags) SOCKET_LOCKED {
   IoCursor from(bytes);
   SocketIo::Blocking blocking{.events = kWritable, .for_hold = true};
-  for (;; call = socket.io.prepare_for_transfer()) {
+  for (;; call = socket.io.prepare_for_transfer(kFenced)) {
     Stream* stream = socket.stream();
     const bool queues =
         stream != nullptr && !stream->sender().on_link() && !socket.held.takes_sends(*stream);
@@ -77,8 +79,9 @@ IoResult move_by_kernel(Socket& socket, Direction direction,
 
 std::optional<IoResult> send_by_kernel(Socket& socket, const std::function<ssize_t()>& call) {
   const SocketLock lock(socket);
-  const OwnerRecord::Call held = socket.io.prepare_for_transfer();
-  if (socket.stream() != nullptr || !socket.io.nonblocking()) {
+  const bool nonblocking = socket.io.nonblocking();
+  const OwnerRecord::Call held = socket.io.prepare_for_transfer(nonblocking ? kPinned : kFenced);
+  if (socket.stream() != nullptr || !nonblocking) {
     return std::nullopt;
   }
   return move_by_kernel(socket, Direction::kSend, call);
@@ -89,14 +92,15 @@ IoResult send_filled(Socket& socket, std::span<std::byte> buffer,
   const SocketLock lock(socket);
   SocketIo::Blocking blocking{.events = kWritable};
   for (bool polled = false;; polled = !polled) {
-    OwnerRecord::Call call = socket.io.prepare_for_transfer();
+    OwnerRecord::Call call = socket.io.prepare_for_transfer(kFenced);
     const IoResult room = socket.passthrough() ? kAskKernel : room_to_fill(socket);
     if (room > 0) {
       const IoResult size = fill(std::min<size_t>(buffer.size(), room));
       return size > 0 ? send_all(socket, call, buffer.first(size), flags) : size;
     }
+    const bool repeats = socket.io.was_overtaken(room);
     call.reset();
-    if (socket.checkpointer.superseded()) {
+    if (repeats) {
       continue;
     }
     if (room != -EAGAIN) {
@@ -114,7 +118,8 @@ Offered receive_offered(Socket& socket, std::span<std::byte> buffer, bool is_fir
                         const std::function<IoResult(size_t)>& take,
                         const std::function<ssize_t(size_t)>& by_kernel) {
   const SocketLock lock(socket);
-  const OwnerRecord::Call call = socket.io.prepare_for_transfer();
+  const bool nonblocking = socket.io.nonblocking();
+  const OwnerRecord::Call call = socket.io.prepare_for_transfer(nonblocking ? kPinned : kFenced);
   // Other readers no longer take the lock, so the bytes could go between the two steps.
   if (socket.passthrough()) {
     return {kAskKernel};
@@ -130,8 +135,9 @@ Offered receive_offered(Socket& socket, std::span<std::byte> buffer, bool is_fir
   }
   // Another holder may go on between the two steps, and must not get these bytes too.
   Stream* const stream = socket.stream();
-  if (stream == nullptr && socket.ownership.has_other_holders()) {
-    if (socket.io.nonblocking()) {
+  if (stream == nullptr &&
+      (socket.ownership.has_other_holders() || socket.ownership.is_in_fenced_call())) {
+    if (nonblocking) {
       return {move_by_kernel(socket, Direction::kReceive, [&] { return by_kernel(shown); })};
     }
     IoCursor again(buffer);

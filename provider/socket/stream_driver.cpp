@@ -176,13 +176,11 @@ void StreamDriver::rest() {
     socket_.stats.report_to_family();
     const bool was_busy = stream_->rest();
     socket_.liveness.on_rest(was_busy);
-    if (socket_.watchers.any_listens()) {
-      return;
-    }
-    if (socket_.ownership.hides_link_from_waiters() &&
-        (stream_->input_ignored() || (!was_busy && stream_->input_ended()))) {
-      socket_.ownership.start_yielding();
-    } else if (stream_->input_ignored()) {
+    const bool listens = socket_.watchers.any_listens();
+    if (socket_.ownership.hides_link_from_waiters()) {
+      socket_.ownership.record().set_offered(
+          !listens && (stream_->input_ignored() || (!was_busy && stream_->input_ended())));
+    } else if (stream_->input_ignored() && !listens) {
       socket_.services->look_for_unhooked_waits(socket_.weak_from_this());
     }
   }

@@ -12,6 +12,7 @@ void Teardown::close() {
   }
   const SocketUpdate update(socket_);
   KernelAnchor& anchor = socket_.anchor;
+  tell_end_before_leaving();
   const bool last = socket_.ownership.stop_holding();
   if (last && socket_.held.size() > 0 && !anchor.lingers_zero() &&
       !await_held_sends(milliseconds(100)) && socket_.driver.keep_anchor_open()) {
@@ -46,6 +47,21 @@ void Teardown::close() {
       !socket_.watchers.await(Clock::now() + milliseconds(2000), released)) {
     socket_.stream()->abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
     socket_.driver.release_anchor();
+  }
+}
+
+// The other holders may never use the socket, so a shutdown is not left to wait for their link.
+void Teardown::tell_end_before_leaving() {
+  const auto is_told = [&]() SOCKET_LOCKED {
+    const Stream* stream = socket_.stream();
+    return stream == nullptr || stream->sender().on_link() ||
+           !(socket_.held.output_shut() ||
+             (stream->peer_needs_link() && stream->sender().finished()));
+  };
+  if (!is_told() && socket_.ownership.has_other_holders() &&
+      !socket_.watchers.await(Clock::now() + milliseconds(100), is_told)) {
+    socket_.held.stop_holding_shutdown();
+    socket_.stream()->stop_serving_peer();
   }
 }
 
@@ -280,6 +296,7 @@ void Teardown::start_exit(ExitKind kind) {
   if (!await_held_sends((settings().cm_retry + 1) * kRequestTimeout)) {
     socket_.stream()->abort(ECONNRESET, IBWSD_REASON_SETUP_TIMED_OUT);
   }
+  tell_end_before_leaving();
   transition(State::kExiting);
   socket_.watchers.announce();
   socket_.offload.dispatch(&OffloadFsm::on_obstacle, IBWSD_REASON_SHARED);

@@ -76,6 +76,7 @@ class Teardown {
   void await_return(std::optional<Deadline>& deadline) SOCKET_LOCKED;
   bool may_offload_again() const SOCKET_LOCKED;
   bool await_held_sends(Duration longest) SOCKET_LOCKED;
+  void tell_end_before_leaving() SOCKET_LOCKED;
   void begin_close(bool last) SOCKET_LOCKED;
   void await_handover(bool last) SOCKET_LOCKED;
   bool await_link_end(Deadline deadline = kNever) SOCKET_LOCKED;

@@ -2,6 +2,7 @@
 #include "provider/socket/owner_record.hpp"
 
 #include <gtest/gtest.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -48,19 +49,30 @@ TEST_F(Holders, ACallKeepsThePlainSocketUntilItEnds) {
   EXPECT_FALSE(share.begin_call());
 }
 
-TEST_F(Holders, SeeTheLongestOfTheOthersWaits) {
+TEST_F(Holders, ABriefWaitCountsForAWhileAndALastingOneForEver) {
   using Wait = OwnerRecord::Wait;
   const auto leave_wait_behind = [&](Wait wait) {
-    found_by(in_child([&] { return share.forget_wait(), share.set_wait(wait), 0; }));
+    found_by(
+        in_child([&] { return share.forget_wait(), share.take_over(), share.set_wait(wait), 0; }));
+    share.take_over();
   };
-  share.set_wait(Wait::kLasting);
-  EXPECT_EQ(share.others_wait(), Wait::kNone);
+  for (const Wait own : {Wait::kLasting, Wait::kBrief, Wait::kNone}) {
+    share.set_wait(own);
+    EXPECT_EQ(share.others_wait_until(), Deadline());
+  }
+  const Deadline before = Clock::now();
   leave_wait_behind(Wait::kBrief);
-  EXPECT_EQ(share.others_wait(), Wait::kBrief);
-  share.set_wait(Wait::kBrief);
-  EXPECT_EQ(share.others_wait(), Wait::kBrief);
+  EXPECT_GT(share.others_wait_until(), before + BriefWaits::kRenewalPeriod);
+  EXPECT_LT(share.others_wait_until(), Clock::now() + 3 * BriefWaits::kRenewalPeriod);
   leave_wait_behind(Wait::kLasting);
-  EXPECT_EQ(share.others_wait(), Wait::kLasting);
+  EXPECT_EQ(share.others_wait_until(), kNever);
+}
+
+TEST_F(Holders, AFencedCallThatStallsHasNoEffectOnceAnotherHolderHasGoneOn) {
+  const OwnerRecord::Call call = share.begin_call(OwnerRecord::CallKind::kFenced);
+  EXPECT_EQ(found_by(take_over_in_child()), OwnerRecord::Found::kOnKernel);
+  EXPECT_EQ(share.bar(), IBWSD_REASON_NONE);
+  EXPECT_EQ(share.lease().system_call(SYS_getpid, {}), -EAGAIN);
 }
 
 TEST_F(Holders, ACallThatNeverEndsLeavesTheSocketToTheKernel) {

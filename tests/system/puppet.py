@@ -160,6 +160,13 @@ class Socket:
         while True:
             signal.pause()
 
+    def shut_down_in_child(self) -> None:
+        if child := os.fork():
+            return self.await_child(child)
+        self.shut_down()
+        self._socket.close()
+        os._exit(0)
+
     def peek_in_child(self) -> int:
         """Gives the id of a child that has the socket, waits for a byte in a blocking call, and then ends."""
         done, say_done = os.pipe()

@@ -74,6 +74,12 @@ class Tests(FabricTest):
         self.assert_ended(peer)
         self.assert_arrives_on_a_link(peer, holder)
 
+    def shutdown_by_an_owner_that_exits(self, holder, peer):
+        self.offload(holder, peer)
+        holder.shut_down_in_child()
+        peer.is_readable(None)
+        self.assert_ended(peer)
+
     def input_shut_down(self, holder, peer):
         self.offload(holder, peer)
         holder.shut_down(socket.SHUT_RD)
@@ -159,6 +165,13 @@ class Tests(FabricTest):
     @without_device
     def test_shutdown_by_the_new_owner_on_shared_memory(self):
         self.on_each_end(self.shutdown_by_the_new_owner, "b")
+
+    def test_shutdown_by_an_owner_that_exits_on_rdma(self):
+        self.on_each_end(self.shutdown_by_an_owner_that_exits, "a")
+
+    @without_device
+    def test_shutdown_by_an_owner_that_exits_on_shared_memory(self):
+        self.on_each_end(self.shutdown_by_an_owner_that_exits, "b")
 
     def test_input_shut_down_on_rdma(self):
         self.on_each_end(self.input_shut_down, "a")
