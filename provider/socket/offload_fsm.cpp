@@ -636,6 +636,8 @@ void OffloadFsm::on_acquired(const Conditions& is, bool has_stream) {
     // The connection has earned a link in another process, and the stream must first come back.
     threshold_ = 0;
     on_yielded(is);
+    // The client may keep the last owner's link for a while, and is not advertised until then.
+    discovery_.await_return(!is_client() && policy_.allows_kernel() && (is.ends_local || was_local_));
   }
   due_ = is_client() && is_earning() ? kNever : is.now + policy_.first_delay();
   // The former owner's last redirect may overtake this one's first, so that must be renewed soon.
@@ -656,11 +658,15 @@ void OffloadFsm::on_acquired(const Conditions& is, bool has_stream) {
 
 // A stream that has had a link comes back first, and that starts the set-up.
 void OffloadFsm::on_stream_resumed(const Conditions& is) {
-  if (state_ == kDeferred && is.stream == StreamIs::kHadNoLink && needs_link(is)) {
+  if (state_ != kDeferred || is.stream != StreamIs::kHadNoLink) {
+    return;
+  }
+  if (needs_link(is)) {
     due_ = is.now;
     open_discovery(due_);
     on_sends_held(is, true);
   }
+  emit(discovery_.awaits_return() ? kSetLookTimer : 0U);
 }
 
 void OffloadFsm::on_yielded(const Conditions& /*is*/) {
