@@ -23,8 +23,6 @@ class DiscoveryBackoff {
   // Whether a timer is to take one round of looks, for a peer that has left its link.
   void await_return(bool awaits) { awaits_return_ = awaits; }
   bool awaits_return() const { return awaits_return_; }
-  // A blocked thread does not wake for ever for a peer that may never come.
-  bool is_worth_waking_for() const { return looks_ < 3; }
   // A set-up that goes well is spared the search for the peer's refusal. A server needs the answer
   // only before it gives up.
   bool client_seeks_refusal() const { return looks_ > 2; }

@@ -87,12 +87,13 @@ bool OffloadFsm::look_is_due(Deadline now, int64_t worth) const {
          (now >= discovery_.due() || (!is_client() && discovery_.has_outgrown(worth)));
 }
 
+// The thread does not wake for ever for a peer that may never come.
 Deadline OffloadFsm::next_step() const {
   if (off_) {
     return kNever;
   }
   return std::min(state_ == kDeferred && redirects_ < 2 && refusals_ == 0 ? due_ : kNever,
-                  is_discovering() && discovery_.is_worth_waking_for() ? discovery_.due() : kNever);
+                  is_discovering() && discovery_.has_looks_left() ? discovery_.due() : kNever);
 }
 
 bool OffloadFsm::must_wait(const Conditions& is) const {
@@ -463,7 +464,8 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
   was_local_ = carrier == IBWSD_LINK_SHM;
   discovery_.await_return(!is_client() && policy_.allows_kernel() &&
                           (was_local_ || (is.ends_local && carrier == IBWSD_LINK_KERNEL)));
-  // A client that is blocked in a call wakes only for its first looks, so they are counted anew.
+  // A client that is blocked in a call wakes only while it has looks left, so they are counted
+  // anew.
   if (was_local_ || (is_client() && policy_.allows_kernel() && discovery_.is_open())) {
     open_discovery(is.now);
   }
@@ -637,7 +639,8 @@ void OffloadFsm::on_acquired(const Conditions& is, bool has_stream) {
     threshold_ = 0;
     on_yielded(is);
     // The client may keep the last owner's link for a while, and is not advertised until then.
-    discovery_.await_return(!is_client() && policy_.allows_kernel() && (is.ends_local || was_local_));
+    discovery_.await_return(!is_client() && policy_.allows_kernel() &&
+                            (is.ends_local || was_local_));
   }
   due_ = is_client() && is_earning() ? kNever : is.now + policy_.first_delay();
   // The former owner's last redirect may overtake this one's first, so that must be renewed soon.

@@ -275,6 +275,7 @@ void Mover::send_records() {
     return;
   }
   if (leave_.take_turn()) {
+    written_at_leave_ = sender_.written();
     replay_skips_unread_ =
         !(refill_ && stream_.peer_may_use_anchor()) && receiver_.reserve_leftover();
     anchor_.commit();
@@ -398,7 +399,7 @@ void Mover::return_to_anchor(Receiver::LinkEnd link_end) {
   const bool agreed = link_end == Receiver::LinkEnd::kAgreed && peer_left_ && leave_.sent();
   const bool may_replay = stream_.may_use_anchor() || stream_.peer_is_shared();
   if (!may_replay && agreed && stream_.link_->acknowledged()) {
-    sender_.skip_replay_to(sender_.written() - sender_.unposted());
+    sender_.skip_replay_to(written_at_leave_);
   }
   if (closer.close_delivered() || closer.last_holder_died()) {
     stream_.peer_closed_ = stream_.peer_closed_ || (closer.last_holder_died() && sender_.on_link());

@@ -104,6 +104,7 @@ class Mover {
   bool replay_skips_unread_ = false;
   bool peer_left_ = false;
   bool peer_lacked_memory_ = false;
+  uint64_t written_at_leave_ = 0;
   int link_ticks_left_ = 0;
   int replay_hold_ticks_ = 0;
   int stalled_proof_ticks_ = 0;

@@ -259,7 +259,7 @@ bool Sender::skip_replay_to(uint64_t offset) {
   if (offset > posted_) {
     return false;
   }
-  replay_floor_ = offset;
+  replay_floor_ = std::max(replay_floor_, offset);
   return true;
 }
 

@@ -441,6 +441,21 @@ TEST_F(Strict, AgreedMoveKeepsEveryByteWithoutAReplay) {
   headers_ = 1;
 }
 
+// On shared memory, a write to a peer that has just ended the link looks as if it had arrived.
+TEST_F(Strict, AgreedMoveReplaysWhatWasWrittenBehindTheLeave) {
+  offload();
+  server.leave(true);
+  run_all(server, Event::kLand);
+  run_all(client, Event::kPoll);
+  ASSERT_EQ(server.write(5), 5);
+  settle({Event::kPoll, Event::kEnd});
+  settle();
+  EXPECT_EQ(server.anchor.sent, kTokenSize + ReplayHeader::kSize + 5);
+  EXPECT_EQ(read_all(client), -EAGAIN);
+  EXPECT_EQ(client.received, 5);
+  headers_ = 1;
+}
+
 // Whether the end that waits has left the link, when its peer stops after so many of its polls.
 bool leaves_stalled_proof(Role waits, int polls, bool shared) {
   World world({.strict = true, .shared = shared});
