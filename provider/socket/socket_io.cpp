@@ -128,7 +128,7 @@ IoResult SocketIo::send_by_copy(IoCursor& from, int flags, size_t sent_before) {
   const auto so_far = [&](IoResult otherwise) {
     return from.remaining() < wanted ? static_cast<IoResult>(wanted - from.remaining()) : otherwise;
   };
-  Blocking blocking{.events = kWritable};
+  BlockingCall blocking(socket_, kWritable);
   SocketLock lock(socket_);
   if (never_waits(flags) && !socket_.ownership.try_acquire()) [[unlikely]] {
     return -EAGAIN;
@@ -143,7 +143,7 @@ IoResult SocketIo::send_by_copy(IoCursor& from, int flags, size_t sent_before) {
     }
     // As on Linux, an error that follows some bytes is left for the next call.
     if (from.remaining() < wanted &&
-        (socket_.stream() ? socket_.stream()->has_error() : blocking.anchor_failed)) {
+        (socket_.stream() ? socket_.stream()->has_error() : blocking.anchor_failed())) {
       return so_far(0);
     }
     // The peer is to copy the first piece of a long send out while the next is copied in.
@@ -184,14 +184,14 @@ IoResult SocketIo::send_by_copy(IoCursor& from, int flags, size_t sent_before) {
   }
 }
 
-IoResult SocketIo::wait_for_room(Blocking& blocking, int flags) {
+IoResult SocketIo::wait_for_room(BlockingCall& blocking, int flags) {
   socket_.liveness.watch_window();
   // A program may count on a small write to an empty socket, so a hold is no reason for EAGAIN.
-  blocking.for_hold = socket_.stream() != nullptr && socket_.stream()->briefly_held();
-  if (never_waits(flags) && !blocking.for_hold) {
+  const bool is_held = socket_.stream() != nullptr && socket_.stream()->briefly_held();
+  if (never_waits(flags) && !is_held) {
     return -EAGAIN;
   }
-  return block(blocking);
+  return is_held ? blocking.wait_out_hold() : blocking.wait();
 }
 
 void SocketIo::flush() {
@@ -308,7 +308,7 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
       return -EAGAIN;
     }
   }
-  Blocking blocking{.events = kReadable | POLLRDHUP};
+  BlockingCall blocking(socket_, kReadable | POLLRDHUP);
   size_t total = 0;
   const auto so_far = [&](IoResult otherwise) {
     return total > 0 ? static_cast<IoResult>(total) : otherwise;
@@ -330,7 +330,7 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
     // As on Linux, an error that follows some bytes is left for the next call.
     if (Stream* stream = socket_.stream();
         total > 0 && (stream ? stream->has_error() && stream->available(1) == 0
-                             : blocking.anchor_failed && anchor.unread() == 0)) {
+                             : blocking.anchor_failed() && anchor.unread() == 0)) {
       return so_far(0);
     }
     IoCursor peeking = into;
@@ -376,100 +376,13 @@ IoResult SocketIo::receive(IoCursor& into, int flags) {
       if (peek && !socket_.checkpointer.superseded()) {
         return got;
       }
-      blocking.anchor_failed = stream == nullptr && (anchor.events() & POLLERR) != 0;
+      blocking.set_anchor_failed(stream == nullptr && (anchor.events() & POLLERR) != 0);
       continue;
     }
-    blocking.low_water = peek ? enough : std::min(enough - total, low_water);
-    if (const IoResult stop = block(blocking)) {
+    if (const IoResult stop = blocking.wait(peek ? enough : std::min(enough - total, low_water))) {
       return so_far(stop);
     }
   }
-}
-
-// A thread that blocks in a call is using the socket, so it wakes for the next step of set-up.
-Deadline SocketIo::next_step() const {
-  const OffloadFsm& fsm = socket_.offload.fsm();
-  return fsm.defers_to(socket_.ownership.others_wait()) ? socket_.ownership.others_wait_until()
-                                                        : fsm.next_step();
-}
-
-// To take the socket back at each renewal would count as a use of it.
-Waiter::Outcome SocketIo::sleep_and_renew(std::span<pollfd> polled, Waiter::Options how) {
-  Waiter& waiter = Waiter::current();
-  for (const Deadline end = how.deadline;;) {
-    how.deadline = std::min(end, Clock::now() + BriefWaits::kRenewalPeriod);
-    const Waiter::Outcome outcome = socket_.unlocked([&] {
-      Services::take_turn();
-      return waiter.wait(polled, how);
-    });
-    if (outcome != Waiter::Outcome::kTimedOut || how.deadline == end) {
-      return outcome;
-    }
-    if (socket_.ownership.foreign()) {
-      socket_.ownership.record().renew_wait();
-    }
-    if (socket_.stream() != nullptr || socket_.ownership.stream_is_elsewhere()) {
-      return Waiter::Outcome::kWoken;
-    }
-  }
-}
-
-IoResult SocketIo::block(Blocking& blocking) {
-  const SocketOptions::ForWaits options = socket_.options.for_waits();
-  const bool reads = blocking.events != kWritable;
-  const auto timeout = reads ? options.receive_timeout : options.send_timeout;
-  if (!blocking.deadline) {
-    blocking.deadline = timeout ? Clock::now() + *timeout : kNever;
-  }
-  const std::shared_ptr<ShmFutex> futex = blocking.slept_long ? nullptr : socket_.link.futex();
-  Waiter::Options how{.deadline = blocking.for_hold ? kNever : *blocking.deadline,
-                      .on_links = socket_.stream() != nullptr,
-                      .queues = socket_.link.queue(),
-                      .interruptible = !blocking.for_hold};
-  // It is woken if another holder takes the stream, and without a stream it has to look.
-  const bool renews_wait = !how.on_links && socket_.ownership.has_other_holders();
-  const Deadline next_look = futex ? Clock::now() + ShmFutex::kLongestSleep : next_step();
-  const bool wakes_early = next_look < how.deadline;
-  how.deadline = wakes_early ? next_look : how.deadline;
-  KernelAnchor& anchor = socket_.anchor;
-  pollfd polled{anchor.fd(), static_cast<short>(blocking.events), 0};
-  const bool moves_low_water = !how.on_links && reads && blocking.low_water != options.low_water;
-  if (moves_low_water) {
-    anchor.set_option(SOL_SOCKET, SO_RCVLOWAT,
-                      static_cast<int>(std::min(blocking.low_water, kLargestRing)));
-  }
-  Waiter& waiter = Waiter::current();
-  if (socket_.driver.steady()) {
-    make_recent();
-  }
-  waiter.be_woken_by(futex.get());
-  waiter.reset();
-  socket_.watchers.add(
-      waiter, blocking.events | POLLERR | POLLHUP,
-      how.on_links || renews_wait ? Watchers::Wait::kBrief : Watchers::Wait::kLasting);
-  // The thread may be cancelled in its sleep.
-  const Finally unwatch([&]() SOCKET_LOCKED { socket_.watchers.remove(waiter); });
-  if (socket_.ownership.foreign() && !socket_.passthrough()) [[unlikely]] {
-    waiter.wake();
-  }
-  const Waiter::Outcome outcome =
-      renews_wait ? sleep_and_renew({&polled, 1}, how) : socket_.unlocked([&] {
-        Services::take_turn();
-        return waiter.wait(std::span(&polled, how.on_links ? 0 : 1), how);
-      });
-  // The stream may have been offloaded during the wait.
-  int* suspended = anchor.options().hidden(AnchorOptions::Name::kLowWater);
-  if (moves_low_water && suspended != nullptr) {
-    *suspended = static_cast<int>(options.low_water);
-  } else if (moves_low_water) {
-    anchor.set_option(SOL_SOCKET, SO_RCVLOWAT, static_cast<int>(options.low_water));
-  }
-  blocking.anchor_failed = (polled.revents & POLLERR) != 0;
-  blocking.slept_long = futex && outcome == Waiter::Outcome::kTimedOut;
-  if (outcome == Waiter::Outcome::kInterrupted && how.interruptible) {
-    return timeout ? -EINTR : kRestart;
-  }
-  return outcome == Waiter::Outcome::kTimedOut && !wakes_early ? -EAGAIN : 0;
 }
 
 std::optional<uint32_t> SocketIo::events(uint32_t wanted) {

@@ -5,8 +5,8 @@
 #include <atomic>
 #include <optional>
 
-#include "provider/runtime/waiter.hpp"
 #include "provider/socket/autocork.hpp"
+#include "provider/socket/blocking_call.hpp"
 #include "provider/socket/owner_record.hpp"
 #include "provider/socket/socket_lock.hpp"
 #include "provider/stream/stream.hpp"
@@ -45,15 +45,6 @@ class SocketIo {
   void flush();
 
   // ---- For the socket's other parts.
-  // The state of one blocking call, across its waits.
-  struct Blocking {
-    uint32_t events;
-    size_t low_water = 1;
-    std::optional<Deadline> deadline;
-    bool for_hold = false;  // The wait is short, and neither a signal nor a time-out ends it.
-    bool anchor_failed = false;
-    bool slept_long = false;
-  };
   // `sent_before` bytes of the call have gone already.
   IoResult send_by_copy(IoCursor& from, int flags, size_t sent_before);
   // For a call that moves bytes. It may drop the lock, and its result must go before the lock does.
@@ -64,9 +55,9 @@ class SocketIo {
   // Whether another holder's going on explains a step's result, so that it is to be repeated.
   bool was_overtaken(IoResult result) const SOCKET_LOCKED;
   bool polls_after_send() const SOCKET_LOCKED;
-  // These two give 0 when it is time to look again.
-  IoResult block(Blocking& blocking) SOCKET_LOCKED;
-  IoResult wait_for_room(Blocking& blocking, int flags) SOCKET_LOCKED;
+  // As BlockingCall::wait().
+  IoResult wait_for_room(BlockingCall& blocking, int flags) SOCKET_LOCKED;
+  void make_recent();
   // See LinkUser.
   void after_link_events() SOCKET_LOCKED;
   bool serve_spinning_read(size_t size, ImmData imm) SOCKET_LOCKED;
@@ -74,12 +65,9 @@ class SocketIo {
  private:
   // For a socket that has no stream.
   IoResult call_anchor(const auto& call) SOCKET_LOCKED;
-  Deadline next_step() const SOCKET_LOCKED;
-  Waiter::Outcome sleep_and_renew(std::span<pollfd> polled, Waiter::Options how) SOCKET_LOCKED;
   bool never_waits(int flags) const { return nonblocking() || (flags & MSG_DONTWAIT) != 0; }
   bool is_large(size_t size, int flags) const;
   [[gnu::always_inline]] inline void prepare_for_use() SOCKET_LOCKED;
-  void make_recent();
   std::optional<uint32_t> events_of_stream() SOCKET_LOCKED;
   std::optional<int> try_shut_down(int how) SOCKET_LOCKED;
   IoResult post_at_once(std::span<const std::byte> bytes) RELEASE(socket_lock);

@@ -38,7 +38,7 @@ IoResult room_to_fill(Socket& socket) SOCKET_LOCKED {
 IoResult send_all(Socket& socket, OwnerRecord::Call& call, std::span<const std::byte> bytes,
                   int flags) SOCKET_LOCKED {
   IoCursor from(bytes);
-  SocketIo::Blocking blocking{.events = kWritable, .for_hold = true};
+  BlockingCall blocking(socket, kWritable);
   for (;; call = socket.io.prepare_for_transfer(kFenced)) {
     Stream* stream = socket.stream();
     const bool queues =
@@ -58,7 +58,7 @@ IoResult send_all(Socket& socket, OwnerRecord::Call& call, std::span<const std::
     if (from.remaining() == 0) {
       break;
     }
-    socket.io.block(blocking);
+    blocking.wait_out_hold();
   }
   if (socket.io.polls_after_send()) {
     socket.unlocked([&] { socket.link.poll(); });
@@ -90,7 +90,7 @@ std::optional<IoResult> send_by_kernel(Socket& socket, const std::function<ssize
 IoResult send_filled(Socket& socket, std::span<std::byte> buffer,
                      const std::function<IoResult(size_t)>& fill, int flags) {
   const SocketLock lock(socket);
-  SocketIo::Blocking blocking{.events = kWritable};
+  BlockingCall blocking(socket, kWritable);
   for (bool polled = false;; polled = !polled) {
     OwnerRecord::Call call = socket.io.prepare_for_transfer(kFenced);
     const IoResult room = socket.passthrough() ? kAskKernel : room_to_fill(socket);

@@ -1,5 +1,7 @@
 """`ibwsd run --strict`: an error instead of the kernel."""
 import errno
+import os
+import signal
 import socket
 
 from fabric_fixture import FabricTest, fabric, main, total
@@ -136,6 +138,17 @@ class Tests(FabricTest):
             server.receive(1)
         with self.assert_errno(errno.ECONNRESET):
             client.receive(1)
+
+    def test_fault_is_not_taken_for_a_killed_owner(self):
+        ends = client, _ = self.pair("--strict", QP_RETRY=1)
+        for end in ends:
+            self.addCleanup(os.kill, end.fork(0), signal.SIGKILL)
+        self.assert_on_rdma(*ends)
+        fabric("port a 2 down")
+        fabric("loss a 1 both")
+        with self.assert_errno(errno.ETIMEDOUT, errno.ECONNRESET):
+            client.ping(1, 30_000)
+        self.assertGreaterEqual(total("retry_exceeded"), 1)
 
     def test_broken_queue_pair_gives_an_error(self):
         client, server = self.pair("--strict", QP_RETRY=1)

@@ -444,9 +444,24 @@ INSTANTIATE_TEST_SUITE_P(, EverySchedule, testing::ValuesIn(small_scenarios()),
 INSTANTIATE_TEST_SUITE_P(, RandomSchedules, testing::ValuesIn(large_scenarios()),
                          testing::PrintToStringParamName());
 
+// Gives what went wrong, and how.
+std::string walk_with_lost_owners(World& world, std::mt19937& random) {
+  const std::array fates{kOwnerKilled, kOwnerStopped, kOwnerHalted, kOwnerDelayed};
+  for (const Role role : {Role::kClient, Role::kServer}) {
+    if (random() % 4 != 0) {
+      world.threads.push_back(
+          {role, {{kPause, random() % 2 * 100}, {fates[random() % fates.size()]}}});
+    }
+  }
+  world.client.start_proof();
+  std::string story;
+  walk(world, random, 64, &story);
+  const std::string wrong = judge(world, Ending::kClean);
+  return wrong.empty() ? wrong : wrong + ", after" + story;
+}
+
 // Each link's signs may come late, while the next is being set up.
-TEST(RandomWalk, SetUpGoesOnAfterOwnersAreStopped) {
-  const std::array fates{kOwnerStopped, kOwnerHalted, kOwnerDelayed};
+TEST(RandomWalk, SetUpGoesOnAfterOwnersAreKilledOrStopped) {
   std::mt19937 random(first_seed());
   for (int round = 0; round < (kSanitized ? 500 : 10'000); ++round) {
     World world(
@@ -457,22 +472,12 @@ TEST(RandomWalk, SetUpGoesOnAfterOwnersAreStopped) {
          .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst});
     world.threads = {client({kWriteSome, kReadSome, kWriteSome}),
                      server({kReadSome, kWriteSome, kReadSome})};
-    for (const Role role : {Role::kClient, Role::kServer}) {
-      if (random() % 4 != 0) {
-        world.threads.push_back(
-            {role, {{kPause, random() % 2 * 100}, {fates[random() % fates.size()]}}});
-      }
-    }
-    world.client.start_proof();
-    std::string story;
-    walk(world, random, 64, &story);
-    ASSERT_EQ(judge(world, Ending::kClean), "") << "round " << round << ":" << story;
+    ASSERT_EQ(walk_with_lost_owners(world, random), "") << "round " << round;
   }
 }
 
 // A FIN would leave a strict end no way to answer.
 TEST(RandomWalk, HalfClosedConnectionGetsItsNextLink) {
-  const std::array fates{kOwnerKilled, kOwnerStopped, kOwnerHalted, kOwnerDelayed};
   const std::array<std::optional<Role>, 3> lenient{std::nullopt, Role::kClient, Role::kServer};
   std::mt19937 random(first_seed());
   for (int round = 0; round < (kSanitized ? 500 : 10'000); ++round) {
@@ -487,16 +492,7 @@ TEST(RandomWalk, HalfClosedConnectionGetsItsNextLink) {
                                                      : std::pair(Role::kServer, Role::kClient);
     world.threads = {{asker, {kReadSome, {kWrite, random() % 2 * 3}, {kShutDown}, kReadAll}},
                      {answerer, {kWriteSome, kReadAll, kWriteSome, kReadAll, {kShutDown}}}};
-    for (const Role role : {Role::kClient, Role::kServer}) {
-      if (random() % 4 != 0) {
-        world.threads.push_back(
-            {role, {{kPause, random() % 2 * 100}, {fates[random() % fates.size()]}}});
-      }
-    }
-    world.client.start_proof();
-    std::string story;
-    walk(world, random, 64, &story);
-    ASSERT_EQ(judge(world, Ending::kClean), "") << "round " << round << ":" << story;
+    ASSERT_EQ(walk_with_lost_owners(world, random), "") << "round " << round;
   }
 }
 
