@@ -87,6 +87,10 @@ void Receiver::stage(size_t wanted, bool even_from_ring) {
     IoCursor nowhere = IoCursor::discarding(got);
     const IoResult taken = std::max<IoResult>(take(nowhere, false), 0);
     staged_.take_back(std::exchange(staging_, 0) - taken);
+    // Another holder has taken over, and the ring would show the same bytes for ever.
+    if (taken == 0) {
+      return;
+    }
   }
 }
 

@@ -456,6 +456,17 @@ TEST_F(Strict, AgreedMoveReplaysWhatWasWrittenBehindTheLeave) {
   headers_ = 1;
 }
 
+TEST(SupersededOwner, StopsStagingWhatItCanNoLongerRead) {
+  World world({.strict = true, .shared = true});
+  world.offload();
+  world.client.write(5);
+  world.settle();
+  world.server.anchor.fenced = true;
+  world.server.end_link(false);
+  EXPECT_EQ(world.server.stream->receiver().consumed(), 0);
+  EXPECT_EQ(world.server.stream->receiver().staged().size(), 0);
+}
+
 // Whether the end that waits has left the link, when its peer stops after so many of its polls.
 bool leaves_stalled_proof(Role waits, int polls, bool shared) {
   World world({.strict = true, .shared = shared});
