@@ -103,6 +103,7 @@ void StreamDriver::follow_closely() {
     log(Level::kError, Part::kSocket, socket_.label(), ": reset, as this process is out of memory");
   }
   socket_.held.follow(*stream_);
+  socket_.liveness.follow_doubt(stream_->in_doubt());
   const bool on_link = stream_->offloaded() && !stream_->moving();
   if (on_link) {
     socket_.link.on_carrying();
@@ -114,7 +115,7 @@ void StreamDriver::follow_closely() {
   socket_.watchers.on_step();
   steady_ = on_link && stream_->sender().confirmed() && socket_.teardown.open() &&
             !socket_.ownership.yielding() && !interest_ && !socket_.watchers.any_awaits_step() &&
-            !socket_.held.any();
+            !socket_.held.takes_sends(*stream_);
   follow_ending();
   if (stream_) {
     set_timers();

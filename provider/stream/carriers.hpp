@@ -59,6 +59,9 @@ class Anchor {
   virtual bool longer_than(uint64_t length) = 0;
   // For one whose input has ended: whether by a FIN. If not, this may take the pending error.
   virtual bool got_fin() = 0;
+  // Whether the peer's kernel has been heard lately, or has left a segment unanswered.
+  enum class Route : uint8_t { kWorks, kFails, kUnknown };
+  virtual Route route() = 0;
 
   // If other processes hold the socket, saves the stream's StreamCheckpoint for them. A stream
   // calls this before each step that the peer or the kernel would remember after its death, and

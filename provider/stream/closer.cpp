@@ -205,7 +205,12 @@ const char* Closer::handle(const record::Finish& finish) {
   stream_.changes_ = kAnyEvent;
   stream_.reset_guard_.review_unread();
   stream_.stop_serving_peer();
-  return receiver_.on_end(finish.end) ? nullptr : "an end at the wrong offset";
+  if (!receiver_.on_end(finish.end)) {
+    return "an end at the wrong offset";
+  }
+  // A read may report the end at once, and no other holder may take that back.
+  anchor_.commit();
+  return nullptr;
 }
 
 const char* Closer::handle(const record::Close& close) {

@@ -275,7 +275,6 @@ void Mover::send_records() {
     return;
   }
   if (leave_.take_turn()) {
-    written_at_leave_ = sender_.written();
     replay_skips_unread_ =
         !(refill_ && stream_.peer_may_use_anchor()) && receiver_.reserve_leftover();
     anchor_.commit();
@@ -394,12 +393,11 @@ Receiver::LinkEnd Mover::kind_of_end(bool fault) {
 
 void Mover::return_to_anchor(Receiver::LinkEnd link_end) {
   const Closer& closer = stream_.closer_;
-  // What the program wrote behind our kLeave may not have arrived. To replay that is no fallback,
-  // and nor is it to replay what the peer's next owner may lack.
+  // It is no fallback to replay what the peer's next owner may lack.
   const bool agreed = link_end == Receiver::LinkEnd::kAgreed && peer_left_ && leave_.sent();
   const bool may_replay = stream_.may_use_anchor() || stream_.peer_is_shared();
   if (!may_replay && agreed && stream_.link_->acknowledged()) {
-    sender_.skip_replay_to(written_at_leave_);
+    sender_.skip_replay_to(sender_.written());
   }
   if (closer.close_delivered() || closer.last_holder_died()) {
     stream_.peer_closed_ = stream_.peer_closed_ || (closer.last_holder_died() && sender_.on_link());
@@ -443,8 +441,17 @@ void Mover::on_anchor_ready() {
   }
 }
 
-bool Mover::in_doubt() const {
-  return !stream_.has_link() && !stream_.was_reset() && receiver_.in_doubt();
+void Mover::tick_doubt() {
+  switch (doubt_.tick(receiver_.arrived(), anchor_.route())) {
+    case DoubtTimer::Verdict::kOpen:
+      return;
+    case DoubtTimer::Verdict::kProgramsBytes:
+      receiver_.end_doubt();
+      stream_.changes_ |= kReadable;
+      return stream_.follow_receiver();
+    case DoubtTimer::Verdict::kTimedOut:
+      return stream_.abort(ETIMEDOUT, IBWSD_REASON_PROOF_FAILED);
+  }
 }
 
 bool Mover::waits_for_sign() const {
@@ -457,8 +464,8 @@ bool Mover::has_waited_for_sign() const {
 }
 
 bool Mover::needs_tick() const {
-  return link_ticks_left_ > 0 || in_doubt() || holds_replay() || proof_ || awaits_shared_peer() ||
-         (waits_for_sign() && sign_ticks_ < kTicksForSign);
+  return link_ticks_left_ > 0 || stream_.in_doubt() || holds_replay() || proof_ ||
+         awaits_shared_peer() || (waits_for_sign() && sign_ticks_ < kTicksForSign);
 }
 
 void Mover::tick() {
@@ -476,8 +483,8 @@ void Mover::tick() {
     stream_.changes_ |= kWritable;
     stream_.drain_anchor();
   }
-  if (in_doubt() && ++doubtful_ticks_ == ticks_in(Stream::kLongestDoubt)) {
-    stream_.abort(ETIMEDOUT, IBWSD_REASON_PROOF_FAILED);
+  if (stream_.in_doubt()) {
+    tick_doubt();
   }
 }
 

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "ibwsd/ibwsd.h"
+#include "provider/stream/doubt_timer.hpp"
 #include "provider/stream/proof.hpp"
 #include "provider/stream/queued.hpp"
 
@@ -95,7 +96,7 @@ class Mover {
   void tick_proof();
   bool awaits_shared_peer() const;
   bool waits_for_sign() const;
-  bool in_doubt() const;
+  void tick_doubt();
 
   State state_ = State::kNone;
   Attachment attachment_ = Attachment::kNone;
@@ -104,13 +105,12 @@ class Mover {
   bool replay_skips_unread_ = false;
   bool peer_left_ = false;
   bool peer_lacked_memory_ = false;
-  uint64_t written_at_leave_ = 0;
   int link_ticks_left_ = 0;
   int replay_hold_ticks_ = 0;
   int stalled_proof_ticks_ = 0;
   int set_up_ticks_ = 0;
   int sign_ticks_ = 0;
-  int doubtful_ticks_ = 0;
+  DoubtTimer doubt_;
 
   Stream& stream_;
   Sender& sender_;

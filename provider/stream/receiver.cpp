@@ -103,7 +103,8 @@ IoResult Receiver::take(IoCursor& into, bool peek) {
   }
   const IoResult got = from_anchor(into, kNoLimit, peek);
   replay_offset_ += got > 0 && !peek ? got : 0;
-  return got;
+  // The FIN may follow much later, or be withheld for the next link.
+  return got == -EAGAIN && has_all_bytes() ? 0 : got;
 }
 
 IoResult Receiver::take_before_link(IoCursor& into, bool peek) {
@@ -227,8 +228,16 @@ bool Receiver::cut_off_after(size_t size) {
 }
 
 bool Receiver::in_doubt() const {
-  return signs_.in_doubt() ||
-         (phase_ == Phase::kAwaitingReplay && header_outlook_ == Outlook::kInDoubt && !ended_);
+  return signs_.in_doubt() || doubts_header();
+}
+
+void Receiver::end_doubt() {
+  if (doubts_header()) {
+    phase_ = Phase::kSkippingReplay;
+    header_outlook_ = Outlook::kComes;
+  } else {
+    signs_.rule_out_all();
+  }
 }
 
 // False while that is open; if the replay has no header, the phase moves on.

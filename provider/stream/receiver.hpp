@@ -83,9 +83,10 @@ class Receiver {
 
   SignReader& signs() { return signs_; }
   const SignReader& signs() const { return signs_; }
-  // Some bytes look like the start of the token or the header, and may yet be the program's. Only
-  // what follows them can tell.
+  // Some bytes look like the start of the token or the header, and may yet be the program's.
   bool in_doubt() const;
+  // They are the program's.
+  void end_doubt();
 
   // These give false if the peer broke the protocol.
   bool on_open(const record::Open& open);
@@ -166,6 +167,7 @@ class Receiver {
     return static_cast<int64_t>(received_ - signs_.stripped() - header_size_ - skipped_);
   }
   uint64_t anchor_position() const { return anchor_position_; }
+  uint64_t arrived() { return anchor_position_ + anchor_.unread(); }
 
   enum class LinkEnd : uint8_t {
     kFinal,        // The peer closed its socket: the ring holds the rest.
@@ -277,9 +279,11 @@ class Receiver {
   void catch_up(uint64_t taken);
   bool reached_ring() const { return phase_ == Phase::kLink && !link_closed_; }
   void stage(size_t wanted, bool even_from_ring);
-  uint64_t arrived() { return anchor_position_ + anchor_.unread(); }
   size_t discard_from_anchor(size_t size);
   void announce(Link& link, const Ring& ring) const;
+  bool doubts_header() const {
+    return phase_ == Phase::kAwaitingReplay && header_outlook_ == Outlook::kInDoubt && !ended_;
+  }
   bool header_starts();
   void read_header();
   void skip_replay();

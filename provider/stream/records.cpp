@@ -87,7 +87,7 @@ std::optional<Record> record_in(const RecordFrame& frame) {
 
 bool ReplayHeader::begins(std::span<const std::byte> bytes, const Token& secret) {
   const size_t size = std::min(bytes.size() - 1, secret.size());
-  return (bytes[0] == secret[0] || bytes[0] == ~secret[0]) &&
+  return (bytes[0] == kMarkers[0] || bytes[0] == kMarkers[1]) &&
          std::ranges::equal(bytes.subspan(1, size), std::span(secret).first(size));
 }
 

@@ -259,11 +259,14 @@ struct ReplayHeader {
   static constexpr size_t kSize = 37;
   // The marker and the secret may go ahead of the rest, to find out whether the anchor works.
   static constexpr size_t kFallbackProbeSize = 17;
-  // This many random bytes do not match by chance.
+  // The marker and three random bytes do not match by chance.
   static constexpr size_t kSureMatch = 4;
 
-  static std::byte marker_for(std::byte first_byte, const Token& secret) {
-    return first_byte == secret[0] ? ~secret[0] : secret[0];
+  // Text has neither of them, so it is never held back as the start of a header.
+  static constexpr std::array kMarkers{std::byte{0xf8}, std::byte{0xfb}};
+
+  static std::byte marker_for(std::byte first_byte) {
+    return kMarkers[first_byte == kMarkers[0] ? 1 : 0];
   }
   // Whether `bytes`, of which there is at least one, may be the start of a header with this secret.
   static bool begins(std::span<const std::byte> bytes, const Token& secret);

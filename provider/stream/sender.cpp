@@ -27,7 +27,7 @@ IoResult Sender::write_to_anchor(IoCursor& from, int flags) {
 void Sender::inject(std::span<const std::byte> bytes) {
   backlog_.push(bytes);
   anchor_length_ += bytes.size();
-  token_waits_ = false;
+  waiting_ = waiting_ == Waiting::kToken ? Waiting::kSignAndMore : waiting_;
 }
 
 void Sender::inject_own(std::span<const std::byte> bytes) {
@@ -37,21 +37,22 @@ void Sender::inject_own(std::span<const std::byte> bytes) {
 
 void Sender::inject_token(const Token& token) {
   inject_own(token);
-  token_waits_ = true;
+  waiting_ = Waiting::kToken;
 }
 
 void Sender::inject_urgent_byte() {
   inject_own(std::span(&token::kUrgentByte, 1));
-  token_waits_ = backlog_.size() == 1;
+  waiting_ = backlog_.size() == 1 ? Waiting::kToken : waiting_;
   urgent_end_ = anchor_length_;
 }
 
 int Sender::drain() {
-  // A socket that is nearly full might take a part of it, and a kill then leave just that.
-  if (token_waits_ && (anchor_.events() & POLLOUT) == 0) {
+  // A socket that is nearly full might take only the first bytes. If this process were then killed
+  // or stopped, the reader would take them for the program's.
+  if (waiting_ != Waiting::kNoSign && (anchor_.events() & POLLOUT) == 0) {
     return 0;
   }
-  token_waits_ = false;
+  waiting_ = Waiting::kNoSign;
   while (!backlog_.empty()) {
     // The urgent byte goes alone, since Linux marks the last byte that it takes of such a send.
     const uint64_t to_urgent = urgent_end_ - std::min(urgent_end_, given_to_anchor());
@@ -244,7 +245,7 @@ bool Sender::resume(const record::RingOffer& ring) {
 }
 
 ReplayHeader Sender::header_from(uint64_t start) const {
-  return {ReplayHeader::marker_for(first_byte_, secret_), secret_, epoch_ + 1, start,
+  return {ReplayHeader::marker_for(first_byte_), secret_, epoch_ + 1, start,
           written_ + rndv_.cancelled_bytes().size()};
 }
 
@@ -252,6 +253,7 @@ void Sender::send_fallback_probe() {
   if (!std::exchange(fallback_probe_sent_, true)) {
     const auto header = header_from(0).encode();
     inject_own(std::span(header).first(ReplayHeader::kFallbackProbeSize));
+    waiting_ = Waiting::kSignAndMore;
   }
 }
 
@@ -274,6 +276,7 @@ void Sender::inject_header(const ReplayHeader& header) {
     const auto bytes = header.encode();
     inject_own(
         std::span(bytes).subspan(fallback_probe_sent_ ? ReplayHeader::kFallbackProbeSize : 0));
+    waiting_ = fallback_probe_sent_ ? waiting_ : Waiting::kSignAndMore;
   }
 }
 
@@ -281,7 +284,7 @@ void Sender::recover(std::vector<std::byte> backlog, uint64_t anchor_sent) {
   backlog_ = ByteQueue(std::move(backlog));
   const uint64_t taken = anchor_sent - std::min(anchor_sent, given_to_anchor());
   backlog_.drop(std::min<uint64_t>(taken, backlog_.size()));
-  token_waits_ = token_waits_ && taken == 0;
+  waiting_ = taken == 0 ? waiting_ : Waiting::kNoSign;
   // The kernel counts a FIN as a byte.
   anchor_length_ = finished_ ? anchor_length_ : std::max(anchor_length_, anchor_sent);
 }
@@ -308,7 +311,7 @@ void Sender::return_to_anchor() {
 }
 
 void Sender::abandon() {
-  token_waits_ = false;
+  waiting_ = Waiting::kNoSign;
   backlog_.clear();
   release_link();
 }

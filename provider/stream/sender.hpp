@@ -41,7 +41,7 @@ class Sender {
     return static_cast<int64_t>(written_ + backlog_.size() - not_programs_);
   }
   // An end of the anchor now would cut a token, a header or a replay short.
-  bool owes_anchor() const { return !backlog_.empty() && !token_waits_; }
+  bool owes_anchor() const { return !backlog_.empty() && waiting_ != Waiting::kToken; }
   // A call that the library did not see has written to the anchor.
   bool anchor_has_strays() { return !fin_sent_ && anchor_.longer_than(given_to_anchor()); }
   bool fin_sent() const { return fin_sent_; }
@@ -229,7 +229,7 @@ class Sender {
 
   // For StreamCheckpoint. The state is all but the bytes.
   void fields(auto& codec, bool& on_link) {
-    codec(anchor_length_, token_waits_, urgent_end_, finished_, fin_sent_, withholds_fin_, on_link,
+    codec(anchor_length_, waiting_, urgent_end_, finished_, fin_sent_, withholds_fin_, on_link,
           confirmed_, fallback_probe_sent_, first_byte_, secret_, epoch_);
   }
   ByteWindow backlog() const { return backlog_.window(); }
@@ -245,6 +245,13 @@ class Sender {
   void replay_for_last_owner(const SavedWindow& kept);
 
  private:
+  // What the backlog begins with.
+  enum class Waiting : uint8_t {
+    kNoSign,
+    kToken,        // A whole token or an urgent byte, and nothing else.
+    kSignAndMore,  // A whole header, or either of those with bytes behind it.
+  };
+
   uint64_t replay_start() const { return std::max(consumed_, replay_floor_); }
   static constexpr size_t kPrefetchSize = 2048;
 
@@ -288,8 +295,8 @@ class Sender {
   uint64_t anchor_length_;     // The backlog included.
   uint64_t not_programs_ = 0;  // Of those.
   ByteQueue backlog_;
-  bool token_waits_ = false;  // The backlog is a whole token or an urgent byte, and nothing else.
-  uint64_t urgent_end_ = 0;   // The anchor's length with the last urgent byte.
+  Waiting waiting_ = Waiting::kNoSign;
+  uint64_t urgent_end_ = 0;  // The anchor's length with the last urgent byte.
   bool finished_ = false;
   bool fin_sent_ = false;
   bool withholds_fin_ = false;

@@ -15,7 +15,7 @@ bool SignReader::expects(Kind kind) const {
 }
 
 bool SignReader::may_expect(uint64_t position) const {
-  return !has_earlier() || (position == position_ && !in_doubt() && urgent_ != Urgent::kAnnounced);
+  return !has_earlier() || (position == position_ && !has_begun() && urgent_ != Urgent::kAnnounced);
 }
 
 void SignReader::expect(uint64_t position, const Sign& sign) {
@@ -43,7 +43,7 @@ void SignReader::expect_nothing_from(uint64_t position) {
 void SignReader::rule_out(auto is_ruled_out) {
   own_ = is_ruled_out(own_) ? Sign{} : own_;
   std::fill(std::remove_if(earlier_.begin(), earlier_.end(), is_ruled_out), earlier_.end(), Sign{});
-  if (!expecting() && in_doubt()) {
+  if (!expecting() && has_begun()) {
     receiver_.staged_.push(std::span(seen_).first(std::exchange(seen_size_, 0)));
   }
 }
@@ -58,7 +58,7 @@ void SignReader::withdraw_own() {
 
 bool SignReader::may_be_inherited() const {
   const bool urgent_byte_comes = urgent_sent_ || urgent_ > Urgent::kExpectedNext;
-  return expecting() && position_ == receiver_.anchor_position() && !in_doubt() &&
+  return expecting() && position_ == receiver_.anchor_position() && !has_begun() &&
          !(expects_urgent_byte() && urgent_byte_comes) &&
          (own_.kind == Kind::kNone || earlier_.back().kind == Kind::kNone);
 }
@@ -166,7 +166,7 @@ void SignReader::catch_up(uint64_t taken) {
 
 // Only a reset cuts a token short, so what looks like one before a FIN is the program's.
 bool SignReader::on_end(bool was_reset) {
-  const bool cuts_header = seen_size_ >= ReplayHeader::kSureMatch && expects(Kind::kHeader);
+  const bool cuts_header = header_has_begun();
   seen_size_ = was_reset || cuts_header ? 0 : seen_size_;
   rule_out_all();
   return !cuts_header;

@@ -23,8 +23,10 @@ class SignReader {
   void advance();
   // Sets aside the bytes before the sign, for a program that does not read them.
   void dig();
-  // Some bytes look like the start of a sign, and only what follows them can tell.
-  bool in_doubt() const { return seen_size_ > 0; }
+  // Some bytes look like the start of a sign, and may yet be the program's.
+  bool in_doubt() const { return has_begun() && !header_has_begun(); }
+  // No sign comes, and what has been seen is the program's.
+  void rule_out_all();
   uint64_t stripped() const { return stripped_ + seen_size_; }
 
   // False while an earlier link's sign may come at another position, or has begun to.
@@ -91,13 +93,16 @@ class SignReader {
   };
 
   bool has_earlier() const { return earlier_.front().kind != Kind::kNone; }
+  bool has_begun() const { return seen_size_ > 0; }
+  bool header_has_begun() const {
+    return seen_size_ >= ReplayHeader::kSureMatch && expects(Kind::kHeader);
+  }
   bool expects(Kind kind) const;
   void expect(uint64_t position, const Sign& sign);
   void inherit(const Sign& sign);
   // Stops expecting the signs for which `is_ruled_out` holds. If none is left, what has been seen
   // is the program's.
   void rule_out(auto is_ruled_out);
-  void rule_out_all();
   void withdraw_own();
   bool begins(const Sign& sign, size_t size) const;
   size_t next_size() const;

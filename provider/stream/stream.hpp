@@ -34,9 +34,6 @@ class Stream {
  public:
   static constexpr std::chrono::milliseconds kTick = kStreamTick;
   static constexpr std::chrono::seconds kRestPeriod{1};
-  // How long bytes that look like the start of a token or a header wait for what follows them.
-  // Then the connection fails: a wrong guess would add bytes to the stream, or drop some.
-  static constexpr std::chrono::seconds kLongestDoubt{60};
 
   // What may carry the program's bytes.
   enum class Carriers : uint8_t { kAny, kLinksOnly };
@@ -130,9 +127,11 @@ class Stream {
   // The program goes on after all. If it was exiting, it must not write until the link has closed.
   void cancel_exit() { closer_.cancel_exit(); }
   bool delivered() { return closer_.delivered(); }
-  // It may use only links, and so takes no byte yet.
+  // It may use only links, and so takes no byte yet. One that it sent behind its kLeave would be
+  // replayed on the anchor.
   bool awaits_link() const {
-    return !may_use_anchor() && !sender_.on_link() && !over() && !sender_.finished();
+    return !may_use_anchor() && (!sender_.on_link() || mover_.leaving()) && !over() &&
+           !sender_.finished();
   }
   // The anchor has ended, so that the peer can write no token for another link.
   bool anchor_has_ended() { return (anchor_.events() & POLLRDHUP) != 0; }
@@ -204,6 +203,9 @@ class Stream {
 
   bool rest() { return idle_.rest(); }
   bool input_ignored() const { return idle_.input_ignored(); }
+
+  // See Receiver. Anchor::route() decides it, so the owner must have the peer's kernel probed.
+  bool in_doubt() const { return !reset_ && receiver_.in_doubt(); }
 
   bool needs_tick() const;
   bool needs_rest() const {

@@ -70,10 +70,11 @@ class Tests(FabricTest):
 
     def test_stopped_reader_does_not_keep_the_buffer(self):
         client, server = self.pair(**LENDS)
-        # These are copied, and so cannot be declined, but the reader shows what it could take.
+        # These are copied, and so cannot be declined, but the reader shows what it could take. A read
+        # without flags may find its bytes at once, and then shows nothing.
         for _ in range(2):
             client.send(PERIOD, 1000)
-            server.receive(PERIOD)
+            server.receive(PERIOD, socket.MSG_WAITALL)
         ping_pong(client, server)
         server.program.suspend()
         before = fabric_bytes()

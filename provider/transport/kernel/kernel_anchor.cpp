@@ -200,6 +200,16 @@ bool KernelAnchor::got_fin() {
   return static_cast<size_t>(queued_with_fin) > unread();
 }
 
+Anchor::Route KernelAnchor::route() {
+  constexpr Duration kLately = std::chrono::milliseconds(1500);
+  if (silence() < kLately) {
+    return Route::kWorks;
+  }
+  // While the peer's window is closed, Linux probes it ever more rarely.
+  const tcp_info info = kernel_info(fd());
+  return info.tcpi_probes > 0 || info.tcpi_retransmits > 0 ? Route::kFails : Route::kUnknown;
+}
+
 KernelAnchor::Counts KernelAnchor::counts() {
   // The queues are read apart from the totals, so the reading counts only if no segment came
   // between.

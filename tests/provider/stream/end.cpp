@@ -6,24 +6,35 @@
 #include <numeric>
 #include <random>
 
+#include "provider/stream/token.hpp"
+
 namespace ibwsd::test {
 namespace {
 
+constexpr size_t kPeriod = End::kLargestCall;
+
 // Its period is a prime, so a byte that is out by a ring's size shows.
-std::span<const std::byte> pattern(bool from_client, uint64_t offset, size_t size) {
-  constexpr size_t kPeriod = End::kLargestCall;
-  static const std::vector<std::byte> bytes = [] {
-    std::vector<std::byte> made(2 * kPeriod);
-    std::minstd_rand random;
-    for (size_t i = 0; i < kPeriod; ++i) {
-      made[i] = made[i + kPeriod] = static_cast<std::byte>(random() >> 8);
-    }
-    return made;
-  }();
-  return std::span(bytes).subspan((offset + (from_client ? 0 : 777)) % kPeriod, size);
+std::vector<std::byte> make_pattern(const std::function<std::byte(uint64_t)>& byte_for) {
+  std::vector<std::byte> made(2 * kPeriod);
+  std::minstd_rand random;
+  for (size_t i = 0; i < kPeriod; ++i) {
+    made[i] = made[i + kPeriod] = byte_for(random() >> 8);
+  }
+  return made;
 }
 
 }  // namespace
+
+std::span<const std::byte> End::pattern(bool from_client, uint64_t offset, size_t size) const {
+  static const auto any_bytes = make_pattern([](uint64_t random) { return std::byte(random); });
+  static const auto look_alikes = make_pattern([](uint64_t random) {
+    constexpr std::array kBytes{ReplayHeader::kMarkers[0], ReplayHeader::kMarkers[1],
+                                token::kPrefix[0], token::kPrefix[1], token::kUrgentByte};
+    return kBytes[random % kBytes.size()];
+  });
+  const uint64_t start = offset + (from_client ? 0 : 777) + options_.mimics_signs.value_or(0);
+  return std::span(options_.mimics_signs ? look_alikes : any_bytes).subspan(start % kPeriod, size);
+}
 
 End::End(Wire& wire, End& peer, Role role, const Options& options)
     : anchor(wire, peer.anchor, options.anchor_buffer),
@@ -215,6 +226,8 @@ IoResult End::read(size_t size, bool peek) {
     received += peek ? 0 : got;
   } else if (got == 0 && size > 0 && !std::exchange(saw_end, true)) {
     end_offset = received;
+  } else if (got == -EAGAIN && saw_end && error == 0) {
+    failure = "the end was taken back";
   }
   return got;
 }

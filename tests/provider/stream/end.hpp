@@ -25,6 +25,8 @@ struct Options {
   bool clears_marks = false;  // A firewall on the anchor's route clears TCP's urgent flag.
   // Once both streams are back on the anchor, new ones take their place and set up the next link.
   bool sets_up_again = false;
+  // The programs write only bytes that a sign may begin with, in the order that this picks.
+  std::optional<uint32_t> mimics_signs;
   Proof::Order order = Proof::Order::kClientFirst;
 };
 
@@ -128,6 +130,7 @@ class End {
 
   IoResult rndv_send(size_t size);
   IoResult rndv_receive(size_t size);
+  std::span<const std::byte> pattern(bool from_client, uint64_t offset, size_t size) const;
   void check_read(std::span<const std::byte> bytes);
   std::span<std::byte> storage() { return storage_[stopped_stream_ != nullptr ? 1 : 0]; }
   void make_stream(uint64_t sent = 0, uint64_t read = 0);

@@ -143,6 +143,14 @@ bool FakeAnchor::got_fin() {
   return got_fin_;
 }
 
+// A segment that is slow to come stands for a route that fails. So does a writer that is slow to go
+// on with a sign, which only a buffer as small as this model's can cut in two.
+Anchor::Route FakeAnchor::route() {
+  const Hold hold(wire_);
+  const bool is_slow = peer_.can_transmit() || peer_.has_edge();
+  return blocked || peer_.blocked || is_slow ? Route::kFails : Route::kWorks;
+}
+
 void FakeAnchor::on_reset() {
   if (!std::exchange(dead_, true)) {
     error_ = got_fin_ ? EPIPE : ECONNRESET;

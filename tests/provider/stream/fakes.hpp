@@ -41,6 +41,7 @@ class FakeAnchor final : public Anchor, public UrgentData {
   size_t unacknowledged() override;
   bool longer_than(uint64_t length) override;
   bool got_fin() override;
+  Route route() override;
   bool commit() override { return on_commit(Commit::kAll, 0); }
   bool commit_sent() override { return on_commit(Commit::kSent, 0); }
   bool commit_read(uint64_t offset) override { return on_commit(Commit::kRead, offset); }

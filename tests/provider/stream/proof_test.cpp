@@ -183,27 +183,52 @@ TEST_F(Proving, TokenThatAResetCutsShortIsDroppedThoughAWriteTookTheError) {
   EXPECT_TRUE(read_raw().empty());
 }
 
-TEST_F(Proving, TokenThatStallsOnceTheLinkIsGoneIsStillStripped) {
-  propose_to_server();
-  server.end_link(false);
-  while (server.tick()) {
+class InDoubt : public Proving {
+ protected:
+  // The link has gone, and the first byte of a token has come.
+  InDoubt() {
+    propose_to_server();
+    server.end_link(false);
+    send_raw(std::span(token_).first(1));
   }
-  EXPECT_EQ(server.read(), -EAGAIN);
-  send_raw(std::span(token_).first(1));
-  for (auto waited = Stream::kTick; waited < Stream::kLongestDoubt; waited += Stream::kTick) {
-    server.tick();
+
+  void wait_for(std::chrono::milliseconds span, bool with_route) {
+    client.anchor.blocked = !with_route;
+    for (int tick = 0; tick < ticks_in(span); ++tick) {
+      server.tick();
+    }
+    client.anchor.blocked = false;
   }
+};
+
+TEST_F(InDoubt, SilenceOnAWorkingRouteGivesTheByteToTheProgram) {
+  wait_for(DoubtTimer::kSilence - Stream::kTick, true);
+  EXPECT_TRUE(read_raw().empty());
+  server.wakes = 0;
+  wait_for(Stream::kTick, true);
+  EXPECT_NE(server.wakes & kReadable, 0);
+  EXPECT_EQ(read_raw(), std::vector{token_[0]});
+  EXPECT_TRUE(server.stream->on_kernel());
+}
+
+TEST_F(InDoubt, EachFurtherByteBeginsTheWaitAnew) {
+  wait_for(DoubtTimer::kSilence - Stream::kTick, true);
+  send_raw(std::span(token_).subspan(1, 1));
+  wait_for(DoubtTimer::kSilence - Stream::kTick, true);
+  EXPECT_TRUE(read_raw().empty());
+}
+
+TEST_F(InDoubt, RestThatIsRetransmittedLongAfterAnOutageIsStillStripped) {
+  constexpr auto kOutage = DoubtTimer::kLongestOutage - Stream::kTick;
+  wait_for(kOutage, false);
+  wait_for(2 * kOutage, true);
   send_raw(std::span(token_).subspan(1));
   EXPECT_EQ(server.read(), -EAGAIN);
   EXPECT_TRUE(server.stream->on_kernel());
 }
 
-TEST_F(Proving, DoubtThatNeverEndsFailsTheConnection) {
-  propose_to_server();
-  server.end_link(false);
-  send_raw(std::span(token_).first(1));
-  while (server.tick()) {
-  }
+TEST_F(InDoubt, RouteThatStaysDeadFailsTheConnection) {
+  wait_for(DoubtTimer::kLongestOutage, false);
   EXPECT_EQ(server.read(), -ETIMEDOUT);
   EXPECT_EQ(server.received, 0);
 }
@@ -389,7 +414,7 @@ TEST_F(LateHeader, IsStrippedAndShowsThatItsReplayIsCutShort) {
   ASSERT_FALSE(server.stream->was_attached());
 
   const Token secret = End::secrets_of(Role::kServer).move_secret;
-  const auto header = ReplayHeader{secret[0], secret, 2, 0, 5}.encode();
+  const auto header = ReplayHeader{ReplayHeader::kMarkers[0], secret, 2, 0, 5}.encode();
   IoCursor from(header);
   client.anchor.send(from, 0);
   client.anchor.shut_down(SHUT_WR);
@@ -441,19 +466,31 @@ TEST_F(Strict, AgreedMoveKeepsEveryByteWithoutAReplay) {
   headers_ = 1;
 }
 
-// On shared memory, a write to a peer that has just ended the link looks as if it had arrived.
-TEST_F(Strict, AgreedMoveReplaysWhatWasWrittenBehindTheLeave) {
+// The peer may have ended the link by the time that they land, and the anchor would carry them.
+TEST_F(Strict, SendsBehindALeaveWaitForTheNextLink) {
   offload();
   server.leave(true);
   run_all(server, Event::kLand);
   run_all(client, Event::kPoll);
-  ASSERT_EQ(server.write(5), 5);
-  settle({Event::kPoll, Event::kEnd});
+  for (End* end : {&client, &server}) {
+    EXPECT_EQ(end->write(5), -EAGAIN);
+    EXPECT_EQ(end->stream->events(1) & kWritable, 0);
+  }
   settle();
-  EXPECT_EQ(server.anchor.sent, kTokenSize + ReplayHeader::kSize + 5);
-  EXPECT_EQ(read_all(client), -EAGAIN);
-  EXPECT_EQ(client.received, 5);
+  EXPECT_EQ(server.anchor.sent, kTokenSize + ReplayHeader::kSize);
   headers_ = 1;
+}
+
+TEST(StrictHolders, EndOfStreamStandsUntilTheNextLink) {
+  World world({.strict = true, .shared = true});
+  world.offload();
+  world.client.shut_down();
+  world.settle();
+  ASSERT_EQ(world.server.read(), 0);
+  world.client.leave(true);
+  world.settle();
+  ASSERT_FALSE(world.server.stream->anchor_has_ended());
+  EXPECT_EQ(world.server.read(), 0);
 }
 
 TEST(SupersededOwner, StopsStagingWhatItCanNoLongerRead) {

@@ -361,6 +361,10 @@ std::vector<Scenario> large_scenarios() {
   };
 }
 
+std::optional<uint32_t> sometimes_a_seed(std::mt19937& random) {
+  return random() % 2 == 0 ? std::optional<uint32_t>(random()) : std::nullopt;
+}
+
 void add_troubles(Scenario& scenario, std::mt19937& random) {
   const std::array troubles{kCutter,
                             server({{kCut}}),
@@ -402,6 +406,7 @@ void add_troubles(Scenario& scenario, std::mt19937& random) {
       .uses_rndv = uses_rndv,
       .shared = shared || random() % 4 == 0,
       .corked = random() % 4 == 0,
+      .mimics_signs = sometimes_a_seed(random),
       .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst};
 }
 
@@ -469,9 +474,11 @@ TEST(RandomWalk, SetUpGoesOnAfterOwnersAreKilledOrStopped) {
          .strict = round % 2 == 0,
          .shared = true,
          .sets_up_again = true,
+         .mimics_signs = sometimes_a_seed(random),
          .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst});
-    world.threads = {client({kWriteSome, kReadSome, kWriteSome}),
-                     server({kReadSome, kWriteSome, kReadSome})};
+    const size_t size = 1 + random() % 3;
+    world.threads = {client({{kWrite, size}, {kRead, size}, {kWrite, size}}),
+                     server({{kRead, size}, {kWrite, size}, {kRead, size}})};
     ASSERT_EQ(walk_with_lost_owners(world, random), "") << "round " << round;
   }
 }
@@ -487,6 +494,7 @@ TEST(RandomWalk, HalfClosedConnectionGetsItsNextLink) {
          .lenient = lenient[round % lenient.size()],
          .shared = true,
          .sets_up_again = true,
+         .mimics_signs = sometimes_a_seed(random),
          .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst});
     const auto [asker, answerer] = random() % 2 == 0 ? std::pair(Role::kClient, Role::kServer)
                                                      : std::pair(Role::kServer, Role::kClient);
