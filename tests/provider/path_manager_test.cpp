@@ -102,15 +102,15 @@ class PathManagers : public testing::Test {
       both_ends = new BothEnds;
       ASSERT_TRUE(both_ends->channel.open());
       const Endpoint host{.family = AF_INET, .address = {127, 0, 0, 1}};
-      auto listener =
-          RequestListener::open(both_ends->channel, server().context.host(), host.to_sockaddr(),
-                                false, [](CmEvent& event) {
-                                  server().paths.accept(std::move(event.request),
-                                                        *decode<Request>(event.private_data), {});
-                                });
+      auto listener = RequestListener::open(
+          both_ends->channel, server().context.host(), {host.to_sockaddr()}, [](CmEvent& event) {
+            server().paths.accept(std::move(event.request), *decode<Request>(event.private_data),
+                                  {});
+          });
       ASSERT_TRUE(listener);
       both_ends->listener = std::move(*listener);
-      client().paths.connect_by_address({host, host}, both_ends->listener->port(), nullptr);
+      client().paths.connect_by_address({host, host}, both_ends->listener->port(), RDMA_PS_TCP,
+                                        nullptr);
     });
     once([] { return both_are(State::kUp); },
          [&] {

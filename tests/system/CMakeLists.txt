@@ -32,7 +32,7 @@ target_link_libraries(query-example PRIVATE ibwsd)
 foreach(suite offload plain_peer no_device shm paths strict failover rails failback key peers
               handshake impostor data_path large_transfers settings interface stat rules first_run
               forks groups two_rails qos devices mtu ibacm iwarp old_kernel containers networks
-              causes totals switch short_flows strict_holders)
+              causes totals switch short_flows strict_holders standby_listener)
   add_system_tests(${suite})
 endforeach()
 add_script_test(system.demo system -m support.demo)

@@ -38,6 +38,23 @@ for number in range(1 << 30):
         assert peer.recv(len(block), socket.MSG_WAITALL) == block
     print("round", number, flush=True)
 """
+# The parent has the CM listener.
+SERVER_WITH_A_STOPPED_PARENT = """
+import os, signal, socket, sys
+listener = socket.create_server((sys.argv[1], int(sys.argv[2])))
+if os.fork():
+    os.kill(os.getpid(), signal.SIGSTOP)
+    sys.exit(os.wait()[1])
+while open(f"/proc/{os.getppid()}/stat").read().rpartition(")")[2].split()[0] != "T":
+    os.sched_yield()
+try:
+    print("listening", flush=True)
+    peer = listener.accept()[0]
+    while block := peer.recv(1 << 16):
+        peer.sendall(block)
+finally:
+    os.kill(os.getppid(), signal.SIGCONT)
+"""
 # Prints the traffic classes of some RoCE v2 packets on the first rail, in both directions.
 CAPTURE = """
 import socket
@@ -304,6 +321,15 @@ class SoftRoce(unittest.TestCase):
                 # An exit now would send a DREQ on the dead rail; see the limits in docs/failover.md.
                 set_link("a", "rail1", "up")
                 until(lambda: passes_the_kernel_by("rxe1"), "all to fail back")
+
+    def test_standby_listener(self):
+        launcher = ["env", "IBWSD_PKT_LIFE=4", *preloaded()]
+        ends = Ends([*on("b", "--user"), *launcher],
+                    [*on("a", "--user"), "env", "IBWSD_DBG_LEVEL=3", *launcher], RAIL1)
+        with ends.start_server("/usr/bin/python3", "-c", SERVER_WITH_A_STOPPED_PARENT, RAIL1,
+                               ends.port) as server:
+            server.expect("listening")
+            self.check_client([*ends.client, program("echo-client"), "-a", RAIL1, "-p", ends.port, "--json"])
 
     def test_packets_have_the_chosen_dscp(self):
         launcher = ["env", "IBWSD_PKT_LIFE=4", *preloaded()]

@@ -1,6 +1,8 @@
 #include "provider/transport/rdma/cm/cm_listener.hpp"
 
+#include <linux/sockios.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 
 #include "provider/support/cancellation.hpp"
 #include "provider/support/codec.hpp"
@@ -31,9 +33,9 @@ void send_redirect_request(int line, const RedirectRequest& redirect_request) {
 }
 
 // A forged redirect request can misdirect a request, which then fails its proof.
-LocalName control_name_of(const ListenAddress& cm_listener) {
-  return LocalName::abstract(
-      concat("ibwsd-cm-listener-", kWireVersion, "/", cm_listener.endpoint.text()));
+LocalName control_name_of(const ListenAddress& cm_listener, rdma_port_space space) {
+  return LocalName::abstract(concat(space == RDMA_PS_TCP ? "ibwsd-cm-listener-" : "ibwsd-standby-",
+                                    kWireVersion, "/", cm_listener.endpoint.text()));
 }
 
 PrivateFd await_descriptor(int line, Deadline deadline) {
@@ -70,13 +72,14 @@ void CmListener::attend() {
 }
 
 Status CmListener::hold_or_follow() {
-  PrivateFd control_socket = control_name_of(address_).bind();
+  PrivateFd control_socket = control_name_of(address_, space_).bind();
   return control_socket ? hold(std::move(control_socket)) : follow();
 }
 
 Status CmListener::hold(PrivateFd control_socket) {
-  auto listener = IBWSD_TRY(RequestListener::open(channel_, host_, address_.endpoint.to_sockaddr(),
-                                                  address_.ipv6_only, handlers_.on_request));
+  auto listener = IBWSD_TRY(RequestListener::open(
+      channel_, host_, {address_.endpoint.to_sockaddr(), address_.ipv6_only, space_},
+      handlers_.on_request));
   if (listen(control_socket.get(), kMostFollowers) != 0) {
     return system_error("opening a CM listener's control socket", errno);
   }
@@ -89,7 +92,7 @@ Status CmListener::hold(PrivateFd control_socket) {
 }
 
 Status CmListener::follow() {
-  PrivateFd socket = control_name_of(address_).connect();
+  PrivateFd socket = control_name_of(address_, space_).connect();
   if (!socket) {
     return make_error(ECONNREFUSED,
                       concat("nobody answers at the CM listener of ", address_.endpoint.text()));
@@ -161,15 +164,26 @@ void CmListener::hand_over(int follower) {
 void CmListener::ask_for_redirect(const RedirectRequest& redirect_request) {
   attend();
   if (state_ == State::kFollowing) {
+    unread_since_ = holder_has_unread() ? unread_since_ : Clock::now();
     // A request that finds the control socket full is made again later.
     send_redirect_request(line_->fd.get(), redirect_request);
   }
 }
 
+bool CmListener::holder_has_unread() const {
+  int bytes = 0;
+  return ioctl(line_->fd.get(), SIOCOUTQ, &bytes) == 0 && bytes > 0;
+}
+
+bool CmListener::holder_is_stalled() const {
+  return state_ == State::kFollowing && holder_has_unread() &&
+         Clock::now() >= unread_since_ + kFirstRedirectPeriod / 2;
+}
+
 void CmListener::tell_holder(const ListenAddress& address,
                              const RedirectRequest& redirect_request) {
   const NoCancellation no_cancellation;
-  if (const PrivateFd line = control_name_of(address).connect()) {
+  if (const PrivateFd line = control_name_of(address, RDMA_PS_TCP).connect()) {
     send_redirect_request(line.get(), redirect_request);
   }
 }

@@ -29,11 +29,13 @@ class CmListener {
     std::function<void()> on_stepping_down;
   };
 
-  CmListener(CmChannel& channel, HostMonitor& host, const ListenAddress& address, Handlers handlers)
+  CmListener(CmChannel& channel, HostMonitor& host, const ListenAddress& address,
+             rdma_port_space space, Handlers handlers)
       : loop_(channel.loop()),
         channel_(channel),
         host_(host),
         address_(address),
+        space_(space),
         handlers_(std::move(handlers)) {}
 
   // For any thread. The rest is for the service thread.
@@ -49,6 +51,8 @@ class CmListener {
   void ask_for_redirect(const RedirectRequest& redirect_request);
   // The same for any thread of a process that has no CmListener.
   static void tell_holder(const ListenAddress& address, const RedirectRequest& redirect_request);
+  // The holder has left this follower's redirect requests unread for a while, and may be stopped.
+  bool holder_is_stalled() const;
 
  private:
   using Line = EventLoop::Watched;
@@ -57,6 +61,7 @@ class CmListener {
   Status hold(PrivateFd control_socket);
   Status follow();
   void on_holder_gone();
+  bool holder_has_unread() const;
   void admit_followers();
   void read_from(int follower);
   void hand_over(int follower);
@@ -65,12 +70,14 @@ class CmListener {
   CmChannel& channel_;
   HostMonitor& host_;
   ListenAddress address_;
+  rdma_port_space space_;
   Handlers handlers_;
   std::atomic<State> state_ = State::kVacant;
   EventLoop::Timer retry_{loop_};
   int failures_ = 0;
   int brief_holders_ = 0;
   Deadline followed_at_;
+  Deadline unread_since_;
   std::optional<Line> line_;  // The control socket, or the connection to it.
   std::map<int, Line> followers_;
   std::unique_ptr<RequestListener>

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <rdma/rdma_cma.h>
+
 #include <optional>
 #include <span>
 #include <vector>
@@ -14,6 +16,9 @@ namespace ibwsd {
 // Linux takes the start of any REQ's private data for an IP header unless these bytes are zero. It
 // adds that header itself, except between native InfiniBand addresses.
 inline constexpr size_t kNativePrefixSize = 2;
+
+// A CM listener is in RDMA_PS_TCP, and its standby listener has the same port number in this one.
+inline constexpr rdma_port_space kStandbyPortSpace = RDMA_PS_IB;
 
 constexpr bool is_mtu(uint8_t code) {
   return code >= 1 && code <= 5;

@@ -21,8 +21,8 @@ constexpr int kLongestQueue = 4096;
 CmListener& ConnReqQueue::open_listener(const ListenAddress& address, int backlog) {
   const Endpoint& at = address.endpoint;
   UsedListener& used = listeners_[at];
-  if (!used.cm_listener) {
-    used.cm_listener = std::make_unique<CmListener>(
+  if (!used.port) {
+    used.port = std::make_unique<PortListeners>(
         context_.channel(), context_.host(), address,
         CmListener::Handlers{[this, at](CmEvent& event) { on_request(at, event); },
                              [this](const RedirectRequest& redirect_request) {
@@ -34,14 +34,14 @@ CmListener& ConnReqQueue::open_listener(const ListenAddress& address, int backlo
   // The kernel queues one connection more than the backlog, and takes a negative one as the most.
   used.backlog = backlog < 0 ? kLongestQueue : std::min(backlog, kLongestQueue) + 1;
   has_listeners_ = true;
-  used.cm_listener->attend();
-  return *used.cm_listener;
+  used.port->primary().attend();
+  return used.port->primary();
 }
 
 void ConnReqQueue::close_listener(const ListenAddress& address) {
   const auto used = listeners_.find(address.endpoint);
   if (used != listeners_.end() && --used->second.users == 0) {
-    used->second.cm_listener->step_down();
+    used->second.port->step_down();
     listeners_.erase(used);
     has_listeners_ = !listeners_.empty();
   }
@@ -49,8 +49,8 @@ void ConnReqQueue::close_listener(const ListenAddress& address) {
 
 void ConnReqQueue::leave_listeners(bool even_for_good) {
   for (auto& [endpoint, used] : listeners_) {
-    if (even_for_good || !used.cm_listener->address().needs_privilege() || geteuid() == 0) {
-      used.cm_listener->step_down();
+    if (even_for_good || !used.port->primary().address().needs_privilege() || geteuid() == 0) {
+      used.port->step_down();
     }
   }
 }
@@ -70,7 +70,7 @@ void ConnReqQueue::turn_away(const Endpoint& cm_listener) {
 // already.
 std::optional<Rejection> ConnReqQueue::obstacle_to_waiting(const Endpoint& cm_listener) const {
   const auto held = listeners_.find(cm_listener);
-  if (held == listeners_.end() || held->second.cm_listener->state() != CmListener::State::kHeld) {
+  if (held == listeners_.end() || !held->second.port->holds_either()) {
     return Rejection{Cause::kElsewhere};
   }
   const auto waits_there = [&](const auto& entry) {
@@ -90,7 +90,7 @@ void ConnReqQueue::ask_for_redirect(const ListenAddress& address, const Ends& en
   const Endpoint local = ends.local.with_port(0);
   auto redirect_listener = redirect_listeners_.find(local);
   if (redirect_listener == redirect_listeners_.end()) {
-    auto id = RequestListener::open(context_.channel(), context_.host(), local.to_sockaddr(), false,
+    auto id = RequestListener::open(context_.channel(), context_.host(), {local.to_sockaddr()},
                                     [this, local](CmEvent& event) { on_request(local, event); });
     if (!id) {
       log(Level::kWarning, Part::kSetup, id.error().message);
@@ -98,7 +98,7 @@ void ConnReqQueue::ask_for_redirect(const ListenAddress& address, const Ends& en
     }
     redirect_listener = redirect_listeners_.emplace(local, std::move(*id)).first;
   }
-  used->second.cm_listener->ask_for_redirect({ends, redirect_listener->second->port()});
+  used->second.port->ask_for_redirect({ends, redirect_listener->second->port()});
 }
 
 void ConnReqQueue::decline(const ListenAddress& address, const Ends& ends, ibwsd_reason reason) {
@@ -107,7 +107,7 @@ void ConnReqQueue::decline(const ListenAddress& address, const Ends& ends, ibwsd
     return;
   }
   const RedirectRequest request{.ends = ends, .refusal = static_cast<uint16_t>(reason)};
-  CmListener& cm_listener = *used->second.cm_listener;
+  CmListener& cm_listener = used->second.port->primary();
   cm_listener.state() == CmListener::State::kHeld ? on_redirect_request(request)
                                                   : cm_listener.ask_for_redirect(request);
 }

@@ -3,8 +3,8 @@
 #include <map>
 
 #include "provider/transport/rdma/cm/cm_context.hpp"
-#include "provider/transport/rdma/cm/cm_listener.hpp"
 #include "provider/transport/rdma/cm/pending_request.hpp"
+#include "provider/transport/rdma/cm/port_listeners.hpp"
 
 namespace ibwsd {
 
@@ -51,7 +51,7 @@ class ConnReqQueue {
 
  private:
   struct UsedListener {
-    std::unique_ptr<CmListener> cm_listener;
+    std::unique_ptr<PortListeners> port;
     int users = 0;
     int backlog = 0;
   };

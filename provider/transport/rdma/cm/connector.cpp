@@ -14,10 +14,11 @@ constexpr int kRejectedByProgram = 28;
 
 }  // namespace
 
-void Connector::connect_by_address(const Ends& ends, uint16_t rdma_port,
+void Connector::connect_by_address(const Ends& ends, uint16_t rdma_port, rdma_port_space space,
                                    std::shared_ptr<ConnectLimiter::Turn> turn) {
   ends_ = ends;
   rdma_port_ = rdma_port;
+  space_ = space;
   turn_ = std::move(turn);
   timer_.set({}, [this] { resolve_address(); });
 }
@@ -52,7 +53,7 @@ bool Connector::resolve(const sockaddr_storage& source, const sockaddr_storage& 
 }
 
 void Connector::resolve_address() {
-  auto id = context_.channel().create_id([this](const CmEvent& event) { on_event(event); });
+  auto id = context_.channel().create_id([this](const CmEvent& event) { on_event(event); }, space_);
   if (!id) {
     return fail(IBWSD_REASON_NO_RESOURCES, id.error().message);
   }

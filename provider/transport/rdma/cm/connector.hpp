@@ -22,7 +22,7 @@ class Connector final : public QpEndpoint {
   using QpEndpoint::QpEndpoint;
 
   // Asks the process that has `rdma_port` for the connection with these ends.
-  void connect_by_address(const Ends& ends, uint16_t rdma_port,
+  void connect_by_address(const Ends& ends, uint16_t rdma_port, rdma_port_space space,
                           std::shared_ptr<ConnectLimiter::Turn> turn);
   void connect_by_rail(const RailRequest& call);
   bool awaits_reply() const override { return awaits_reply_ && !established_; }
@@ -47,6 +47,7 @@ class Connector final : public QpEndpoint {
   std::optional<RailRequest> by_rail_;
   Ends ends_;
   uint16_t rdma_port_ = 0;
+  rdma_port_space space_ = RDMA_PS_TCP;
   Request request_;
   std::optional<uint8_t> other_port_;
 

@@ -29,7 +29,7 @@ std::string listening_at(const sockaddr_storage& address) {
 }  // namespace
 
 uint16_t ListeningId::port() const {
-  return port_of(address_);
+  return port_of(point_.address);
 }
 
 bool ListeningId::on_every_device() const {
@@ -38,18 +38,19 @@ bool ListeningId::on_every_device() const {
 
 Status ListeningId::listen() {
   constexpr int kUnreadRequests = 1024;
-  const std::string action = listening_at(address_);
-  auto id = IBWSD_TRY(channel_.create_id([this](CmEvent& event) { on_event(event); }));
-  if (address_.ss_family == AF_INET6) {
-    std::ignore = id->set_option(RDMA_OPTION_ID_AFONLY, ipv6_only_ ? 1 : 0);
+  const std::string action = listening_at(point_.address);
+  auto id =
+      IBWSD_TRY(channel_.create_id([this](CmEvent& event) { on_event(event); }, point_.space));
+  if (point_.address.ss_family == AF_INET6) {
+    std::ignore = id->set_option(RDMA_OPTION_ID_AFONLY, point_.ipv6_only ? 1 : 0);
   }
   // Binding only finds the device and reserves an RDMA port. The device hears of it at the listen.
   rdma_cm_id* raw = id->get();
-  if (!id->bind(address_)) {
+  if (!id->bind(point_.address)) {
     return system_error(action.c_str(), errno);
   }
   adopt_cm_context(raw->verbs);
-  address_ = raw->route.addr.src_storage;
+  point_.address = raw->route.addr.src_storage;
   if (covers_iwarp(*raw)) {
     return make_error(kCoversIwarp, action + ": an iWARP device would take the TCP port");
   }

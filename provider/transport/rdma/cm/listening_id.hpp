@@ -4,6 +4,13 @@
 
 namespace ibwsd {
 
+// Where a listener takes REQs. Port 0 picks a free one.
+struct ListeningPoint {
+  sockaddr_storage address;
+  bool ipv6_only = false;
+  rdma_port_space space = RDMA_PS_TCP;
+};
+
 // Keeps one identifier listening for REQs, even across the removal of its device.
 // It never listens on an iWARP device, which would take the TCP port of the same number from the
 // kernel. Service thread only.
@@ -12,10 +19,9 @@ class ListeningId {
   // The code with which listen() refuses an address that is, or includes, an iWARP device's.
   static constexpr int kCoversIwarp = EPROTONOSUPPORT;
 
-  // Port 0 picks a free one. The handler's events all have a request.
-  ListeningId(CmChannel& channel, const sockaddr_storage& address, bool ipv6_only,
-              CmId::Handler handler)
-      : channel_(channel), address_(address), ipv6_only_(ipv6_only), handler_(std::move(handler)) {}
+  // The handler's events all have a request.
+  ListeningId(CmChannel& channel, const ListeningPoint& point, CmId::Handler handler)
+      : channel_(channel), point_(point), handler_(std::move(handler)) {}
 
   Status listen();
   // The port that was picked is known after a refusal with kCoversIwarp too.
@@ -28,8 +34,7 @@ class ListeningId {
   void listen_again(Duration pause);
 
   CmChannel& channel_;
-  sockaddr_storage address_;
-  bool ipv6_only_;
+  ListeningPoint point_;
   CmId::Handler handler_;
   std::unique_ptr<CmId> id_;
   EventLoop::Timer retry_{channel_.loop()};

@@ -16,7 +16,7 @@ uint16_t RailListener::port(bool infiniband) {
       break;
     }
     auto opened = RequestListener::open(
-        channel_, host_, anywhere, false,
+        channel_, host_, {anywhere},
         [this, infiniband](CmEvent& event) { on_request(event, infiniband); });
     if (opened) {
       listener = std::move(*opened);

@@ -7,23 +7,22 @@ namespace ibwsd {
 
 Result<std::unique_ptr<RequestListener>> RequestListener::open(CmChannel& channel,
                                                                HostMonitor& host,
-                                                               const sockaddr_storage& address,
-                                                               bool ipv6_only,
+                                                               const ListeningPoint& point,
                                                                CmId::Handler handler) {
   std::unique_ptr<RequestListener> listener(
-      new RequestListener(channel, host, address, ipv6_only, std::move(handler)));
+      new RequestListener(channel, host, point, std::move(handler)));
   IBWSD_TRY(listener->listen());
   return listener;
 }
 
 Status RequestListener::listen() {
   // This comes first, so that no device can arrive unnoticed after the look for one.
-  const auto ip = Endpoint::from(address_);
+  const auto ip = Endpoint::from(point_.address);
   if (is_ip_wildcard() || (ip && ip->is_loopback())) {
     device_changes_ =
         host_.subscribe(HostMonitor::Topic::kDevices, [this] { on_devices_changed(); });
   }
-  ListeningId& single = single_.emplace(channel_, address_, ipv6_only_, handler_);
+  ListeningId& single = single_.emplace(channel_, point_, handler_);
   Status listening = single.listen();
   port_ = single.port();
   if (!listening && listening.error().code == ListeningId::kCoversIwarp && is_ip_wildcard()) {
@@ -35,12 +34,13 @@ Status RequestListener::listen() {
 }
 
 bool RequestListener::is_ip_wildcard() const {
-  const auto ip = Endpoint::from(address_);
+  const auto ip = Endpoint::from(point_.address);
   return ip && ip->address == Endpoint{}.address;
 }
 
 bool RequestListener::wildcard_includes(const Endpoint& address) const {
-  return address.family == address_.ss_family || (address.family == AF_INET && !ipv6_only_);
+  return address.family == point_.address.ss_family ||
+         (address.family == AF_INET && !point_.ipv6_only);
 }
 
 void RequestListener::on_devices_changed() {
@@ -79,8 +79,9 @@ void RequestListener::match_addresses() {
     if (!wildcard_includes(address) || per_address_.contains(address)) {
       continue;
     }
-    auto id = std::make_unique<ListeningId>(channel_, address.with_port(port_).to_sockaddr(),
-                                            ipv6_only_, handler_);
+    ListeningPoint point = point_;
+    point.address = address.with_port(port_).to_sockaddr();
+    auto id = std::make_unique<ListeningId>(channel_, point, handler_);
     // Most failures only mean that the address is not an InfiniBand or RoCE device's.
     if (const Status listening = id->listen()) {
       per_address_.emplace(address, std::move(id));

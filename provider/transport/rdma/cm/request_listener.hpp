@@ -12,21 +12,17 @@ namespace ibwsd {
 // only.
 class RequestListener {
  public:
-  // Port 0 picks a free one. The handler's events all have a request.
+  // The handler's events all have a request.
   static Result<std::unique_ptr<RequestListener>> open(CmChannel& channel, HostMonitor& host,
-                                                       const sockaddr_storage& address,
-                                                       bool ipv6_only, CmId::Handler handler);
+                                                       const ListeningPoint& point,
+                                                       CmId::Handler handler);
 
   uint16_t port() const { return port_; }
 
  private:
-  RequestListener(CmChannel& channel, HostMonitor& host, const sockaddr_storage& address,
-                  bool ipv6_only, CmId::Handler handler)
-      : channel_(channel),
-        host_(host),
-        address_(address),
-        ipv6_only_(ipv6_only),
-        handler_(std::move(handler)) {}
+  RequestListener(CmChannel& channel, HostMonitor& host, const ListeningPoint& point,
+                  CmId::Handler handler)
+      : channel_(channel), host_(host), point_(point), handler_(std::move(handler)) {}
 
   Status listen();
   bool is_ip_wildcard() const;
@@ -38,8 +34,7 @@ class RequestListener {
 
   CmChannel& channel_;
   HostMonitor& host_;
-  sockaddr_storage address_;
-  bool ipv6_only_;
+  ListeningPoint point_;
   CmId::Handler handler_;
   uint16_t port_ = 0;
   std::optional<ListeningId> single_;

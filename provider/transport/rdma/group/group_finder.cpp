@@ -37,11 +37,16 @@ void GroupFinder::look() {
   }
   turn_ = table_.context().limiter().queue(ends_.peer.with_port(key_.rdma_port), [this] {
     if (!take_listed()) {
-      const std::shared_ptr<LinkGroup> group = table_.found(key_);
-      group->paths().connect_by_address(ends_, key_.rdma_port, turn_);
-      await(group, Source::kFounded);
+      found_group(Source::kFounded);
     }
   });
+}
+
+void GroupFinder::found_group(Source source) {
+  const std::shared_ptr<LinkGroup> group = table_.found(key_);
+  group->paths().connect_by_address(
+      ends_, key_.rdma_port, source == Source::kStandby ? kStandbyPortSpace : RDMA_PS_TCP, turn_);
+  await(group, source);
 }
 
 bool GroupFinder::take_listed() {
@@ -78,7 +83,9 @@ void GroupFinder::on_group_up() {
 }
 
 void GroupFinder::on_group_down(const Ending& ending) {
-  if (source_ == Source::kFounded && !table_.listed(key_)) {
+  if (source_ == Source::kStandby) {
+    on_standby_down(ending);
+  } else if (source_ == Source::kFounded && !table_.listed(key_)) {
     on_refused(ending);
   } else {
     look_again(key_.rdma_port);
@@ -124,8 +131,32 @@ void GroupFinder::on_refused(const Ending& ending) {
 
 // The process that had the last link may be stopped, while another holder of its socket goes on.
 void GroupFinder::on_no_answer() {
-  if (source_ == Source::kLastGroup ||
-      ++attempts_ < (history_.last_group ? 1 : settings().cm_retry)) {
+  if (source_ == Source::kLastGroup) {
+    look_again(ends_.peer.port);
+  } else if (++attempts_ < settings().cm_retry && source_ != Source::kStandby &&
+             !was_redirected()) {
+    ask_standby();
+  } else {
+    ask_again();
+  }
+}
+
+// A group that is listed leads to the process that does not answer.
+void GroupFinder::ask_standby() {
+  stop();
+  turn_ = table_.context().limiter().queue(ends_.peer, [this] { found_group(Source::kStandby); });
+}
+
+// Most addresses have no standby listener, so its lack says nothing about the server.
+void GroupFinder::on_standby_down(const Ending& ending) {
+  using enum Ending::Kind;
+  const bool counts = ending.kind == kNoAnswer || ending.kind == kRedirect ||
+                      ending.kind == kOtherClass || ending.kind == kFinal;
+  counts ? on_refused(ending) : ask_again();
+}
+
+void GroupFinder::ask_again() {
+  if (attempts_ < (history_.last_group ? 1 : settings().cm_retry)) {
     return look_again(ends_.peer.port);
   }
   owner_.on_no_group(

@@ -43,13 +43,17 @@ class GroupFinder {
 
  private:
   // How the group at hand was come by.
-  enum class Source { kLastGroup, kListed, kFounded };
+  enum class Source { kLastGroup, kListed, kFounded, kStandby };
 
   void look();
   bool take_listed();
+  void found_group(Source source);
   void await(std::shared_ptr<LinkGroup> group, Source source);
   void stop_waiting();
   void on_no_answer();
+  void ask_standby();
+  void on_standby_down(const Ending& ending);
+  void ask_again();
   void on_no_listener(const Ending& ending);
   void wait_out(const std::string& detail);
   void look_again(uint16_t rdma_port);

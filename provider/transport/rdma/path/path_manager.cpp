@@ -43,12 +43,12 @@ RailRequest PathManager::rail_request(const RailPair& rails) const {
 
 // ---- The first queue pair.
 
-void PathManager::connect_by_address(const Ends& ends, uint16_t rdma_port,
+void PathManager::connect_by_address(const Ends& ends, uint16_t rdma_port, rdma_port_space space,
                                      std::shared_ptr<ConnectLimiter::Turn> turn) {
   transition(State::kConnecting);
   const auto connector = std::make_shared<Connector>(context_, *this, label_, service_);
   active_ = connector;
-  connector->connect_by_address(ends, rdma_port, std::move(turn));
+  connector->connect_by_address(ends, rdma_port, space, std::move(turn));
 }
 
 void PathManager::connect_by_rails() {

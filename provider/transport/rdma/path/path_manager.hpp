@@ -68,7 +68,7 @@ class PathManager final : public QpEndpointOwner {
   void prefer_second_rail();
 
   // These three are for kDown.
-  void connect_by_address(const Ends& ends, uint16_t rdma_port,
+  void connect_by_address(const Ends& ends, uint16_t rdma_port, rdma_port_space space,
                           std::shared_ptr<ConnectLimiter::Turn> turn);
   void connect_by_rails();
   void accept(std::unique_ptr<CmId> id, const Request& request,

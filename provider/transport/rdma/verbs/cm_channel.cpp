@@ -135,9 +135,9 @@ Status CmChannel::open() {
   return {};
 }
 
-Result<std::unique_ptr<CmId>> CmChannel::create_id(CmId::Handler handler) {
+Result<std::unique_ptr<CmId>> CmChannel::create_id(CmId::Handler handler, rdma_port_space space) {
   rdma_cm_id* raw = nullptr;
-  if (rdma.rdma_create_id(file_->channel.get(), &raw, nullptr, RDMA_PS_TCP) != 0) {
+  if (rdma.rdma_create_id(file_->channel.get(), &raw, nullptr, space) != 0) {
     return system_error("rdma_create_id", errno);
   }
   auto id = std::make_unique<CmId>(file_, raw);

@@ -76,7 +76,8 @@ class CmChannel {
   EventLoop& loop() { return loop_; }
   // Call again after a change of credentials. The identifiers move to the new descriptor.
   Status open();
-  Result<std::unique_ptr<CmId>> create_id(CmId::Handler handler);
+  Result<std::unique_ptr<CmId>> create_id(CmId::Handler handler,
+                                          rdma_port_space space = RDMA_PS_TCP);
 
  private:
   void read_events();
