@@ -54,16 +54,6 @@ void LivenessMonitor::on_rest(bool was_busy) {
   watch_window();
 }
 
-void LivenessMonitor::follow_doubt(bool in_doubt) {
-  if (in_doubt && socket_.driver.watches_anchor()) {
-    probes_for_doubt_ = true;
-    socket_.anchor.suspend_options();
-    socket_.anchor.keep_known(seconds(1));
-  } else if (std::exchange(probes_for_doubt_, false)) {
-    socket_.anchor.resume_options();
-  }
-}
-
 void LivenessMonitor::look_by(Deadline when) {
   if (when < due_) {
     socket_.post_after(time_left(when), [this, when]() SOCKET_LOCKED {

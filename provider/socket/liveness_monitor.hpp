@@ -20,8 +20,6 @@ class LivenessMonitor {
   void watch_window() SOCKET_LOCKED;
   // Call once in each of the stream's rest periods.
   void on_rest(bool was_busy) SOCKET_LOCKED;
-  // Has the kernel probe the anchor's route for as long as the stream is in doubt.
-  void follow_doubt(bool in_doubt) SOCKET_LOCKED;
   void reset() SOCKET_LOCKED { liveness_ = {}; }
   void after_fork_in_child() SOCKET_LOCKED { due_ = kNever; }
 
@@ -32,7 +30,6 @@ class LivenessMonitor {
   Socket& socket_;
   Liveness liveness_ SOCKET_GUARDED;
   Deadline due_ SOCKET_GUARDED = kNever;
-  bool probes_for_doubt_ SOCKET_GUARDED = false;
 };
 
 }  // namespace ibwsd

@@ -103,7 +103,6 @@ void StreamDriver::follow_closely() {
     log(Level::kError, Part::kSocket, socket_.label(), ": reset, as this process is out of memory");
   }
   socket_.held.follow(*stream_);
-  socket_.liveness.follow_doubt(stream_->in_doubt());
   const bool on_link = stream_->offloaded() && !stream_->moving();
   if (on_link) {
     socket_.link.on_carrying();

@@ -55,13 +55,13 @@ class Anchor {
   virtual size_t unread() = 0;
   virtual size_t unsent() = 0;
   virtual size_t unacknowledged() = 0;
+  // Whether the next send of `size` bytes will reach the peer in one piece: TCP has sent all that
+  // precedes it, and the peer's window has room.
+  virtual bool sends_whole(size_t size) = 0;
   // Whether it has been given more than `length` bytes, by any means.
   virtual bool longer_than(uint64_t length) = 0;
   // For one whose input has ended: whether by a FIN. If not, this may take the pending error.
   virtual bool got_fin() = 0;
-  // Whether the peer's kernel has been heard lately, or has left a segment unanswered.
-  enum class Route : uint8_t { kWorks, kFails, kUnknown };
-  virtual Route route() = 0;
 
   // If other processes hold the socket, saves the stream's StreamCheckpoint for them. A stream
   // calls this before each step that the peer or the kernel would remember after its death, and

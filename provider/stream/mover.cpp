@@ -441,16 +441,18 @@ void Mover::on_anchor_ready() {
   }
 }
 
+bool Mover::in_doubt() const {
+  return !stream_.was_reset() && receiver_.in_doubt();
+}
+
+// Even a sign that its writer has sent whole is given a moment, should the route have split it.
 void Mover::tick_doubt() {
-  switch (doubt_.tick(receiver_.arrived(), anchor_.route())) {
-    case DoubtTimer::Verdict::kOpen:
-      return;
-    case DoubtTimer::Verdict::kProgramsBytes:
-      receiver_.end_doubt();
-      stream_.changes_ |= kReadable;
-      return stream_.follow_receiver();
-    case DoubtTimer::Verdict::kTimedOut:
-      return stream_.abort(ETIMEDOUT, IBWSD_REASON_PROOF_FAILED);
+  doubtful_ticks_ = in_doubt() ? doubtful_ticks_ + 1 : 0;
+  if (doubtful_ticks_ >= kTicksForSign && receiver_.end_doubt()) {
+    stream_.changes_ |= kReadable;
+    stream_.follow_receiver();
+  } else if (doubtful_ticks_ >= ticks_in(Stream::kLongestDoubt) && !stream_.has_link()) {
+    stream_.abort(ETIMEDOUT, IBWSD_REASON_PROOF_FAILED);
   }
 }
 
@@ -464,8 +466,8 @@ bool Mover::has_waited_for_sign() const {
 }
 
 bool Mover::needs_tick() const {
-  return link_ticks_left_ > 0 || stream_.in_doubt() || holds_replay() || proof_ ||
-         awaits_shared_peer() || (waits_for_sign() && sign_ticks_ < kTicksForSign);
+  return link_ticks_left_ > 0 || in_doubt() || holds_replay() || proof_ || awaits_shared_peer() ||
+         (waits_for_sign() && sign_ticks_ < kTicksForSign);
 }
 
 void Mover::tick() {
@@ -483,9 +485,7 @@ void Mover::tick() {
     stream_.changes_ |= kWritable;
     stream_.drain_anchor();
   }
-  if (stream_.in_doubt()) {
-    tick_doubt();
-  }
+  tick_doubt();
 }
 
 }  // namespace ibwsd

@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "ibwsd/ibwsd.h"
-#include "provider/stream/doubt_timer.hpp"
 #include "provider/stream/proof.hpp"
 #include "provider/stream/queued.hpp"
 
@@ -96,6 +95,7 @@ class Mover {
   void tick_proof();
   bool awaits_shared_peer() const;
   bool waits_for_sign() const;
+  bool in_doubt() const;
   void tick_doubt();
 
   State state_ = State::kNone;
@@ -110,7 +110,7 @@ class Mover {
   int stalled_proof_ticks_ = 0;
   int set_up_ticks_ = 0;
   int sign_ticks_ = 0;
-  DoubtTimer doubt_;
+  int doubtful_ticks_ = 0;
 
   Stream& stream_;
   Sender& sender_;

@@ -31,8 +31,11 @@ void Proof::propose(State state) {
   state_ = state;
   proposed_ = sender_.anchor_length();
   hold_ticks_ = 2 << std::min(proposals_++, kLongestHoldShift);
-  link_.send_record(record::Propose{proposed_, secrets_.own_challenge,
-                                    state == State::kProposed ? Sign::kToken : Sign::kUrgentByte});
+  const bool is_token = state == State::kProposed;
+  link_.send_record(record::Propose{.offset = proposed_,
+                                    .challenge = secrets_.own_challenge,
+                                    .sign = is_token ? Sign::kToken : Sign::kUrgentByte,
+                                    .whole = is_token && sender_.sends_sign_whole()});
 }
 
 bool Proof::takes(Sign sign) const {
@@ -56,8 +59,8 @@ bool Proof::on_propose(const record::Propose& propose) {
   }
   // Member by member: the explorer tells states apart by their bytes, so no padding is copied.
   record::Propose& kept = proposal_.emplace();
-  std::tie(kept.offset, kept.challenge, kept.sign) =
-      std::tie(propose.offset, propose.challenge, propose.sign);
+  std::tie(kept.offset, kept.challenge, kept.sign, kept.whole) =
+      std::tie(propose.offset, propose.challenge, propose.sign, propose.whole);
   take_proposal();
   return true;
 }
@@ -85,7 +88,7 @@ void Proof::take_proposal() {
   challenged_ = propose.sign == Sign::kToken;
   switch (propose.sign) {
     case Sign::kToken:
-      signs_.expect_token(propose.offset, secrets_.own_challenge);
+      signs_.expect_token(propose.offset, secrets_.own_challenge, propose.whole);
       answer(propose.offset);
       break;
     case Sign::kUrgentByte:

@@ -231,13 +231,14 @@ bool Receiver::in_doubt() const {
   return signs_.in_doubt() || doubts_header();
 }
 
-void Receiver::end_doubt() {
-  if (doubts_header()) {
+bool Receiver::end_doubt() {
+  if (doubts_header() && header_comes_whole_) {
     phase_ = Phase::kSkippingReplay;
     header_outlook_ = Outlook::kComes;
-  } else {
+  } else if (signs_.in_doubt() && signs_.come_whole()) {
     signs_.rule_out_all();
   }
+  return !in_doubt();
 }
 
 // False while that is open; if the replay has no header, the phase moves on.
@@ -356,7 +357,7 @@ void Receiver::inherit_from(Receiver& last) {
   staged_ = std::exchange(last.staged_, {});
   signs_.inherit_from(last.signs_);
   if (last.phase_ == Phase::kAwaitingReplay) {
-    signs_.inherit_header(last.secret_);
+    signs_.inherit_header(last.secret_, last.header_comes_whole_);
   }
 }
 
@@ -447,6 +448,7 @@ bool Receiver::on_open(const record::Open& open) {
   opened_ = true;
   link_start_ = open.anchor_length;
   epoch_ = open.epoch;
+  header_comes_whole_ = open.whole;
   advance();
   return true;
 }

@@ -88,11 +88,16 @@ struct Propose {
   };
 
   RecordFrame frame() const {
-    return {.type = Type::kPropose, .key = uint32_t(sign), .offset = offset, .token = challenge};
+    return {.type = Type::kPropose,
+            .flag = whole,
+            .key = uint32_t(sign),
+            .offset = offset,
+            .token = challenge};
   }
   uint64_t offset;
   Token challenge;
   Sign sign;
+  bool whole;  // TCP will not split the token.
 };
 // I will look for your sign at the offset of your Propose.
 struct Expecting {
@@ -117,9 +122,12 @@ struct RingOffer {
 };
 // My direction has left the anchor.
 struct Open {
-  RecordFrame frame() const { return {.type = Type::kOpen, .key = epoch, .offset = anchor_length}; }
+  RecordFrame frame() const {
+    return {.type = Type::kOpen, .flag = whole, .key = epoch, .offset = anchor_length};
+  }
   uint32_t epoch;
   uint64_t anchor_length;
+  bool whole;  // TCP will not split the start of my replay's header.
 };
 // Offer me a ring of this size.
 struct WantRoom {

@@ -27,7 +27,7 @@ IoResult Sender::write_to_anchor(IoCursor& from, int flags) {
 void Sender::inject(std::span<const std::byte> bytes) {
   backlog_.push(bytes);
   anchor_length_ += bytes.size();
-  waiting_ = waiting_ == Waiting::kToken ? Waiting::kSignAndMore : waiting_;
+  token_waits_ = false;
 }
 
 void Sender::inject_own(std::span<const std::byte> bytes) {
@@ -37,22 +37,26 @@ void Sender::inject_own(std::span<const std::byte> bytes) {
 
 void Sender::inject_token(const Token& token) {
   inject_own(token);
-  waiting_ = Waiting::kToken;
+  token_waits_ = true;
 }
 
 void Sender::inject_urgent_byte() {
   inject_own(std::span(&token::kUrgentByte, 1));
-  waiting_ = backlog_.size() == 1 ? Waiting::kToken : waiting_;
+  token_waits_ = backlog_.size() == 1;
   urgent_end_ = anchor_length_;
 }
 
+bool Sender::sends_sign_whole() {
+  const auto is_so = [this] { return anchor_.sends_whole(ReplayHeader::kSize); };
+  return drained() && (is_so() || (anchor_.push(), is_so()));
+}
+
 int Sender::drain() {
-  // A socket that is nearly full might take only the first bytes. If this process were then killed
-  // or stopped, the reader would take them for the program's.
-  if (waiting_ != Waiting::kNoSign && (anchor_.events() & POLLOUT) == 0) {
+  // A socket that is nearly full might take a part of it, and a kill then leave just that.
+  if (token_waits_ && (anchor_.events() & POLLOUT) == 0) {
     return 0;
   }
-  waiting_ = Waiting::kNoSign;
+  token_waits_ = false;
   while (!backlog_.empty()) {
     // The urgent byte goes alone, since Linux marks the last byte that it takes of such a send.
     const uint64_t to_urgent = urgent_end_ - std::min(urgent_end_, given_to_anchor());
@@ -90,7 +94,8 @@ bool Sender::open(Link& link, const record::RingOffer& ring) {
   set_limit(limit_);
   set_window(ring);
   secret_ = ring.move_secret;
-  link.send_record(record::Open{.epoch = ++epoch_, .anchor_length = anchor_length_});
+  link.send_record(record::Open{
+      .epoch = ++epoch_, .anchor_length = anchor_length_, .whole = sends_sign_whole()});
   return true;
 }
 
@@ -253,7 +258,6 @@ void Sender::send_fallback_probe() {
   if (!std::exchange(fallback_probe_sent_, true)) {
     const auto header = header_from(0).encode();
     inject_own(std::span(header).first(ReplayHeader::kFallbackProbeSize));
-    waiting_ = Waiting::kSignAndMore;
   }
 }
 
@@ -276,7 +280,6 @@ void Sender::inject_header(const ReplayHeader& header) {
     const auto bytes = header.encode();
     inject_own(
         std::span(bytes).subspan(fallback_probe_sent_ ? ReplayHeader::kFallbackProbeSize : 0));
-    waiting_ = fallback_probe_sent_ ? waiting_ : Waiting::kSignAndMore;
   }
 }
 
@@ -284,7 +287,7 @@ void Sender::recover(std::vector<std::byte> backlog, uint64_t anchor_sent) {
   backlog_ = ByteQueue(std::move(backlog));
   const uint64_t taken = anchor_sent - std::min(anchor_sent, given_to_anchor());
   backlog_.drop(std::min<uint64_t>(taken, backlog_.size()));
-  waiting_ = taken == 0 ? waiting_ : Waiting::kNoSign;
+  token_waits_ = token_waits_ && taken == 0;
   // The kernel counts a FIN as a byte.
   anchor_length_ = finished_ ? anchor_length_ : std::max(anchor_length_, anchor_sent);
 }
@@ -311,7 +314,7 @@ void Sender::return_to_anchor() {
 }
 
 void Sender::abandon() {
-  waiting_ = Waiting::kNoSign;
+  token_waits_ = false;
   backlog_.clear();
   release_link();
 }

@@ -26,6 +26,8 @@ class Sender {
   void inject_token(const Token& token);
   // The same for token::kUrgentByte.
   void inject_urgent_byte();
+  // Whether a token or a header that came next would reach the peer in one piece.
+  bool sends_sign_whole();
   // Returns the anchor's errno if it is broken, else 0.
   int drain();
   void push() { anchor_.push(); }
@@ -41,7 +43,7 @@ class Sender {
     return static_cast<int64_t>(written_ + backlog_.size() - not_programs_);
   }
   // An end of the anchor now would cut a token, a header or a replay short.
-  bool owes_anchor() const { return !backlog_.empty() && waiting_ != Waiting::kToken; }
+  bool owes_anchor() const { return !backlog_.empty() && !token_waits_; }
   // A call that the library did not see has written to the anchor.
   bool anchor_has_strays() { return !fin_sent_ && anchor_.longer_than(given_to_anchor()); }
   bool fin_sent() const { return fin_sent_; }
@@ -229,7 +231,7 @@ class Sender {
 
   // For StreamCheckpoint. The state is all but the bytes.
   void fields(auto& codec, bool& on_link) {
-    codec(anchor_length_, waiting_, urgent_end_, finished_, fin_sent_, withholds_fin_, on_link,
+    codec(anchor_length_, token_waits_, urgent_end_, finished_, fin_sent_, withholds_fin_, on_link,
           confirmed_, fallback_probe_sent_, first_byte_, secret_, epoch_);
   }
   ByteWindow backlog() const { return backlog_.window(); }
@@ -245,13 +247,6 @@ class Sender {
   void replay_for_last_owner(const SavedWindow& kept);
 
  private:
-  // What the backlog begins with.
-  enum class Waiting : uint8_t {
-    kNoSign,
-    kToken,        // A whole token or an urgent byte, and nothing else.
-    kSignAndMore,  // A whole header, or either of those with bytes behind it.
-  };
-
   uint64_t replay_start() const { return std::max(consumed_, replay_floor_); }
   static constexpr size_t kPrefetchSize = 2048;
 
@@ -295,8 +290,8 @@ class Sender {
   uint64_t anchor_length_;     // The backlog included.
   uint64_t not_programs_ = 0;  // Of those.
   ByteQueue backlog_;
-  Waiting waiting_ = Waiting::kNoSign;
-  uint64_t urgent_end_ = 0;  // The anchor's length with the last urgent byte.
+  bool token_waits_ = false;  // The backlog is a whole token or an urgent byte, and nothing else.
+  uint64_t urgent_end_ = 0;   // The anchor's length with the last urgent byte.
   bool finished_ = false;
   bool fin_sent_ = false;
   bool withholds_fin_ = false;

@@ -34,6 +34,9 @@ class Stream {
  public:
   static constexpr std::chrono::milliseconds kTick = kStreamTick;
   static constexpr std::chrono::seconds kRestPeriod{1};
+  // How long bytes that may be the start of a split token or header wait for the rest. Then the
+  // connection fails: a wrong guess would add bytes to the stream, or drop some.
+  static constexpr std::chrono::seconds kLongestDoubt{60};
 
   // What may carry the program's bytes.
   enum class Carriers : uint8_t { kAny, kLinksOnly };
@@ -203,9 +206,6 @@ class Stream {
 
   bool rest() { return idle_.rest(); }
   bool input_ignored() const { return idle_.input_ignored(); }
-
-  // See Receiver. Anchor::route() decides it, so the owner must have the peer's kernel probed.
-  bool in_doubt() const { return !reset_ && receiver_.in_doubt(); }
 
   bool needs_tick() const;
   bool needs_rest() const {

@@ -13,7 +13,7 @@ namespace ibwsd {
 class StreamCheckpoint {
  public:
   // The explored schedules fail if save() ever needs more.
-  static constexpr size_t kLargestState = 296;
+  static constexpr size_t kLargestState = 304;
   enum Window : uint8_t { kKept, kUnread, kBacklog, kStaged, kWindows };
   struct Remains {
     std::span<SavedWindow> windows;

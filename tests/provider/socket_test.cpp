@@ -156,6 +156,20 @@ TEST_F(SocketWithoutLink, StrictHoldsSendsAndThenFails) {
   EXPECT_EQ(send_byte(), -EHOSTUNREACH);
 }
 
+TEST_F(SocketWithoutLink, ASendIsWholeUnlessBytesAreQueuedOrTheWindowIsTooSmall) {
+  KernelAnchor anchor(client_.get());
+  EXPECT_TRUE(anchor.sends_whole(ReplayHeader::kSize));
+  EXPECT_FALSE(anchor.sends_whole(1 << 30));
+  const std::vector<char> bytes(1 << 20);
+  ASSERT_EQ(send(client_.get(), bytes.data(), 1, MSG_MORE), 1);
+  EXPECT_FALSE(anchor.sends_whole(1));
+  anchor.push();
+  EXPECT_TRUE(anchor.sends_whole(1));
+  while (send(client_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT) > 0) {
+  }
+  EXPECT_FALSE(anchor.sends_whole(1));
+}
+
 TEST_F(SocketWithoutLink, ARelayThatDiesAtOnceResetsTheProgram) {
   KernelAnchor anchor(client_.get());
   Stream stream(anchor, 0, 0, Stream::Carriers::kAny);

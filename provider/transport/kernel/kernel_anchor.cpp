@@ -163,6 +163,14 @@ size_t KernelAnchor::unsent() {
   return queued(SIOCOUTQNSD);
 }
 
+// Linux adds to a segment only while that is unsent, and cuts one short only at the window's edge.
+bool KernelAnchor::sends_whole(size_t size) {
+  const tcp_info info = kernel_info(fd());
+  const uint64_t sent = info.tcpi_bytes_sent - info.tcpi_bytes_retrans;
+  return info.tcpi_notsent_bytes == 0 &&
+         sent + size <= acknowledged_in(info, accepted_) + info.tcpi_snd_wnd;
+}
+
 bool KernelAnchor::longer_than(uint64_t length) {
   const tcp_info info = kernel_info(fd());
   // In the other states a FIN counts as a byte, or the counts are gone.
@@ -198,16 +206,6 @@ bool KernelAnchor::got_fin() {
   }
   setsockopt(fd(), IPPROTO_TCP, TCP_INQ, &programs, sizeof programs);
   return static_cast<size_t>(queued_with_fin) > unread();
-}
-
-Anchor::Route KernelAnchor::route() {
-  constexpr Duration kLately = std::chrono::milliseconds(1500);
-  if (silence() < kLately) {
-    return Route::kWorks;
-  }
-  // While the peer's window is closed, Linux probes it ever more rarely.
-  const tcp_info info = kernel_info(fd());
-  return info.tcpi_probes > 0 || info.tcpi_retransmits > 0 ? Route::kFails : Route::kUnknown;
 }
 
 KernelAnchor::Counts KernelAnchor::counts() {

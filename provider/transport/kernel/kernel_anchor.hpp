@@ -50,10 +50,9 @@ class KernelAnchor final : public Anchor {
   size_t unread() override;
   size_t unsent() override;
   size_t unacknowledged() override;
+  bool sends_whole(size_t size) override;
   bool longer_than(uint64_t length) override;
   bool got_fin() override;
-  // For an anchor that keep_known() probes each second.
-  Route route() override;
   bool commit() override { return keeper_ == nullptr || keeper_->commit(); }
   bool commit_sent() override { return keeper_ == nullptr || keeper_->commit_sent(); }
   bool commit_read(uint64_t offset) override {

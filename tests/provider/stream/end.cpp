@@ -45,6 +45,7 @@ End::End(Wire& wire, End& peer, Role role, const Options& options)
       role_(role),
       options_(options) {
   anchor.route_clears_marks = options.clears_marks;
+  anchor.keeps_segments = options.mimics_signs.has_value();
   make_stream();
   stream->attach(link, role, secrets_of(role));
   if (options.shared) {

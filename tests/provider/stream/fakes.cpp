@@ -19,6 +19,9 @@ IoResult FakeAnchor::send(IoCursor& from, int flags) {
   from.copy_to(bytes);
   outgoing_.push(bytes);
   sent += bytes.size();
+  if (keeps_segments) {
+    segment_ends_.insert(sent);
+  }
   if ((flags & MSG_OOB) != 0 && !bytes.empty()) {
     urgent_sent_ = sent - 1;
     ++urgent_sends;
@@ -132,6 +135,11 @@ void FakeAnchor::reset_on_close(bool on) {
   ++linger_calls;
 }
 
+bool FakeAnchor::sends_whole(size_t size) {
+  const Hold hold(wire_);
+  return keeps_segments && outgoing_.size() + peer_.incoming_.size() + size <= buffer_;
+}
+
 bool FakeAnchor::longer_than(uint64_t length) {
   const Hold hold(wire_);
   return sent > length;
@@ -141,14 +149,6 @@ bool FakeAnchor::got_fin() {
   const Hold hold(wire_);
   error_ = fenced || got_fin_ || !incoming_.empty() ? error_ : 0;
   return got_fin_;
-}
-
-// A segment that is slow to come stands for a route that fails. So does a writer that is slow to go
-// on with a sign, which only a buffer as small as this model's can cut in two.
-Anchor::Route FakeAnchor::route() {
-  const Hold hold(wire_);
-  const bool is_slow = peer_.can_transmit() || peer_.has_edge();
-  return blocked || peer_.blocked || is_slow ? Route::kFails : Route::kWorks;
 }
 
 void FakeAnchor::on_reset() {
@@ -216,6 +216,10 @@ void FakeAnchor::transmit(size_t most) {
     fin_due_ = false;
     peer_.got_fin_ = peer_.edge_ = true;
   } else {
+    const uint64_t delivered = sent - outgoing_.size();
+    if (const auto end = segment_ends_.upper_bound(delivered); end != segment_ends_.end()) {
+      most = *end - delivered;
+    }
     const bool refused = peer_.closed || peer_.dead_;
     const size_t size = refused
                             ? outgoing_.size()

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "provider/stream/stream.hpp"
@@ -39,9 +40,9 @@ class FakeAnchor final : public Anchor, public UrgentData {
   size_t unread() override;
   size_t unsent() override { return unacknowledged(); }
   size_t unacknowledged() override;
+  bool sends_whole(size_t size) override;
   bool longer_than(uint64_t length) override;
   bool got_fin() override;
-  Route route() override;
   bool commit() override { return on_commit(Commit::kAll, 0); }
   bool commit_sent() override { return on_commit(Commit::kSent, 0); }
   bool commit_read(uint64_t offset) override { return on_commit(Commit::kRead, offset); }
@@ -82,6 +83,8 @@ class FakeAnchor final : public Anchor, public UrgentData {
   bool unpushed = false;
   bool resets_on_close = false;
   int linger_calls = 0;
+  // TCP sends each write at once, as a segment of its own. Otherwise it may split any.
+  bool keeps_segments = false;
   bool takes_urgent_data = true;
   bool route_clears_marks = false;
   int urgent_sends = 0;
@@ -99,6 +102,7 @@ class FakeAnchor final : public Anchor, public UrgentData {
   FakeAnchor& peer_;
   size_t buffer_;
   ByteQueue outgoing_;
+  std::set<uint64_t> segment_ends_;  // With `keeps_segments`, as counts of `sent`.
   ByteQueue incoming_;
   bool write_shut_ = false;
   bool read_shut_ = false;

@@ -183,54 +183,42 @@ TEST_F(Proving, TokenThatAResetCutsShortIsDroppedThoughAWriteTookTheError) {
   EXPECT_TRUE(read_raw().empty());
 }
 
-class InDoubt : public Proving {
- protected:
-  // The link has gone, and the first byte of a token has come.
-  InDoubt() {
-    propose_to_server();
-    server.end_link(false);
-    send_raw(std::span(token_).first(1));
+TEST_F(Proving, TokenThatStallsOnceTheLinkIsGoneIsStillStripped) {
+  propose_to_server();
+  server.end_link(false);
+  while (server.tick()) {
   }
-
-  void wait_for(std::chrono::milliseconds span, bool with_route) {
-    client.anchor.blocked = !with_route;
-    for (int tick = 0; tick < ticks_in(span); ++tick) {
-      server.tick();
-    }
-    client.anchor.blocked = false;
+  EXPECT_EQ(server.read(), -EAGAIN);
+  send_raw(std::span(token_).first(1));
+  for (auto waited = Stream::kTick; waited < Stream::kLongestDoubt; waited += Stream::kTick) {
+    server.tick();
   }
-};
-
-TEST_F(InDoubt, SilenceOnAWorkingRouteGivesTheByteToTheProgram) {
-  wait_for(DoubtTimer::kSilence - Stream::kTick, true);
-  EXPECT_TRUE(read_raw().empty());
-  server.wakes = 0;
-  wait_for(Stream::kTick, true);
-  EXPECT_NE(server.wakes & kReadable, 0);
-  EXPECT_EQ(read_raw(), std::vector{token_[0]});
-  EXPECT_TRUE(server.stream->on_kernel());
-}
-
-TEST_F(InDoubt, EachFurtherByteBeginsTheWaitAnew) {
-  wait_for(DoubtTimer::kSilence - Stream::kTick, true);
-  send_raw(std::span(token_).subspan(1, 1));
-  wait_for(DoubtTimer::kSilence - Stream::kTick, true);
-  EXPECT_TRUE(read_raw().empty());
-}
-
-TEST_F(InDoubt, RestThatIsRetransmittedLongAfterAnOutageIsStillStripped) {
-  constexpr auto kOutage = DoubtTimer::kLongestOutage - Stream::kTick;
-  wait_for(kOutage, false);
-  wait_for(2 * kOutage, true);
   send_raw(std::span(token_).subspan(1));
   EXPECT_EQ(server.read(), -EAGAIN);
   EXPECT_TRUE(server.stream->on_kernel());
 }
 
-TEST_F(InDoubt, RouteThatStaysDeadFailsTheConnection) {
-  wait_for(DoubtTimer::kLongestOutage, false);
+TEST_F(Proving, DoubtThatNeverEndsFailsTheConnection) {
+  propose_to_server();
+  server.end_link(false);
+  send_raw(std::span(token_).first(1));
+  while (server.tick()) {
+  }
   EXPECT_EQ(server.read(), -ETIMEDOUT);
   EXPECT_EQ(server.received, 0);
+}
+
+TEST_F(Proving, LookAlikeOfATokenThatWouldComeWholeReachesTheProgram) {
+  client.link.stop();
+  forge(server, record::Propose{.whole = true}.frame());
+  server.end_link(false);
+  send_raw(std::span(token_).first(1));
+  server.wakes = 0;
+  while (server.tick()) {
+  }
+  EXPECT_NE(server.wakes & kReadable, 0);
+  EXPECT_EQ(read_raw(), std::vector{token_[0]});
+  EXPECT_TRUE(server.stream->on_kernel());
 }
 
 TEST_F(Proving, TokenIsStrippedEvenAfterTheLinkHasDied) {

@@ -361,8 +361,14 @@ std::vector<Scenario> large_scenarios() {
   };
 }
 
-std::optional<uint32_t> sometimes_a_seed(std::mt19937& random) {
-  return random() % 2 == 0 ? std::optional<uint32_t>(random()) : std::nullopt;
+// The anchors split sends often, or seldom, or never. Only then can look-alikes always be told.
+Options with_random_anchors(Options options, std::mt19937& random) {
+  constexpr std::array<size_t, 3> kBuffers{5, 100, 1000};
+  options.anchor_buffer = kBuffers[random() % kBuffers.size()];
+  if (options.anchor_buffer == kBuffers.back()) {
+    options.mimics_signs = random();
+  }
+  return options;
 }
 
 void add_troubles(Scenario& scenario, std::mt19937& random) {
@@ -397,17 +403,15 @@ void add_troubles(Scenario& scenario, std::mt19937& random) {
     }
   }
   scenario.starts_offloaded = random() % 2 == 0;
-  const bool splits_sends = random() % 2 == 0;
-  scenario.options = {
-      .anchor_buffer = splits_sends ? 5U : 100U,
-      .link_depth = 1 + random() % 4,
-      .hands_over = random() % 4 != 0,
-      .rails = random() % 3,
-      .uses_rndv = uses_rndv,
-      .shared = shared || random() % 4 == 0,
-      .corked = random() % 4 == 0,
-      .mimics_signs = sometimes_a_seed(random),
-      .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst};
+  scenario.options = with_random_anchors(
+      {.link_depth = 1 + random() % 4,
+       .hands_over = random() % 4 != 0,
+       .rails = random() % 3,
+       .uses_rndv = uses_rndv,
+       .shared = shared || random() % 4 == 0,
+       .corked = random() % 4 == 0,
+       .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst},
+      random);
 }
 
 class EverySchedule : public testing::TestWithParam<Scenario> {};
@@ -469,13 +473,12 @@ std::string walk_with_lost_owners(World& world, std::mt19937& random) {
 TEST(RandomWalk, SetUpGoesOnAfterOwnersAreKilledOrStopped) {
   std::mt19937 random(first_seed());
   for (int round = 0; round < (kSanitized ? 500 : 10'000); ++round) {
-    World world(
-        {.anchor_buffer = random() % 2 == 0 ? 5U : 100U,
-         .strict = round % 2 == 0,
+    World world(with_random_anchors(
+        {.strict = round % 2 == 0,
          .shared = true,
          .sets_up_again = true,
-         .mimics_signs = sometimes_a_seed(random),
-         .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst});
+         .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst},
+        random));
     const size_t size = 1 + random() % 3;
     world.threads = {client({{kWrite, size}, {kRead, size}, {kWrite, size}}),
                      server({{kRead, size}, {kWrite, size}, {kRead, size}})};
@@ -488,14 +491,13 @@ TEST(RandomWalk, HalfClosedConnectionGetsItsNextLink) {
   const std::array<std::optional<Role>, 3> lenient{std::nullopt, Role::kClient, Role::kServer};
   std::mt19937 random(first_seed());
   for (int round = 0; round < (kSanitized ? 500 : 10'000); ++round) {
-    World world(
-        {.anchor_buffer = random() % 2 == 0 ? 5U : 100U,
-         .strict = true,
+    World world(with_random_anchors(
+        {.strict = true,
          .lenient = lenient[round % lenient.size()],
          .shared = true,
          .sets_up_again = true,
-         .mimics_signs = sometimes_a_seed(random),
-         .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst});
+         .order = random() % 2 == 0 ? Proof::Order::kClientFirst : Proof::Order::kServerFirst},
+        random));
     const auto [asker, answerer] = random() % 2 == 0 ? std::pair(Role::kClient, Role::kServer)
                                                      : std::pair(Role::kServer, Role::kClient);
     world.threads = {{asker, {kReadSome, {kWrite, random() % 2 * 3}, {kShutDown}, kReadAll}},

@@ -85,7 +85,7 @@ void World::keep_moves_of_doomed(std::vector<Move>& moves) {
 }
 
 void World::find_moves(std::vector<Move>& moves) {
-  constexpr int kLongestSilence = ticks_in(DoubtTimer::kSilence) + 100;
+  constexpr int kLongestSilence = 600;
   moves.clear();
   for (int ticks = 0; ticks < kLongestSilence; ++ticks) {
     wake_threads();
