@@ -329,12 +329,7 @@ void Mover::on_link_closed(bool fault) {
   sender_.withhold_fin(sender_.withholds_fin() && !(is_fatal && !stream_.is_shared()));
   secure_link_bytes();
   const Receiver::LinkEnd link_end = kind_of_end(fault);
-  // A peer that lives sends its header now. If it has died, ours would draw a reset that could not
-  // be told from one that reports lost bytes, so the peer's FIN gets some time to come first.
-  if (link_end == Receiver::LinkEnd::kUnexplained && !link_ending() && !closer.closed() &&
-      sender_.on_link() && receiver_.expects_header() && !receiver_.anchor_spoke()) {
-    replay_hold_ticks_ = kTicksToDie;
-  }
+  replay_hold_ticks_ = peer_may_be_dying(link_end) ? kTicksToDie : replay_hold_ticks_;
   if (stream_.reason_ == IBWSD_REASON_NONE) {
     stream_.reason_ = fault ? IBWSD_REASON_LINK_FAILED : IBWSD_REASON_PEER_LEFT;
   }
@@ -352,6 +347,16 @@ void Mover::on_link_closed(bool fault) {
   }
   stream_.follow_receiver();
   return_to_anchor(link_end);
+}
+
+// A peer that lives sends its header now. If it has ended, ours would draw a reset, which drops
+// what its kernel has yet to send, and cannot be told from one that reports lost bytes. So its FIN
+// gets some time to come first.
+bool Mover::peer_may_be_dying(Receiver::LinkEnd link_end) {
+  const bool has_gone_silent =
+      link_end == Receiver::LinkEnd::kUnexplained && !link_ending() && receiver_.expects_header();
+  return (has_gone_silent || link_end == Receiver::LinkEnd::kExiting) &&
+         !stream_.closer_.closed() && sender_.on_link() && !receiver_.anchor_spoke();
 }
 
 // The rings go with the link. What they hold must fit on the heap or come again in the peer's

@@ -88,6 +88,7 @@ class Mover {
   void transition(State to);
   void finish_move(const record::RingOffer& ring);
   void close_link_for_lack_of_memory();
+  bool peer_may_be_dying(Receiver::LinkEnd link_end);
   void secure_link_bytes();
   Receiver::LinkEnd kind_of_end(bool fault);
   void return_to_anchor(Receiver::LinkEnd link_end);

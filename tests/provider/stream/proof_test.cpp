@@ -230,6 +230,24 @@ TEST_F(Proving, TokenIsStrippedEvenAfterTheLinkHasDied) {
   expect_on_kernel();
 }
 
+TEST_F(Proving, FaultAfterAnExitCostsNoByteThatThePeersKernelHasYetToSend) {
+  client.start_proof();
+  settle({Event::kTransmit});
+  run_all(client, Event::kTransmit);
+  ASSERT_EQ(client.write(5), 5);
+  client.anchor.blocked = true;
+  settle();
+  client.announce_exit();
+  settle();
+  ASSERT_TRUE(server.stream->offloaded() && client.stream->delivered());
+  client.die();
+  server.end_link(true);
+  settle();
+  client.anchor.blocked = false;
+  EXPECT_EQ(read_all(server), 0);
+  EXPECT_EQ(server.received, 5);
+}
+
 TEST_F(Proving, SendsAreHeldUntilTheOffsetIsConfirmed) {
   client.start_proof();
   EXPECT_EQ(client.write(5), -EAGAIN);
