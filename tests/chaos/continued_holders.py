@@ -15,10 +15,9 @@ import traceback
 from collections.abc import Callable
 from typing import BinaryIO
 
-from interrupted_holders import LAST_WORD, PATTERN, PORT, Account, interrupt, open_ledger, spread, unless_held_up
+from interrupted_holders import LAST_WORD, PATTERN, Account, connections, interrupt, open_ledger, spread, unless_held_up
 from support.network import loopback_bytes
 from support.process import PATIENCE
-from support.product import ADDRESSES
 
 LARGEST = 300_000
 STREAM = PATTERN * 5
@@ -135,18 +134,12 @@ def answer(sock: socket.socket) -> None:
 
 
 def main() -> None:
-    """The holders are the client of every other connection."""
     role, ledger, seed = sys.argv[1], open_ledger(pathlib.Path(sys.argv[2])), sys.argv[3]
-    own, other = ("a", "b") if role == "hold" else ("b", "a")
-    with socket.create_server((ADDRESSES[own], PORT)) as server:
-        print("listening", flush=True)
-        for number, account in enumerate(ledger):
-            connects = (number % 2 == 0) == (role == "hold")
-            sock = socket.create_connection((ADDRESSES[other], PORT)) if connects else server.accept()[0]
-            if role == "hold":
-                hold(sock, account, random.Random(f"{seed} {number}"), awaits_link=number % 3 == 0)
-            else:
-                answer(sock)
+    for number, sock in enumerate(connections(role, len(ledger))):
+        if role == "hold":
+            hold(sock, ledger[number], random.Random(f"{seed} {number}"), awaits_link=number % 3 == 0)
+        else:
+            answer(sock)
 
 
 if __name__ == "__main__":

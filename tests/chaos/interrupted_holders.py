@@ -150,8 +150,8 @@ def reap(holder: int) -> None:
     assert os.waitpid(holder, 0)[1] == signal.SIGKILL, "a holder failed"
 
 
-def hold(account: Account, dice: random.Random, awaits_link: bool) -> None:
-    with socket.create_connection((ADDRESSES["b"], PORT)) as sock:
+def hold(sock: socket.socket, account: Account, dice: random.Random, awaits_link: bool) -> None:
+    with sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         kernel_before = loopback_bytes()
         if ONLY_THE_PEER_IS_STRICT in os.environ:
@@ -217,16 +217,23 @@ def echo(sock: socket.socket, turn: float) -> None:
         sys.exit()
 
 
+def connections(role: str, count: int) -> Iterator[socket.socket]:
+    """The holders are the client of half of them, whichever of the TURNS those have."""
+    own, other = ("a", "b") if role == "hold" else ("b", "a")
+    with socket.create_server((ADDRESSES[own], PORT)) as server:
+        print("listening", flush=True)
+        for number in range(count):
+            connects = ((number + number // len(TURNS)) % 2 == 0) == (role == "hold")
+            yield socket.create_connection((ADDRESSES[other], PORT)) if connects else server.accept()[0]
+
+
 def main() -> None:
     role, ledger, seed = sys.argv[1], open_ledger(pathlib.Path(sys.argv[2])), sys.argv[3]
-    if role == "hold":
-        for number, account in enumerate(ledger):
-            hold(account, random.Random(f"{seed} {number}"), awaits_link=number % len(TURNS) == 0)
-        return
-    with socket.create_server((ADDRESSES["b"], PORT)) as server:
-        print("listening", flush=True)
-        for number in range(len(ledger)):
-            echo(server.accept()[0], TURNS[number % len(TURNS)])
+    for number, sock in enumerate(connections(role, len(ledger))):
+        if role == "hold":
+            hold(sock, ledger[number], random.Random(f"{seed} {number}"), awaits_link=number % len(TURNS) == 0)
+        else:
+            echo(sock, TURNS[number % len(TURNS)])
 
 
 if __name__ == "__main__":
