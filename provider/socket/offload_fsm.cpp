@@ -10,9 +10,6 @@ namespace {
 using enum OffloadFsm::State;
 using StreamIs = OffloadFsm::Conditions::Stream;
 
-// From the third link that ends unused, the pauses double up to 4 s.
-constexpr Duration kFirstPauseAfterUnusedLinks = std::chrono::milliseconds(4);
-constexpr int kMostUnusedLinks = 13;
 constexpr Duration kShortWait = std::chrono::milliseconds(10);
 
 ibwsd_reason reason_for(const Error& failure_to_open) {
@@ -143,8 +140,7 @@ void OffloadFsm::on_set_up_now(const Conditions& is) {
   if (state_ == kDeferred && (!awaits_path_ || !no_rdma_)) {
     emit(kOpenRdma);
   } else if (state_ == kDeferred && is.ends_known) {
-    const RdmaRefusal refusal = *no_rdma_;
-    rule_out_rdma(is, refusal.reason, refusal.detail);
+    rule_out_rdma(is, *no_rdma_);
   }
 }
 
@@ -196,8 +192,7 @@ void OffloadFsm::on_set_up_due(const Conditions& is, bool rdma_is_open, bool rec
   if (rdma_is_open) {
     return on_rdma_opened(is, Status(), receives_requests);
   }
-  const RdmaRefusal refusal = no_rdma_.value_or(RdmaRefusal{IBWSD_REASON_NO_DEVICE});
-  rule_out_rdma(is, refusal.reason, refusal.detail);
+  rule_out_rdma(is, no_rdma_.value_or(RdmaRefusal{IBWSD_REASON_NO_DEVICE}));
 }
 
 void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
@@ -218,7 +213,7 @@ void OffloadFsm::on_rdma_opened(const Conditions& is, const Status& opened,
     reason_ = IBWSD_REASON_NO_DEVICE;
     due_ = is.now + policy_.hold_down;
   } else if (!opened && !still_connects) {
-    rule_out_rdma(is, reason_for(opened.error()), opened.error().message);
+    rule_out_rdma(is, {reason_for(opened.error()), opened.error().message});
   } else if (must_wait(is)) {
     due_ = is.now + kShortWait;
   } else if (!is_client() && receives_requests) {
@@ -253,13 +248,13 @@ void OffloadFsm::connect_rdma() {
   emit(kRequestRdma);
 }
 
-void OffloadFsm::rule_out_rdma(const Conditions& is, ibwsd_reason reason,
-                               const std::string& detail) {
+void OffloadFsm::rule_out_rdma(const Conditions& is, RdmaRefusal refusal) {
+  const ibwsd_reason reason = refusal.reason;
   if (!discovery_.is_open()) {
-    return give_up(is, reason, detail);
+    return give_up(is, reason, refusal.detail);
   }
   transition(kDiscovering);
-  no_rdma_ = {reason, detail};
+  no_rdma_ = std::move(refusal);
   // Two ends in one network namespace need no device, so its lack explains nothing.
   reason_ = reason == IBWSD_REASON_NO_DEVICE && is.ends_local ? reason_ : reason;
 }
@@ -405,7 +400,7 @@ void OffloadFsm::on_setup_failed(const Conditions& is, const SetupFailed& failur
   } else if ((reason == IBWSD_REASON_NO_ROUTE || reason == IBWSD_REASON_PLAIN_PEER) &&
              policy_.allows_kernel()) {
     // The peer may be in another network namespace of this host.
-    rule_out_rdma(is, reason, failure.detail);
+    rule_out_rdma(is, {reason, failure.detail});
     if (state_ == kDiscovering && !peer_is_local) {
       end_discovery(is, reason);
     }
@@ -460,7 +455,7 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
   if (state_ == kActive) {
     transition(kFallingBack);
   }
-  unused_links_ = carrier == IBWSD_LINK_KERNEL ? std::min(unused_links_ + 1, kMostUnusedLinks) : 0;
+  link_backoff_.on_link_closed(carrier != IBWSD_LINK_KERNEL);
   was_local_ = carrier == IBWSD_LINK_SHM;
   discovery_.await_return(!is_client() && policy_.allows_kernel() &&
                           (was_local_ || (is.ends_local && carrier == IBWSD_LINK_KERNEL)));
@@ -483,9 +478,8 @@ void OffloadFsm::on_link_closed(const Conditions& is, const LinkClosed& closed,
   emit(kLogFallback | (may_fail ? kSetRequestTimer : 0U));
 }
 
-// A hand-over that is interrupted can end several links in a row.
 bool OffloadFsm::needs_pause() const {
-  return reason_ == IBWSD_REASON_NO_RESOURCES || unused_links_ > 8;
+  return reason_ == IBWSD_REASON_NO_RESOURCES || link_backoff_.is_hopeless();
 }
 
 Duration OffloadFsm::pause_after_link(const Conditions& is) const {
@@ -496,10 +490,7 @@ Duration OffloadFsm::pause_after_link(const Conditions& is) const {
   if (reason_ == IBWSD_REASON_NO_RESOURCES) {
     return policy_.hold_down;
   }
-  // A server that declines the proof may do so each time. A hand-over also ends a link or two.
-  const Duration backoff =
-      unused_links_ > 2 ? kFirstPauseAfterUnusedLinks * (1 << (unused_links_ - 3)) : Duration{};
-  return std::max(policy_.first_delay(), backoff);
+  return std::max(policy_.first_delay(), link_backoff_.pause());
 }
 
 void OffloadFsm::on_stream_back(const Conditions& is) {

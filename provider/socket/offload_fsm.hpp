@@ -6,6 +6,7 @@
 
 #include "provider/socket/discovery_backoff.hpp"
 #include "provider/socket/fallback_policy.hpp"
+#include "provider/socket/link_backoff.hpp"
 #include "provider/support/result.hpp"
 #include "provider/transport/transport.hpp"
 
@@ -231,7 +232,7 @@ class OffloadFsm {
   void show_setting_up();
   void await_turned_off_peer(const Conditions& is);
   void connect_rdma();
-  void rule_out_rdma(const Conditions& is, ibwsd_reason reason, const std::string& detail);
+  void rule_out_rdma(const Conditions& is, RdmaRefusal refusal);
   void open_discovery(Deadline first_look);
   void end_discovery(const Conditions& is, ibwsd_reason reason);
   void withdraw_advertisement();
@@ -248,9 +249,9 @@ class OffloadFsm {
   bool rules_allow_shm_ = true;
   bool faulted_ = false;  // The last link here ended with a fault.
   bool off_ = false;
-  int refusals_ = 0;      // By a peer that is turned off, since the last link.
-  int redirects_ = 0;     // Asked for since the last link or change of owner.
-  int unused_links_ = 0;  // Ended in a row before the stream came onto them.
+  int refusals_ = 0;   // By a peer that is turned off, since the last link.
+  int redirects_ = 0;  // Asked for since the last link or change of owner.
+  LinkBackoff link_backoff_;
   uint32_t links_ = 0;
   ibwsd_reason reason_ = IBWSD_REASON_TOO_YOUNG;
   ibwsd_reason peer_reason_ = IBWSD_REASON_NONE;
