@@ -358,7 +358,8 @@ void OffloadDriver::set_up_without_use() {
 }
 
 void OffloadDriver::set_up_if_due() {
-  if (has_tried_rdma_ && socket_.teardown.open() && !socket_.ownership.foreign()) {
+  if (has_tried_rdma_ && !socket_.teardown.closed() && !socket_.teardown.exiting() &&
+      !socket_.ownership.foreign()) {
     socket_.find_ends();
     dispatch(&OffloadFsm::on_set_up_due, transports_[IBWSD_LINK_RDMA] != nullptr,
              listener_ && listener_->holds_cm_listener());

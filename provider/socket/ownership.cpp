@@ -93,7 +93,6 @@ bool Ownership::hides_link_from_waiters() const {
 void Ownership::after_fork_in_child() {
   takeover_mutex_.reset();
   state_ = State::kOwner;
-  watches_owner_ = false;
   if (record_) {
     record_->forget_wait();
   }
@@ -136,48 +135,26 @@ void Ownership::on_stream_started() {
   }
 }
 
-// The next owner will set up a link whoever waits, and an epoll set here would not hear of its
-// bytes. So the socket is taken back once that owner leaves them unread, or is stopped.
-void Ownership::on_stream_lost() {
-  if (socket_.stream()->needs_link() && socket_.services != nullptr && !watches_owner_) {
-    watch_owner();
+// The service thread must not wait for a thread of the program that is taking the socket.
+void Ownership::reclaim_if_unattended() {
+  if (foreign() && record_->unattended() && takeover_mutex_.try_lock()) {
+    const Lock one_at_a_time(takeover_mutex_, std::adopt_lock);
+    go_on_from([](OwnerRecord& record) { return record.reclaim(Clock::now() + kLongestTry); });
+    socket_.offload.set_up_if_due();
   }
-}
-
-void Ownership::watch_owner() {
-  watches_owner_ = socket_.teardown.open() && socket_.watchers.any_listens();
-  if (!watches_owner_) {
-    return;
-  }
-  constexpr Duration kPause = std::chrono::milliseconds(250);
-  socket_.post_after(kPause, [this]() SOCKET_LOCKED {
-    // The service thread must not wait for a thread of the program that is taking the socket.
-    if (socket_.teardown.open() && !socket_.passthrough() && socket_.watchers.any_listens() &&
-        foreign() && record_->unattended() && takeover_mutex_.try_lock()) {
-      const Lock one_at_a_time(takeover_mutex_, std::adopt_lock);
-      go_on_from([](OwnerRecord& record) { return record.reclaim(Clock::now() + kLongestTry); });
-      socket_.offload.set_up_if_due();
-    }
-    watches_owner_ = false;
-    if (foreign() && !socket_.passthrough()) {
-      watch_owner();
-    }
-  });
 }
 
 // The anchor and its options are the other process's now, so nothing here may touch them.
 void Ownership::on_superseded() {
   socket_.anchor.forget_options();
   socket_.held.forget();
-  on_stream_lost();
+  socket_.owner_watch.on_stream_lost();
   socket_.stream()->on_superseded();
   socket_.link.abandon();
   socket_.driver.stop();
   socket_.offload.dispatch(&OffloadFsm::on_yielded);
   socket_.watchers.notify(kAnyEvent);
-  if (socket_.teardown.closed()) {
-    socket_.anchor.release();
-  }
+  socket_.teardown.on_stream_passed_on();
 }
 
 void Ownership::end_interception() {
@@ -305,7 +282,7 @@ void Ownership::finish_yielding() {
     // The others have let go meanwhile, so it falls to this process to end the stream properly.
     transition(State::kOwner);
     if (socket_.teardown.closed()) {
-      stream.close(socket_.anchor.lingers_zero());
+      stream.close(socket_.anchor.lingers_zero() || socket_.held.size() > 0);
     }
   } else if (record_->wanted() ||
              (stream.sender().drained() && (stream.on_kernel() || !stream.may_return_to_kernel() ||

@@ -94,8 +94,8 @@ class Ownership {
   bool begin_interception() SOCKET_LOCKED;
   void on_stream_started() SOCKET_LOCKED;
   void end_interception() SOCKET_LOCKED;
-  // Call as the stream goes to another holder.
-  void on_stream_lost() SOCKET_LOCKED;
+  // For the service thread. See OwnerRecord::unattended().
+  void reclaim_if_unattended() SOCKET_LOCKED;
   // Another holder has taken the stream from its checkpoint.
   void on_superseded() SOCKET_LOCKED;
 
@@ -117,14 +117,12 @@ class Ownership {
   bool take_record(Deadline deadline = kNever) SOCKET_LOCKED;
   // Needs takeover_mutex_.
   bool go_on_from(const std::function<OwnerRecord::Found(OwnerRecord&)>& take) SOCKET_LOCKED;
-  void watch_owner() SOCKET_LOCKED;
 
   Socket& socket_;
   State state_ SOCKET_GUARDED = State::kOwner;  // Never kForeign, which only the record can tell.
   bool holding_ SOCKET_GUARDED = true;          // The record counts this process.
   std::optional<OwnerRecord> record_ SOCKET_GUARDED;
   bool is_stranger_ SOCKET_GUARDED = false;
-  bool watches_owner_ SOCKET_GUARDED = false;
   OwnerRecord::Common own_common_ SOCKET_GUARDED;  // Until there is a record.
   Deadline yield_by_ SOCKET_GUARDED;
   Mutex takeover_mutex_{LockRank::kTakeover};  // One thread at a time takes the socket over.

@@ -73,6 +73,7 @@ void Socket::after_fork_in_child() NO_THREAD_SAFETY_ANALYSIS {
   watchers.after_fork_in_child();
   teardown.after_fork_in_child();
   ownership.after_fork_in_child();
+  owner_watch.after_fork_in_child();
   link.after_fork_in_child();
   liveness.after_fork_in_child();
   offload.after_fork_in_child(unreachable);

@@ -6,6 +6,7 @@
 #include "provider/socket/link_binding.hpp"
 #include "provider/socket/liveness_monitor.hpp"
 #include "provider/socket/offload_driver.hpp"
+#include "provider/socket/owner_watch.hpp"
 #include "provider/socket/ownership.hpp"
 #include "provider/socket/rendezvous_io.hpp"
 #include "provider/socket/services.hpp"
@@ -74,6 +75,7 @@ class Socket final : public std::enable_shared_from_this<Socket> {
   HeldSends held{*this};
   Teardown teardown{*this};
   Ownership ownership{*this};
+  OwnerWatch owner_watch{*this};
   Checkpointer checkpointer{*this};
   Spill spill{*this};
   SocketOptions options{*this};
@@ -129,7 +131,8 @@ inline void StreamDriver::follow(bool all) {
   }
   unread_in_ring_.store(stream_->receiver().unread_in_ring(), std::memory_order_relaxed);
   socket_.stats.count(*stream_);
-  if (all || !steady_ || !stream_->offloaded() || (!resting_ && stream_->needs_rest()) ||
+  if (all || !steady_ || !stream_->offloaded() || stream_->refuses_writes() ||
+      (!resting_ && stream_->needs_rest()) ||
       (!ticking_ && (stream_->needs_tick() || stream_->waits_for_link()))) [[unlikely]] {
     follow_closely();
   }

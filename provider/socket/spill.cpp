@@ -15,16 +15,14 @@ void Spill::leave_for_next_owner() {
   OwnerRecord& record = socket_.ownership.record();
   socket_.offload.dispatch(&OffloadFsm::on_yielded);
   const bool leaves_backlog = !socket_.stream()->sender().drained() && !record.wanted();
-  socket_.ownership.on_stream_lost();
+  socket_.owner_watch.on_stream_lost();
   store();
   socket_.driver.stop();
   if (leaves_backlog) {
     std::ignore = start_detached(socket_.anchor.fd(), record.arena().fd(),
                                  [&]() SOCKET_LOCKED { deliver_backlog(); });
   }
-  if (socket_.teardown.closed()) {
-    socket_.anchor.release();
-  }
+  socket_.teardown.on_stream_passed_on();
 }
 
 void Spill::store() {
@@ -128,7 +126,9 @@ void Spill::deliver_backlog() {
   store();
   // The last holder may have let go while the stream was here, and so could not end it.
   if (peer_reads && record.abandoned() && claim()) {
-    deliver_and_close(*socket_.stream(), socket_.anchor);
+    // This process can set up no link for sends that are held.
+    socket_.held.size() > 0 ? socket_.anchor.reset()
+                            : deliver_and_close(*socket_.stream(), socket_.anchor);
   }
 }
 

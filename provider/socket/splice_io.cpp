@@ -11,7 +11,7 @@ using enum OwnerRecord::CallKind;
 IoResult room_to_fill(Socket& socket) SOCKET_LOCKED {
   const auto on_link = [&]() SOCKET_LOCKED {
     const Stream* stream = socket.stream();
-    return stream != nullptr && stream->sender().on_link() && !stream->sender().finished();
+    return stream != nullptr && stream->writes_to_link();
   };
   if (!on_link() || socket.stream()->sender().room() == 0) {
     // An empty send reports the socket's error, and lets a full ring grow.

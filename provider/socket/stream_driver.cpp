@@ -114,7 +114,7 @@ void StreamDriver::follow_closely() {
   socket_.watchers.on_step();
   steady_ = on_link && stream_->sender().confirmed() && socket_.teardown.open() &&
             !socket_.ownership.yielding() && !interest_ && !socket_.watchers.any_awaits_step() &&
-            !socket_.held.takes_sends(*stream_);
+            !socket_.held.any() && !stream_->refuses_writes();
   follow_ending();
   if (stream_) {
     set_timers();

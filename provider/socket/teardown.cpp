@@ -14,8 +14,10 @@ void Teardown::close() {
   KernelAnchor& anchor = socket_.anchor;
   tell_end_before_leaving();
   const bool last = socket_.ownership.stop_holding();
-  if (last && socket_.held.size() > 0 && !anchor.lingers_zero() &&
-      !await_held_sends(milliseconds(100)) && socket_.driver.keep_anchor_open()) {
+  // The other holders may never use the socket, so what is held is not left to them.
+  if (socket_.held.size() > 0 &&
+      !(last && (anchor.lingers_zero() || await_held_sends(milliseconds(100)))) &&
+      socket_.driver.keep_anchor_open()) {
     socket_.watchers.close();
     return transition(State::kAwaitingLink);
   }
@@ -54,7 +56,7 @@ void Teardown::close() {
 void Teardown::tell_end_before_leaving() {
   const auto is_told = [&]() SOCKET_LOCKED {
     const Stream* stream = socket_.stream();
-    return stream == nullptr || stream->sender().on_link() ||
+    return stream == nullptr || stream->sender().on_link() || socket_.held.size() > 0 ||
            !(socket_.held.output_shut() ||
              (stream->peer_needs_link() && stream->sender().finished()));
   };
@@ -91,8 +93,22 @@ bool Teardown::await_held_sends(Duration longest) {
 
 void Teardown::follow_held_sends() {
   if (state_ == State::kAwaitingLink && socket_.held.size() == 0) {
-    begin_close(true);
-    socket_.stream()->close(false);
+    const bool last = !socket_.ownership.has_any_holder();
+    begin_close(last);
+    if (!last) {
+      socket_.ownership.start_yielding();
+    } else if (!socket_.ownership.yielding()) {
+      socket_.stream()->close(false);
+    }
+  }
+}
+
+void Teardown::on_stream_passed_on() {
+  if (state_ == State::kAwaitingLink) {
+    begin_close(false);
+  }
+  if (closed()) {
+    socket_.anchor.release();
   }
 }
 

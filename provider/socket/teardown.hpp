@@ -52,6 +52,8 @@ class Teardown {
   bool closed() const SOCKET_LOCKED { return state_ == State::kClosed; }
   // Finishes a close that has waited for a link.
   void follow_held_sends() SOCKET_LOCKED;
+  // The stream has been left to another holder, with any sends that were held.
+  void on_stream_passed_on() SOCKET_LOCKED;
   // Another thread, or a late exit handler, sends when the peer has been told the stream's end.
   void leave_link_for_late_send() SOCKET_LOCKED;
   void after_fork_in_child() SOCKET_LOCKED { state_ = exiting() ? State::kOpen : state_; }

@@ -270,7 +270,7 @@ struct ReplayHeader {
   // The marker and three random bytes do not match by chance.
   static constexpr size_t kSureMatch = 4;
 
-  // Text has neither of them, so it is never held back as the start of a header.
+  // UTF-8 has neither of them, so such text is never held back as the start of a header.
   static constexpr std::array kMarkers{std::byte{0xf8}, std::byte{0xfb}};
 
   static std::byte marker_for(std::byte first_byte) {

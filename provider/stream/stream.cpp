@@ -18,7 +18,7 @@ const char* handle_by_first(const auto& record, auto& part, auto&... others) {
 // ---- The program's calls.
 
 IoResult Stream::write(IoCursor& from, int flags, bool gather) {
-  if (sender_.on_link() && !sender_.finished() && !awaits_link()) [[likely]] {
+  if (writes_to_link()) [[likely]] {
     return write_to_link(from, flags, gather);
   }
   return write_elsewhere(from, flags);
@@ -177,7 +177,7 @@ uint32_t Stream::events(size_t low_water) {
   if (output_shut || peer_closed_) {
     events |= kWritable;
   } else if (sender_.on_link()) {
-    events |= sender_.writable() && !awaits_link() ? kWritable : 0;
+    events |= sender_.writable() && writes_to_link() ? kWritable : 0;
   } else if (!blocks_sends() && sender_.drained()) {
     events |= anchor_.events() & (kWritable | POLLERR | POLLHUP);
   }

@@ -130,11 +130,14 @@ class Stream {
   // The program goes on after all. If it was exiting, it must not write until the link has closed.
   void cancel_exit() { closer_.cancel_exit(); }
   bool delivered() { return closer_.delivered(); }
-  // It may use only links, and so takes no byte yet. One that it sent behind its kLeave would be
-  // replayed on the anchor.
+  // It may use only links, and so takes no byte yet.
   bool awaits_link() const {
-    return !may_use_anchor() && (!sender_.on_link() || mover_.leaving()) && !over() &&
-           !sender_.finished();
+    return !may_use_anchor() && !sender_.on_link() && !over() && !sender_.finished();
+  }
+  // It is leaving its link, and may not use the anchor, which would carry what was written now.
+  bool refuses_writes() const { return !may_use_anchor() && mover_.leaving(); }
+  bool writes_to_link() const {
+    return sender_.on_link() && !sender_.finished() && !refuses_writes();
   }
   // The anchor has ended, so that the peer can write no token for another link.
   bool anchor_has_ended() { return (anchor_.events() & POLLRDHUP) != 0; }

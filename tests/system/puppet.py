@@ -147,8 +147,8 @@ class Socket:
     def await_epoll(self) -> None:
         self._epoll.poll()
 
-    def send_in_child(self, count: int) -> int:
-        """Gives the id of a child that has sent the next bytes, and then holds the socket."""
+    def send_in_child(self, count: int, closes: bool = False) -> int:
+        """Gives the id of a child that has sent the next bytes, and then holds the socket or has closed it."""
         done, say_done = os.pipe()
         if child := os.fork():
             os.close(say_done)
@@ -156,6 +156,8 @@ class Socket:
             self._sent += count
             return child
         self.send(count)
+        if closes:
+            self.close()
         os.close(say_done)
         while True:
             signal.pause()

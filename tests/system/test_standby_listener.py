@@ -33,6 +33,8 @@ class Tests(FabricTest):
         for each in program, program, self.start("a", *options):
             self.assert_gets_a_link(each.connect(), listener.accept())
         listener.program.signal(signal.SIGCONT)
+        # The client's group leads to the standby listener's holder, which hears of no redirect now.
+        listener.go_on_in_child()
         self.assert_gets_a_link(program.connect(), listener.accept())
 
     def test_holder_goes_on_after_the_owner(self):

@@ -80,6 +80,11 @@ class Tests(FabricTest):
         peer.is_readable(None)
         self.assert_ended(peer)
 
+    def send_by_an_owner_that_closes(self, holder, peer):
+        self.offload(holder, peer)
+        self.addCleanup(os.kill, holder.send_in_child(1, True), signal.SIGKILL)
+        peer.receive(1)
+
     def input_shut_down(self, holder, peer):
         self.offload(holder, peer)
         holder.shut_down(socket.SHUT_RD)
@@ -172,6 +177,13 @@ class Tests(FabricTest):
     @without_device
     def test_shutdown_by_an_owner_that_exits_on_shared_memory(self):
         self.on_each_end(self.shutdown_by_an_owner_that_exits, "b")
+
+    def test_send_by_an_owner_that_closes_on_rdma(self):
+        self.on_each_end(self.send_by_an_owner_that_closes, "a")
+
+    @without_device
+    def test_send_by_an_owner_that_closes_on_shared_memory(self):
+        self.on_each_end(self.send_by_an_owner_that_closes, "b")
 
     def test_input_shut_down_on_rdma(self):
         self.on_each_end(self.input_shut_down, "a")

@@ -164,10 +164,11 @@ size_t KernelAnchor::unsent() {
 }
 
 // Linux adds to a segment only while that is unsent, and cuts one short only at the window's edge.
+// Before 5.4 it does not tell the window.
 bool KernelAnchor::sends_whole(size_t size) {
   const tcp_info info = kernel_info(fd());
   const uint64_t sent = info.tcpi_bytes_sent - info.tcpi_bytes_retrans;
-  return info.tcpi_notsent_bytes == 0 &&
+  return info.tcpi_notsent_bytes == 0 && info.tcpi_snd_wnd >= size &&
          sent + size <= acknowledged_in(info, accepted_) + info.tcpi_snd_wnd;
 }
 

@@ -70,7 +70,7 @@ void ConnReqQueue::turn_away(const Endpoint& cm_listener) {
 // already.
 std::optional<Rejection> ConnReqQueue::obstacle_to_waiting(const Endpoint& cm_listener) const {
   const auto held = listeners_.find(cm_listener);
-  if (held == listeners_.end() || !held->second.port->holds_either()) {
+  if (held == listeners_.end() || !held->second.port->hears_workers()) {
     return Rejection{Cause::kElsewhere};
   }
   const auto waits_there = [&](const auto& entry) {

@@ -18,9 +18,10 @@ class PortListeners {
         standby_expiry_(channel.loop()) {}
 
   CmListener& primary() { return primary_; }
-  bool holds_either() const {
+  // Whether the other processes' redirect requests come here.
+  bool hears_workers() const {
     return primary_.state() == CmListener::State::kHeld ||
-           standby_.state() == CmListener::State::kHeld;
+           (standby_.state() == CmListener::State::kHeld && primary_.holder_is_stalled());
   }
 
   void ask_for_redirect(const RedirectRequest& redirect_request) {

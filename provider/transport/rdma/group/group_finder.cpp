@@ -147,11 +147,12 @@ void GroupFinder::ask_standby() {
   turn_ = table_.context().limiter().queue(ends_.peer, [this] { found_group(Source::kStandby); });
 }
 
-// Most addresses have no standby listener, so its lack says nothing about the server.
+// Most addresses have no standby listener, and anybody may open one. So neither its lack nor its
+// refusal says anything about the server.
 void GroupFinder::on_standby_down(const Ending& ending) {
   using enum Ending::Kind;
-  const bool counts = ending.kind == kNoAnswer || ending.kind == kRedirect ||
-                      ending.kind == kOtherClass || ending.kind == kFinal;
+  const bool counts =
+      ending.kind == kNoAnswer || ending.kind == kRedirect || ending.kind == kOtherClass;
   counts ? on_refused(ending) : ask_again();
 }
 
