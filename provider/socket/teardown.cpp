@@ -14,10 +14,7 @@ void Teardown::close() {
   KernelAnchor& anchor = socket_.anchor;
   tell_end_before_leaving();
   const bool last = socket_.ownership.stop_holding();
-  // The other holders may never use the socket, so what is held is not left to them.
-  if (socket_.held.size() > 0 &&
-      !(last && (anchor.lingers_zero() || await_held_sends(milliseconds(100)))) &&
-      socket_.driver.keep_anchor_open()) {
+  if (awaits_link_to_close(last)) {
     socket_.watchers.close();
     return transition(State::kAwaitingLink);
   }
@@ -31,11 +28,7 @@ void Teardown::close() {
     // It is waited for here. The kernel's close may be left to the service thread, which must not.
     anchor.set_lingering({});
   }
-  if (!last) {
-    socket_.ownership.start_yielding();
-  } else if (!socket_.ownership.yielding()) {
-    socket_.stream()->close(anchor.lingers_zero());
-  }
+  close_or_yield_stream(last);
   socket_.sync();
   const auto released = [&]() SOCKET_LOCKED { return anchor.fd() < 0; };
   if (linger > Duration{}) {
@@ -49,6 +42,23 @@ void Teardown::close() {
       !socket_.watchers.await(Clock::now() + milliseconds(2000), released)) {
     socket_.stream()->abort(ECONNRESET, IBWSD_REASON_NO_RESOURCES);
     socket_.driver.release_anchor();
+  }
+}
+
+// The other holders may never use the socket, so the sends that are held are not left to them.
+bool Teardown::awaits_link_to_close(bool last) {
+  if (socket_.held.size() == 0 ||
+      (last && (socket_.anchor.lingers_zero() || await_held_sends(milliseconds(100))))) {
+    return false;
+  }
+  return socket_.driver.keep_anchor_open();
+}
+
+void Teardown::close_or_yield_stream(bool last) {
+  if (!last) {
+    socket_.ownership.start_yielding();
+  } else if (!socket_.ownership.yielding()) {
+    socket_.stream()->close(socket_.anchor.lingers_zero());
   }
 }
 
@@ -95,11 +105,7 @@ void Teardown::follow_held_sends() {
   if (state_ == State::kAwaitingLink && socket_.held.size() == 0) {
     const bool last = !socket_.ownership.has_any_holder();
     begin_close(last);
-    if (!last) {
-      socket_.ownership.start_yielding();
-    } else if (!socket_.ownership.yielding()) {
-      socket_.stream()->close(false);
-    }
+    close_or_yield_stream(last);
   }
 }
 

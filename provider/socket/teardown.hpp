@@ -78,6 +78,8 @@ class Teardown {
   void await_return(std::optional<Deadline>& deadline) SOCKET_LOCKED;
   bool may_offload_again() const SOCKET_LOCKED;
   bool await_held_sends(Duration longest) SOCKET_LOCKED;
+  bool awaits_link_to_close(bool last) SOCKET_LOCKED;
+  void close_or_yield_stream(bool last) SOCKET_LOCKED;
   void tell_end_before_leaving() SOCKET_LOCKED;
   void begin_close(bool last) SOCKET_LOCKED;
   void await_handover(bool last) SOCKET_LOCKED;

@@ -162,6 +162,15 @@ class Socket:
         while True:
             signal.pause()
 
+    def send_and_close_in_child(self, count: int) -> None:
+        """The child then exits at once."""
+        if child := os.fork():
+            self._sent += count
+            return self.await_child(child)
+        self.send(count)
+        self.close()
+        os._exit(0)
+
     def shut_down_in_child(self) -> None:
         if child := os.fork():
             return self.await_child(child)

@@ -84,6 +84,9 @@ class Tests(FabricTest):
         self.offload(holder, peer)
         self.addCleanup(os.kill, holder.send_in_child(1, True), signal.SIGKILL)
         peer.receive(1)
+        holder.send_and_close_in_child(1)
+        peer.receive(1)
+        self.assert_arrives_on_a_link(peer, holder)
 
     def input_shut_down(self, holder, peer):
         self.offload(holder, peer)
