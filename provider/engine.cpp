@@ -16,6 +16,8 @@
 namespace ibwsd {
 namespace {
 
+constexpr std::chrono::milliseconds kBriefWait{100};
+
 constinit Mutex start_mutex{LockRank::kEngineStart};
 constinit Error* last_failure GUARDED_BY(start_mutex) = nullptr;
 constinit std::atomic<Deadline> next_try{};
@@ -214,7 +216,7 @@ void Engine::retire() {
 }
 
 // The wait is bounded: a signal handler's thread may hold a lock of libc's that rdma-core needs.
-void Engine::call_briefly(std::function<void()> task) {
+void Engine::call_within(Duration patience, std::function<void()> task) {
   const NoCancellation no_cancellation;
   const auto ended = std::make_shared<std::atomic<uint32_t>>(0);
   loop_.post([task = std::move(task), ended] {
@@ -222,7 +224,7 @@ void Engine::call_briefly(std::function<void()> task) {
     *ended = 1;
     futex_wake_all(ended.get(), FutexScope::kPrivate);
   });
-  const Deadline deadline = Clock::now() + std::chrono::milliseconds(100);
+  const Deadline deadline = Clock::now() + patience;
   for (Deadline now = Clock::now(); *ended == 0 && now < deadline; now = Clock::now()) {
     futex_wait(*ended, 0, deadline - now, FutexScope::kPrivate);
   }
@@ -230,16 +232,18 @@ void Engine::call_briefly(std::function<void()> task) {
 
 void Engine::leave_listeners() {
   if (rdma_.request_queue().has_listeners()) {
-    call_briefly([this] { rdma_.request_queue().leave_listeners(false); });
+    call_within(kBriefWait, [this] { rdma_.request_queue().leave_listeners(false); });
   }
 }
 
+// The new program could hang if this were left undone, so a busy host must not cut it short.
 void Engine::before_exec() {
-  call_briefly([this] { shm_.peers().before_exec(); });
+  const std::chrono::seconds patience(in_signal_handler() ? 1 : 30);
+  call_within(patience, [this] { shm_.peers().before_exec(); });
 }
 
 void Engine::after_failed_exec() {
-  call_briefly([this] { shm_.peers().after_failed_exec(); });
+  call_within(kBriefWait, [this] { shm_.peers().after_failed_exec(); });
 }
 
 void Engine::open_devices() {

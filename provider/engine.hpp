@@ -49,7 +49,7 @@ class Engine {
   static Result<Engine*> start_with_rdma();
   static Result<Engine*> start();
   void reopen_channel();
-  void call_briefly(std::function<void()> task);
+  void call_within(Duration patience, std::function<void()> task);
 
   static inline constinit std::atomic<Engine*> running_ = nullptr;
 

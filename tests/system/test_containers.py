@@ -1,4 +1,6 @@
 """Shared memory between containers that share only the runtime directory. There is no RDMA device."""
+import contextlib
+import ctypes
 import fcntl
 import os
 import pathlib
@@ -7,6 +9,7 @@ import signal
 import socket
 import struct
 import sys
+import time
 
 from fabric_fixture import FabricTest, Program, main, ping_pong, without_device
 from fixture import MIB
@@ -22,9 +25,27 @@ LOGGING = ["env", "IBWSD_DBG_LEVEL=3", *preloaded()]
 TCP_TIMESTAMP, TCP_SAVE_SYN, TCP_SAVED_SYN = 24, 27, 28
 
 
+def process_in_container(nsenter):
+    return int(pathlib.Path(f"/proc/{nsenter}/task/{nsenter}/children").read_text())
+
+
+@contextlib.contextmanager
+def service_thread_held(pid):
+    """As on a host that is too busy to run it."""
+    seize, interrupt, detach, any_thread = 0x4206, 0x4207, 17, 0x40000000
+    thread = next(int(name.parent.name) for name in pathlib.Path(f"/proc/{pid}/task").glob("*/comm")
+                  if name.read_text() == "ibwsd\n")
+    ptrace = ctypes.CDLL(None).ptrace
+    assert ptrace(seize, thread, 0, 0) == 0 and ptrace(interrupt, thread, 0, 0) == 0
+    os.waitpid(thread, any_thread)
+    yield
+    if ptrace(detach, thread, 0, 0) != 0:
+        os.waitpid(thread, any_thread)
+
+
 def suspend_in_container(nsenter):
     """nsenter stops once all of its child's threads have, and passes SIGCONT on."""
-    os.kill(int(pathlib.Path(f"/proc/{nsenter}/task/{nsenter}/children").read_text()), signal.SIGSTOP)
+    os.kill(process_in_container(nsenter), signal.SIGSTOP)
     os.waitid(os.P_PID, nsenter, os.WSTOPPED | os.WNOWAIT)
 
 
@@ -235,6 +256,16 @@ class Tests(FabricTest):
         client, _ = self.advertised_client()
         self.script(self.bridge.container(), "false_server.py", "flood", client.port()).expect("flooding")
         client.begin("exec_slowly", "echo the new program runs >&2")
+        client.program.expect("the new program runs")
+
+    @without_device
+    def test_exec_waits_for_a_late_service_thread_to_discard_lingering_descriptors(self):
+        client, _ = self.advertised_client()
+        port = client.port()
+        with service_thread_held(process_in_container(client.program.pid)):
+            self.script(self.bridge.container(), "false_server.py", "linger", port).expect("passed")
+            client.begin("exec_slowly", "echo the new program runs >&2")
+            time.sleep(2)
         client.program.expect("the new program runs")
 
     @without_device
