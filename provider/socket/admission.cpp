@@ -56,6 +56,9 @@ ibwsd_reason find_obstacle(Socket& socket) {
                ? IBWSD_REASON_SHARED
                : unseen_io_by(socket, "an io_uring with a polling thread");
   }
+  if (!socket.anchor.tells_window()) {
+    return unseen_io_by(socket, "a kernel before Linux 5.4");
+  }
   if (stream != nullptr && (stream->was_attached() || !fsm.may_use_kernel())) {
     return stream->was_attached() ? IBWSD_REASON_SETTING_UP : IBWSD_REASON_NONE;
   }

@@ -56,6 +56,7 @@ bool Mover::take_step_of_proof(const auto& step) {
 }
 
 void Mover::follow_proof() {
+  answer_open();
   if (proof_ && take_step_of_proof(std::mem_fn(&Proof::check))) {
     stream_.buffers_.on_peer_proven();
     if (!receiver_.offer_ring(*stream_.link_, stream_.link_->first_ring_size(), secret_)) {
@@ -133,23 +134,44 @@ const char* Mover::handle(const record::Open& open) {
   if (!receiver_.on_open(open) || receiver_.replay_began()) {
     close_link();
   } else {
+    opened_.queue();
+    answer_open();
+  }
+  return nullptr;
+}
+
+// The answer lets the peer write a header, which must not be behind bytes that TCP has yet to send.
+void Mover::answer_open() {
+  if (opened_.due() && receiver_.on_link() && receiver_.has_all_before_link()) {
+    opened_.take_turn();
     anchor_.commit();
     stream_.link_->send_record(record::Opened{});
   }
-  return nullptr;
 }
 
 const char* Mover::handle(const record::Opened& opened) {
   if (opened.echo && receiver_.on_link()) {
     receiver_.expect_header();
   }
-  // Our kLeave has told the peer whether to wait for a header.
-  if (!opened.echo && sender_.on_link() && !sender_.confirmed() && !leave_.sent()) {
+  if (!opened.echo && sender_.on_link() && !sender_.confirmed()) {
+    opened_echo_.queue();
+    confirm();
+  }
+  return nullptr;
+}
+
+// Our kLeave has told the peer whether to wait for a header.
+bool Mover::may_confirm() const {
+  return opened_echo_.due() && sender_.on_link() && !leave_.sent();
+}
+
+void Mover::confirm() {
+  if (may_confirm() && sender_.sends_sign_whole()) {
+    opened_echo_.take_turn();
     sender_.confirm();
     anchor_.commit();
     stream_.link_->send_record(record::Opened{.echo = true});
   }
-  return nullptr;
 }
 
 // The peer's owner may be stopped, while another holder of its socket waits to set up a link. That
@@ -158,6 +180,9 @@ const char* Mover::handle(const record::Opened& opened) {
 void Mover::tick_proof() {
   const bool peer_uses_anchor = take_step_of_proof(std::mem_fn(&Proof::tick));
   const bool may_have_holders = stream_.peer_is_shared() || !proof_->has_begun();
+  if (!sender_.drained()) {
+    stream_.drain_anchor();
+  }
   stream_.follow_receiver();
   const bool may_hold_up = may_have_holders && !(peer_uses_anchor && stream_.may_use_anchor());
   stalled_proof_ticks_ = may_hold_up ? stalled_proof_ticks_ + 1 : 0;
@@ -450,14 +475,13 @@ bool Mover::in_doubt() const {
   return !stream_.was_reset() && receiver_.in_doubt();
 }
 
-// Even a sign that its writer has sent whole is given a moment, should the route have split it.
+// A sign is written whole, but is given a moment should the route have split it.
 void Mover::tick_doubt() {
   doubtful_ticks_ = in_doubt() ? doubtful_ticks_ + 1 : 0;
-  if (doubtful_ticks_ >= kTicksForSign && receiver_.end_doubt()) {
+  if (doubtful_ticks_ >= kTicksForSign) {
+    receiver_.end_doubt();
     stream_.changes_ |= kReadable;
     stream_.follow_receiver();
-  } else if (doubtful_ticks_ >= ticks_in(Stream::kLongestDoubt) && !stream_.has_link()) {
-    stream_.abort(ETIMEDOUT, IBWSD_REASON_PROOF_FAILED);
   }
 }
 
@@ -471,14 +495,15 @@ bool Mover::has_waited_for_sign() const {
 }
 
 bool Mover::needs_tick() const {
-  return link_ticks_left_ > 0 || in_doubt() || holds_replay() || proof_ || awaits_shared_peer() ||
-         (waits_for_sign() && sign_ticks_ < kTicksForSign);
+  return link_ticks_left_ > 0 || in_doubt() || holds_replay() || proof_ || may_confirm() ||
+         awaits_shared_peer() || (waits_for_sign() && sign_ticks_ < kTicksForSign);
 }
 
 void Mover::tick() {
   if (proof_) {
     tick_proof();
   }
+  confirm();
   sign_ticks_ += waits_for_sign() && sign_ticks_ < kTicksForSign ? 1 : 0;
   if (link_ticks_left_ > 0 && --link_ticks_left_ == 0) {
     close_link();

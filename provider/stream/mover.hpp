@@ -94,6 +94,9 @@ class Mover {
   void return_to_anchor(Receiver::LinkEnd link_end);
   bool take_step_of_proof(const auto& step);
   void tick_proof();
+  void answer_open();
+  bool may_confirm() const;
+  void confirm();
   bool awaits_shared_peer() const;
   bool waits_for_sign() const;
   bool in_doubt() const;
@@ -101,6 +104,8 @@ class Mover {
 
   State state_ = State::kNone;
   Attachment attachment_ = Attachment::kNone;
+  Queued opened_;
+  Queued opened_echo_;
   Queued leave_;
   bool refill_ = false;
   bool replay_skips_unread_ = false;

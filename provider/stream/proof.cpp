@@ -31,11 +31,13 @@ void Proof::propose(State state) {
   state_ = state;
   proposed_ = sender_.anchor_length();
   hold_ticks_ = 2 << std::min(proposals_++, kLongestHoldShift);
+  pace_ticks_ = kPaceTicks;
+  paced_ticks_ = 0;
   const bool is_token = state == State::kProposed;
+  sender_.push_unsent();
   link_.send_record(record::Propose{.offset = proposed_,
                                     .challenge = secrets_.own_challenge,
-                                    .sign = is_token ? Sign::kToken : Sign::kUrgentByte,
-                                    .whole = is_token && sender_.sends_sign_whole()});
+                                    .sign = is_token ? Sign::kToken : Sign::kUrgentByte});
 }
 
 bool Proof::takes(Sign sign) const {
@@ -59,16 +61,20 @@ bool Proof::on_propose(const record::Propose& propose) {
   }
   // Member by member: the explorer tells states apart by their bytes, so no padding is copied.
   record::Propose& kept = proposal_.emplace();
-  std::tie(kept.offset, kept.challenge, kept.sign, kept.whole) =
-      std::tie(propose.offset, propose.challenge, propose.sign, propose.whole);
+  std::tie(kept.offset, kept.challenge, kept.sign) =
+      std::tie(propose.offset, propose.challenge, propose.sign);
   take_proposal();
   return true;
 }
 
 // The peer has written on since an earlier link, and those bytes will show what came for that one.
-bool Proof::must_wait(const record::Propose& propose) const {
-  return propose.sign == Sign::kEarlierUrgentByte ? signs_.expects_urgent_byte()
-                                                  : !signs_.may_expect(propose.offset);
+// A token is not to be behind bytes that TCP has yet to send.
+bool Proof::must_wait(const record::Propose& propose) {
+  if (propose.sign == Sign::kEarlierUrgentByte) {
+    return signs_.expects_urgent_byte();
+  }
+  return !signs_.may_expect(propose.offset) ||
+         (propose.sign == Sign::kToken && receiver_.arrived() < propose.offset);
 }
 
 void Proof::take_proposal() {
@@ -88,7 +94,7 @@ void Proof::take_proposal() {
   challenged_ = propose.sign == Sign::kToken;
   switch (propose.sign) {
     case Sign::kToken:
-      signs_.expect_token(propose.offset, secrets_.own_challenge, propose.whole);
+      signs_.expect_token(propose.offset, secrets_.own_challenge);
       answer(propose.offset);
       break;
     case Sign::kUrgentByte:
@@ -131,14 +137,10 @@ bool Proof::on_expecting(const record::Expecting& expecting) {
       expecting.offset != proposed_) {
     return false;
   }
-  if (sender_.anchor_length() != proposed_) {
-    propose(state_);
-    return true;
-  }
-  hold_ticks_ = 0;
   if (state_ == State::kProposed) {
-    sender_.inject_token(token::make(secrets_.peer_challenge, secrets_.salt));
-    state_ = State::kWritten;
+    write_token();
+  } else if (sender_.anchor_length() != proposed_) {
+    propose(state_);
   } else {
     sender_.inject_urgent_byte();
     sender_.commit();
@@ -149,6 +151,18 @@ bool Proof::on_expecting(const record::Expecting& expecting) {
     hold_ticks_ = 2 << kLongestHoldShift;
   }
   return true;
+}
+
+void Proof::write_token() {
+  if (sender_.anchor_length() != proposed_) {
+    propose(State::kProposed);
+  } else if (sender_.sends_sign_whole()) {
+    hold_ticks_ = 0;
+    sender_.inject_token(token::make(secrets_.peer_challenge, secrets_.salt));
+    state_ = State::kWritten;
+  } else {
+    state_ = State::kAwaitingWindow;
+  }
 }
 
 bool Proof::check() {
@@ -171,7 +185,8 @@ bool Proof::check() {
 }
 
 bool Proof::waits_for_anchor() const {
-  return (signs_.expecting() && signs_.position() > receiver_.anchor_position()) ||
+  const uint64_t sign = proposal_ ? proposal_->offset : signs_.expecting() ? signs_.position() : 0;
+  return sign > receiver_.anchor_position() || state_ == State::kAwaitingWindow ||
          !sender_.drained() || sender_.queued_on_anchor() > 0;
 }
 
@@ -179,7 +194,7 @@ bool Proof::waits_for_anchor() const {
 // limited all the same, since the program may have a time-out.
 void Proof::tick_pace() {
   constexpr int kLongestPace = ticks_in(std::chrono::seconds(2));
-  if (pace_ticks_ == 0 || state_ == State::kAwaitingEarlierBytes) {
+  if (pace_ticks_ == 0 || awaits_earlier_bytes()) {
     return;
   }
   const bool may_renew = paces_sends() && ++paced_ticks_ < kLongestPace;
@@ -190,6 +205,9 @@ void Proof::tick_pace() {
 bool Proof::tick() {
   hold_ticks_ -= holds_sends() ? 1 : 0;
   tick_pace();
+  if (state_ == State::kAwaitingWindow) {
+    write_token();
+  }
   const bool has_read = receiver_.anchor_position() != position_at_tick_;
   if (!has_read) {
     signs_.dig();

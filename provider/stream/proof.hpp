@@ -53,11 +53,11 @@ class Proof {
   // The anchor's length must stay as proposed, so the program's sends wait.
   bool holds_sends() const { return hold_ticks_ > 0; }
   // A bulk sender waits too, for a while: each token is behind all that the kernel has buffered,
-  // and the link is about to be far faster. A server that waits for its client's bytes does not,
+  // and the link is about to be far faster. An end that waits for its peer's bytes does not,
   // since it might stop reading them.
   bool paces_sends() const {
     constexpr uint64_t kMostBytes = 256 << 10;
-    return pace_ticks_ > 0 && state_ != State::kAwaitingEarlierBytes &&
+    return pace_ticks_ > 0 && !awaits_earlier_bytes() &&
            sender_.anchor_length() - length_at_start_ > kMostBytes;
   }
   // This end takes no urgent byte, or the route has cleared its mark, so that it proves nothing.
@@ -80,18 +80,21 @@ class Proof {
     kProposedUrgentByte,  // This and the next are the client's.
     kSentUrgentByte,
     kProposed,
+    kAwaitingWindow,  // The peer expects the token, but TCP has no room for all of it.
     kWritten,
   };
 
   static constexpr int kPaceTicks = 25;
 
+  bool awaits_earlier_bytes() const { return proposal_ || state_ == State::kAwaitingEarlierBytes; }
   void tick_pace();
   void propose(State state);
   bool takes(Sign sign) const;
-  bool must_wait(const record::Propose& propose) const;
+  bool must_wait(const record::Propose& propose);
   void take_proposal();
   void answer(uint64_t offset);
   void answer_for_urgent_byte();
+  void write_token();
 
   Role role_;
   Secrets secrets_;

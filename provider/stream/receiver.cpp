@@ -231,14 +231,14 @@ bool Receiver::in_doubt() const {
   return signs_.in_doubt() || doubts_header();
 }
 
-bool Receiver::end_doubt() {
-  if (doubts_header() && header_comes_whole_) {
+void Receiver::end_doubt() {
+  advance();
+  if (doubts_header()) {
     phase_ = Phase::kSkippingReplay;
     header_outlook_ = Outlook::kComes;
-  } else if (signs_.in_doubt() && signs_.come_whole()) {
+  } else if (signs_.in_doubt()) {
     signs_.rule_out_all();
   }
-  return !in_doubt();
 }
 
 // False while that is open; if the replay has no header, the phase moves on.
@@ -357,7 +357,7 @@ void Receiver::inherit_from(Receiver& last) {
   staged_ = std::exchange(last.staged_, {});
   signs_.inherit_from(last.signs_);
   if (last.phase_ == Phase::kAwaitingReplay) {
-    signs_.inherit_header(last.secret_, last.header_comes_whole_);
+    signs_.inherit_header(last.secret_);
   }
 }
 
@@ -383,7 +383,7 @@ bool Receiver::may_reach_anchor() const {
 }
 
 bool Receiver::ended() {
-  if (has_end_ && (phase_ != Phase::kAnchor || arrived() >= link_start_)) {
+  if (has_end_ && has_all_before_link()) {
     return phase_ != Phase::kAnchorAgain || replay_offset_ + anchor_.unread() >= replay_end_;
   }
   return ended_ || (!ring_ && (anchor_.events() & POLLRDHUP) != 0);
@@ -448,7 +448,6 @@ bool Receiver::on_open(const record::Open& open) {
   opened_ = true;
   link_start_ = open.anchor_length;
   epoch_ = open.epoch;
-  header_comes_whole_ = open.whole;
   advance();
   return true;
 }

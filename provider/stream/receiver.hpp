@@ -79,14 +79,17 @@ class Receiver {
   }
   // The anchor shows bytes or an end that it would not show while the peer used the link.
   bool anchor_spoke();
+  // The anchor's position behind the bytes that it has for this end.
+  uint64_t arrived() { return anchor_position_ + anchor_.unread(); }
+  bool has_all_before_link() { return phase_ != Phase::kAnchor || arrived() >= link_start_; }
   bool replay_began() { return opened_ && arrived() > link_start_; }
 
   SignReader& signs() { return signs_; }
   const SignReader& signs() const { return signs_; }
   // Some bytes look like the start of the token or the header, and may yet be the program's.
   bool in_doubt() const;
-  // If TCP cannot have split that sign, they are the program's, and this gives true.
-  bool end_doubt();
+  // They are, since the rest of a real one would have come with them.
+  void end_doubt();
 
   // These give false if the peer broke the protocol.
   bool on_open(const record::Open& open);
@@ -220,8 +223,8 @@ class Receiver {
   void fields(auto& codec) {
     codec(phase_, link_end_, link_closed_, opened_, quiet_, has_end_, ended_, vanished_, failure_,
           received_, consumed_, anchor_position_, link_start_, first_byte_, secret_, epoch_,
-          replay_end_, reset_excused_, cut_short_, header_outlook_, header_comes_whole_,
-          anchor_error_, final_length_, taking_, staging_);
+          replay_end_, reset_excused_, cut_short_, header_outlook_, anchor_error_, final_length_,
+          taking_, staging_);
     if (phase_ != Phase::kAnchor) {
       codec(header_, header_size_, replay_offset_, needless_until_);
     }
@@ -278,7 +281,6 @@ class Receiver {
   void catch_up(uint64_t taken);
   bool reached_ring() const { return phase_ == Phase::kLink && !link_closed_; }
   void stage(size_t wanted, bool even_from_ring);
-  uint64_t arrived() { return anchor_position_ + anchor_.unread(); }
   size_t discard_from_anchor(size_t size);
   void announce(Link& link, const Ring& ring) const;
   bool doubts_header() const {
@@ -335,7 +337,6 @@ class Receiver {
   std::array<std::byte, ReplayHeader::kSize> header_{};
   uint64_t header_size_ = 0;
   Outlook header_outlook_ = Outlook::kUnknown;
-  bool header_comes_whole_ = false;
   uint64_t replay_offset_ = 0;
   uint64_t replay_end_ = 0;
   uint64_t needless_until_ = 0;  // Below this offset the replay may have other bytes than the ring.

@@ -42,14 +42,13 @@ std::optional<Record> record_in(const RecordFrame& frame) {
       return Propose{frame.offset, frame.token,
                      frame.key <= uint32_t(Propose::Sign::kUrgentByteSent)
                          ? Propose::Sign(frame.key)
-                         : Propose::Sign::kToken,
-                     frame.flag};
+                         : Propose::Sign::kToken};
     case Type::kExpecting:
       return Expecting{frame.offset};
     case Type::kRing:
       return RingOffer{frame.flag, frame.key, frame.offset, frame.value, frame.token};
     case Type::kOpen:
-      return Open{frame.key, frame.offset, frame.flag};
+      return Open{frame.key, frame.offset};
     case Type::kWantRoom:
       return WantRoom{frame.flag, frame.value};
     case Type::kSwitch:

@@ -88,18 +88,13 @@ struct Propose {
   };
 
   RecordFrame frame() const {
-    return {.type = Type::kPropose,
-            .flag = whole,
-            .key = uint32_t(sign),
-            .offset = offset,
-            .token = challenge};
+    return {.type = Type::kPropose, .key = uint32_t(sign), .offset = offset, .token = challenge};
   }
   uint64_t offset;
   Token challenge;
   Sign sign;
-  bool whole;  // TCP will not split the token.
 };
-// I will look for your sign at the offset of your Propose.
+// I have all that precedes the offset of your Propose, and will look for your sign there.
 struct Expecting {
   RecordFrame frame() const { return {.type = Type::kExpecting, .offset = offset}; }
   uint64_t offset;
@@ -122,12 +117,9 @@ struct RingOffer {
 };
 // My direction has left the anchor.
 struct Open {
-  RecordFrame frame() const {
-    return {.type = Type::kOpen, .flag = whole, .key = epoch, .offset = anchor_length};
-  }
+  RecordFrame frame() const { return {.type = Type::kOpen, .key = epoch, .offset = anchor_length}; }
   uint32_t epoch;
   uint64_t anchor_length;
-  bool whole;  // TCP will not split the start of my replay's header.
 };
 // Offer me a ring of this size.
 struct WantRoom {
@@ -267,8 +259,8 @@ struct ReplayHeader {
   static constexpr size_t kSize = 37;
   // The marker and the secret may go ahead of the rest, to find out whether the anchor works.
   static constexpr size_t kFallbackProbeSize = 17;
-  // The marker and three random bytes do not match by chance.
-  static constexpr size_t kSureMatch = 4;
+  // No program writes those bytes by chance.
+  static constexpr size_t kSureMatch = kFallbackProbeSize;
 
   // UTF-8 has neither of them, so such text is never held back as the start of a header.
   static constexpr std::array kMarkers{std::byte{0xf8}, std::byte{0xfb}};

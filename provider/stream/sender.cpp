@@ -46,9 +46,15 @@ void Sender::inject_urgent_byte() {
   urgent_end_ = anchor_length_;
 }
 
+void Sender::push_unsent() {
+  if (anchor_.unsent() > 0) {
+    anchor_.push();
+  }
+}
+
 bool Sender::sends_sign_whole() {
-  const auto is_so = [this] { return anchor_.sends_whole(ReplayHeader::kSize); };
-  return drained() && (is_so() || (anchor_.push(), is_so()));
+  static_assert(ReplayHeader::kSureMatch >= sizeof(Token));
+  return drained() && anchor_.sends_whole(ReplayHeader::kSureMatch);
 }
 
 int Sender::drain() {
@@ -94,8 +100,8 @@ bool Sender::open(Link& link, const record::RingOffer& ring) {
   set_limit(limit_);
   set_window(ring);
   secret_ = ring.move_secret;
-  link.send_record(record::Open{
-      .epoch = ++epoch_, .anchor_length = anchor_length_, .whole = sends_sign_whole()});
+  push_unsent();
+  link.send_record(record::Open{.epoch = ++epoch_, .anchor_length = anchor_length_});
   return true;
 }
 

@@ -26,11 +26,13 @@ class Sender {
   void inject_token(const Token& token);
   // The same for token::kUrgentByte.
   void inject_urgent_byte();
-  // Whether a token or a header that came next would reach the peer in one piece.
+  // Whether a token or a header that came next would reach the peer in one piece. No other may be
+  // written, since the peer could not tell its first part from the program's bytes.
   bool sends_sign_whole();
   // Returns the anchor's errno if it is broken, else 0.
   int drain();
   void push() { anchor_.push(); }
+  void push_unsent();
   void commit() { anchor_.commit(); }
   bool drained() const { return backlog_.empty(); }
   size_t queued_on_anchor() { return anchor_.unacknowledged(); }

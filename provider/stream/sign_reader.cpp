@@ -26,8 +26,8 @@ void SignReader::expect(uint64_t position, const Sign& sign) {
   urgent_sent_ = false;
 }
 
-void SignReader::expect_token(uint64_t position, const Token& challenge, bool whole) {
-  expect(position, {Kind::kToken, challenge, whole});
+void SignReader::expect_token(uint64_t position, const Token& challenge) {
+  expect(position, {Kind::kToken, challenge});
 }
 
 void SignReader::expect_urgent_byte(uint64_t position) {
@@ -76,8 +76,8 @@ void SignReader::inherit_from(const SignReader& last) {
   inherit(last.own_);
 }
 
-void SignReader::inherit_header(const Token& secret, bool whole) {
-  inherit({Kind::kHeader, secret, whole});
+void SignReader::inherit_header(const Token& secret) {
+  inherit({Kind::kHeader, secret});
 }
 
 // ---- Stripping.

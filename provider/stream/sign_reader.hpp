@@ -25,8 +25,6 @@ class SignReader {
   void dig();
   // Some bytes look like the start of a sign, and may yet be the program's.
   bool in_doubt() const { return has_begun() && !header_has_begun(); }
-  // The peer has said of each expected sign that TCP will not split it.
-  bool come_whole() const { return own_.whole && std::ranges::all_of(earlier_, &Sign::whole); }
   // No sign comes, and what has been seen is the program's.
   void rule_out_all();
   uint64_t stripped() const { return stripped_ + seen_size_; }
@@ -35,7 +33,7 @@ class SignReader {
   bool may_expect(uint64_t position) const;
   // The peer's answer to `challenge` will be at `position`, unless the peer has written on. This
   // and the next replace what was expected for this link.
-  void expect_token(uint64_t position, const Token& challenge, bool whole);
+  void expect_token(uint64_t position, const Token& challenge);
   void expect_urgent_byte(uint64_t position);
   // The peer will write no sign for this link at or past `position`.
   void expect_nothing_from(uint64_t position);
@@ -61,7 +59,7 @@ class SignReader {
   bool may_be_inherited() const;
   void inherit_from(const SignReader& last);
   // A replay from offset 0 may begin here, with a header that has this secret.
-  void inherit_header(const Token& secret, bool whole);
+  void inherit_header(const Token& secret);
   // Such a header has come, and the program has yet to read all of its replay.
   bool is_within_replay() const;
 
@@ -73,9 +71,9 @@ class SignReader {
     // The last two tell a decoder whether more follows.
     codec(replay_end_, stripped_, token_matched_, own_.kind, earlier_.front().kind);
     if (expecting()) {
-      codec(position_, own_.key, own_.whole, seen_, seen_size_, urgent_, urgent_sent_);
+      codec(position_, own_.key, seen_, seen_size_, urgent_, urgent_sent_);
       for (Sign& sign : earlier_) {
-        codec(sign.kind, sign.key, sign.whole);
+        codec(sign.kind, sign.key);
       }
     }
   }
@@ -85,7 +83,6 @@ class SignReader {
   struct Sign {
     Kind kind = Kind::kNone;
     Token key{};  // A token's challenge, or a header's secret.
-    bool whole = true;
   };
   enum class Urgent : uint8_t {
     kExpected,

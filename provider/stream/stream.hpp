@@ -34,9 +34,6 @@ class Stream {
  public:
   static constexpr std::chrono::milliseconds kTick = kStreamTick;
   static constexpr std::chrono::seconds kRestPeriod{1};
-  // How long bytes that may be the start of a split token or header wait for the rest. Then the
-  // connection fails: a wrong guess would add bytes to the stream, or drop some.
-  static constexpr std::chrono::seconds kLongestDoubt{60};
 
   // What may carry the program's bytes.
   enum class Carriers : uint8_t { kAny, kLinksOnly };

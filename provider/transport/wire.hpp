@@ -8,7 +8,7 @@
 
 namespace ibwsd {
 
-inline constexpr uint8_t kWireVersion = 15;
+inline constexpr uint8_t kWireVersion = 16;
 inline constexpr std::array<char, 4> kWireMagic{'I', 'W', 'S', 'D'};
 
 // These fail, and never give bytes that could be foretold, if the kernel has none to give.

@@ -54,9 +54,9 @@ const Path kPath{.local = {.guid = {1, 2, 3, 4, 5, 6, 7, 8}},
                  .rate = 7,
                  .lifetime = 18};
 
-const Bytes kRequest = hex("49575344 0f 3412 5000 05 03" + kPathBytes + "01 04030201" + kToken);
-const Bytes kReply = hex("49575344 0f 04 02" + kPathBytes + kToken);
-const Bytes kRejection = hex("49575344 0f 05 cdab");
+const Bytes kRequest = hex("49575344 10 3412 5000 05 03" + kPathBytes + "01 04030201" + kToken);
+const Bytes kReply = hex("49575344 10 04 02" + kPathBytes + kToken);
+const Bytes kRejection = hex("49575344 10 05 cdab");
 const Bytes kControl = hex("03 01 04030201 1817161514131211 2827262524232221" + kToken);
 const Bytes kPathMessage = hex("81 04030201" + kPathBytes);
 

@@ -159,17 +159,28 @@ size_t KernelAnchor::unacknowledged() {
   return queued(SIOCOUTQ);
 }
 
+// Valgrind warns of SIOCOUTQNSD, which it does not know.
 size_t KernelAnchor::unsent() {
-  return queued(SIOCOUTQNSD);
+  return kernel_info(fd()).tcpi_notsent_bytes;
 }
 
 // Linux adds to a segment only while that is unsent, and cuts one short only at the window's edge.
-// Before 5.4 it does not tell the window.
+// The queue is read first, so an ACK in between only makes the room seem smaller.
 bool KernelAnchor::sends_whole(size_t size) {
+  const size_t in_flight = unacknowledged();
   const tcp_info info = kernel_info(fd());
-  const uint64_t sent = info.tcpi_bytes_sent - info.tcpi_bytes_retrans;
-  return info.tcpi_notsent_bytes == 0 && info.tcpi_snd_wnd >= size &&
-         sent + size <= acknowledged_in(info, accepted_) + info.tcpi_snd_wnd;
+  return info.tcpi_notsent_bytes == 0 && in_flight + size <= info.tcpi_snd_wnd;
+}
+
+bool KernelAnchor::tells_window() const {
+  static constinit std::atomic<bool> known_to = false;
+  if (!known_to) {
+    tcp_info info{};
+    socklen_t size = sizeof info;
+    known_to = getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
+               size > offsetof(tcp_info, tcpi_snd_wnd);
+  }
+  return known_to;
 }
 
 bool KernelAnchor::longer_than(uint64_t length) {

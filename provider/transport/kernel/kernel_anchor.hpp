@@ -71,6 +71,8 @@ class KernelAnchor final : public Anchor {
   Counts counts();
   // The same by one system call, where the queues do not matter: `read` is all that has arrived.
   Counts totals() const;
+  // Without the size of the peer's window, sends_whole() is never true.
+  bool tells_window() const;
   // The kernel counts the SYN of a socket that connected, and not of one that was accepted.
   void set_accepted(bool accepted) { accepted_ = accepted; }
   // What links have changed of the kernel's TCP_INFO.

@@ -45,7 +45,6 @@ End::End(Wire& wire, End& peer, Role role, const Options& options)
       role_(role),
       options_(options) {
   anchor.route_clears_marks = options.clears_marks;
-  anchor.keeps_segments = options.mimics_signs.has_value();
   make_stream();
   stream->attach(link, role, secrets_of(role));
   if (options.shared) {
@@ -469,6 +468,7 @@ bool End::tick() {
   if (stream == nullptr || !stream->needs_tick()) {
     return false;
   }
+  peer_.anchor.finish_segment();
   stream->tick();
   follow();
   return true;

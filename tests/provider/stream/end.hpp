@@ -26,7 +26,6 @@ struct Options {
   // Once both streams are back on the anchor, new ones take their place and set up the next link.
   bool sets_up_again = false;
   // The programs write only bytes that a sign may begin with, in the order that this picks.
-  // The anchors then keep their segments, as Linux does for a writer that has little queued.
   std::optional<uint32_t> mimics_signs;
   Proof::Order order = Proof::Order::kClientFirst;
 };

@@ -14,14 +14,13 @@ IoResult FakeAnchor::send(IoCursor& from, int flags) {
   if (dead_ || write_shut_) {
     return error_ != 0 ? -std::exchange(error_, 0) : -EPIPE;
   }
-  std::vector<std::byte> bytes(std::min(from.remaining(), buffer_ - outgoing_.size()));
+  const size_t room = std::max(buffer_, sent == whole_from_ ? whole_to_ - sent : 0);
+  std::vector<std::byte> bytes(std::min(from.remaining(), room - std::min(room, outgoing_.size())));
   wants_room_ = wants_room_ || bytes.size() < from.remaining();
   from.copy_to(bytes);
   outgoing_.push(bytes);
   sent += bytes.size();
-  if (keeps_segments) {
-    segment_ends_.insert(sent);
-  }
+  whole_to_ = bytes.empty() ? whole_to_ : std::min(whole_to_, sent);
   if ((flags & MSG_OOB) != 0 && !bytes.empty()) {
     urgent_sent_ = sent - 1;
     ++urgent_sends;
@@ -137,7 +136,12 @@ void FakeAnchor::reset_on_close(bool on) {
 
 bool FakeAnchor::sends_whole(size_t size) {
   const Hold hold(wire_);
-  return keeps_segments && outgoing_.size() + peer_.incoming_.size() + size <= buffer_;
+  if (!outgoing_.empty() || peer_.incoming_.size() >= buffer_) {
+    return false;
+  }
+  whole_from_ = sent;
+  whole_to_ = sent + size;
+  return true;
 }
 
 bool FakeAnchor::longer_than(uint64_t length) {
@@ -215,27 +219,32 @@ void FakeAnchor::transmit(size_t most) {
   } else if (outgoing_.empty()) {
     fin_due_ = false;
     peer_.got_fin_ = peer_.edge_ = true;
-  } else {
-    const uint64_t delivered = sent - outgoing_.size();
-    if (const auto end = segment_ends_.upper_bound(delivered); end != segment_ends_.end()) {
-      most = *end - delivered;
-    }
-    const bool refused = peer_.closed || peer_.dead_;
-    const size_t size = refused
-                            ? outgoing_.size()
-                            : std::min({most, outgoing_.size(), buffer_ - peer_.incoming_.size()});
-    if (refused) {
-      peer_.break_off();
-    } else {
-      if (!route_clears_marks && urgent_sent_ && *urgent_sent_ >= sent - outgoing_.size()) {
-        peer_.on_urgent_pointer(*urgent_sent_);
-      }
-      peer_.incoming_.push(outgoing_.front().first(size));
-      peer_.edge_ = true;
-    }
-    outgoing_.drop(size);
+  } else if (peer_.closed || peer_.dead_) {
+    peer_.break_off();
+    outgoing_ = {};
     edge_ = std::exchange(wants_room_, false) || edge_;
+  } else {
+    const size_t window = buffer_ - std::min(buffer_, peer_.incoming_.size());
+    deliver(std::min({most, outgoing_.size(), window}));
   }
+}
+
+void FakeAnchor::finish_segment() {
+  const Hold hold(wire_);
+  const uint64_t delivered = sent - outgoing_.size();
+  if (whole_from_ < delivered && delivered < whole_to_ && !outgoing_.empty()) {
+    deliver(whole_to_ - delivered);
+  }
+}
+
+void FakeAnchor::deliver(size_t size) {
+  if (!route_clears_marks && urgent_sent_ && *urgent_sent_ >= sent - outgoing_.size()) {
+    peer_.on_urgent_pointer(*urgent_sent_);
+  }
+  peer_.incoming_.push(outgoing_.front().first(size));
+  peer_.edge_ = true;
+  outgoing_.drop(size);
+  edge_ = std::exchange(wants_room_, false) || edge_;
 }
 
 bool FakeAnchor::has_edge() const {
@@ -252,6 +261,7 @@ void FakeAnchor::describe(Digest& digest) const {
   digest.add(closed, sent, outgoing_.size(), incoming_.size(), write_shut_, read_shut_, fin_due_,
              got_fin_, reset_due_, dead_, wants_room_, has_edge(), error_, resets_on_close);
   digest.add(urgent_sent_.value_or(~0ULL), mark_.value_or(~0ULL), urgent_taken_, outstanding_);
+  digest.add(whole_from_, whole_to_);
   for (const ByteQueue* queue : {&outgoing_, &incoming_}) {
     for (const std::byte byte : queue->front()) {
       digest.add(byte);

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <mutex>
-#include <set>
 #include <vector>
 
 #include "provider/stream/stream.hpp"
@@ -61,6 +60,8 @@ class FakeAnchor final : public Anchor, public UrgentData {
   bool reset_is_coming() const;
   // Takes one segment to the peer: a reset, up to `most` bytes, or the FIN.
   void transmit(size_t most);
+  // The route may split a segment that TCP has sent whole, but no time passes between its parts.
+  void finish_segment();
   // What an edge-triggered epoll would report.
   bool has_edge() const;
   void clear_edge();
@@ -83,8 +84,6 @@ class FakeAnchor final : public Anchor, public UrgentData {
   bool unpushed = false;
   bool resets_on_close = false;
   int linger_calls = 0;
-  // TCP sends each write at once, as a segment of its own. Otherwise it may split any.
-  bool keeps_segments = false;
   bool takes_urgent_data = true;
   bool route_clears_marks = false;
   int urgent_sends = 0;
@@ -95,6 +94,7 @@ class FakeAnchor final : public Anchor, public UrgentData {
   bool urgent_byte_is_here() const { return mark_ && *mark_ < read + incoming_.size(); }
   // So many of the first incoming bytes are left out of a read.
   size_t hidden() const { return urgent_byte_is_here() && *mark_ == read && !inline_ ? 1 : 0; }
+  void deliver(size_t size);
   void break_off();
   void on_reset();
 
@@ -102,7 +102,9 @@ class FakeAnchor final : public Anchor, public UrgentData {
   FakeAnchor& peer_;
   size_t buffer_;
   ByteQueue outgoing_;
-  std::set<uint64_t> segment_ends_;  // With `keeps_segments`, as counts of `sent`.
+  // What sends_whole() has last agreed to, as counts of `sent`. TCP may split any other bytes.
+  uint64_t whole_from_ = 0;
+  uint64_t whole_to_ = 0;
   ByteQueue incoming_;
   bool write_shut_ = false;
   bool read_shut_ = false;

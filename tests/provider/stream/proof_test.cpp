@@ -146,14 +146,14 @@ TEST_F(Proving, LookAlikeBeforeTheEndReachesTheProgram) {
   EXPECT_EQ(read_raw().size(), 2);
 }
 
-TEST_F(Proving, TokenThatAKillCutsShortNeverReachesTheProgram) {
+TEST_F(Proving, TokenThatIsOnItsWayAtAKillNeverReachesTheProgram) {
   World world({.anchor_buffer = 2});
   world.client.start_proof();
   world.settle({Event::kTransmit});
   world.client.run(Event::kTransmit);
   world.client.die();
   world.settle();
-  EXPECT_EQ(world.server.read(), -ECONNRESET);
+  EXPECT_EQ(world.server.read(), 0);
   EXPECT_EQ(world.server.received, 0);
 }
 
@@ -183,14 +183,14 @@ TEST_F(Proving, TokenThatAResetCutsShortIsDroppedThoughAWriteTookTheError) {
   EXPECT_TRUE(read_raw().empty());
 }
 
-TEST_F(Proving, TokenThatStallsOnceTheLinkIsGoneIsStillStripped) {
+TEST_F(Proving, TokenThatTheRouteSplitsOnceTheLinkIsGoneIsStillStripped) {
   propose_to_server();
   server.end_link(false);
   while (server.tick()) {
   }
   EXPECT_EQ(server.read(), -EAGAIN);
   send_raw(std::span(token_).first(1));
-  for (auto waited = Stream::kTick; waited < Stream::kLongestDoubt; waited += Stream::kTick) {
+  for (int ticks = 0; ticks < ticks_in(std::chrono::milliseconds(100)); ++ticks) {
     server.tick();
   }
   send_raw(std::span(token_).subspan(1));
@@ -198,19 +198,27 @@ TEST_F(Proving, TokenThatStallsOnceTheLinkIsGoneIsStillStripped) {
   EXPECT_TRUE(server.stream->on_kernel());
 }
 
-TEST_F(Proving, DoubtThatNeverEndsFailsTheConnection) {
-  propose_to_server();
-  server.end_link(false);
-  send_raw(std::span(token_).first(1));
-  while (server.tick()) {
+TEST(Token, IsNotWrittenBehindUnsentBytesOrIntoAFullWindow) {
+  for (const IoResult queued : {20, 30}) {
+    World world({.anchor_buffer = 20});
+    ASSERT_EQ(world.client.write(20), 20);
+    world.settle();
+    ASSERT_TRUE(queued == 20 || world.client.write(queued - 20) == queued - 20);
+    world.client.start_proof();
+    world.settle();
+    EXPECT_EQ(world.client.anchor.sent, queued);
+    while (world.server.read() > 0) {
+      world.settle();
+      world.client.tick();
+      world.settle();
+    }
+    EXPECT_EQ(world.server.received, queued);
+    EXPECT_TRUE(world.client.stream->offloaded());
   }
-  EXPECT_EQ(server.read(), -ETIMEDOUT);
-  EXPECT_EQ(server.received, 0);
 }
 
-TEST_F(Proving, LookAlikeOfATokenThatWouldComeWholeReachesTheProgram) {
-  client.link.stop();
-  forge(server, record::Propose{.whole = true}.frame());
+TEST_F(Proving, LookAlikeOfATokenReachesTheProgram) {
+  propose_to_server();
   server.end_link(false);
   send_raw(std::span(token_).first(1));
   server.wakes = 0;

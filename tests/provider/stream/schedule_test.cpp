@@ -361,11 +361,11 @@ std::vector<Scenario> large_scenarios() {
   };
 }
 
-// The anchors split sends often, or seldom, or never. Only then can look-alikes always be told.
+// The anchors split sends often or seldom, and half of the programs write only look-alikes.
 Options with_random_anchors(Options options, std::mt19937& random) {
   constexpr std::array<size_t, 3> kBuffers{5, 100, 1000};
   options.anchor_buffer = kBuffers[random() % kBuffers.size()];
-  if (options.anchor_buffer == kBuffers.back()) {
+  if (random() % 2 == 0) {
     options.mimics_signs = random();
   }
   return options;
