@@ -11,6 +11,20 @@
 #include "provider/support/settings.hpp"
 
 namespace ibwsd {
+namespace {
+
+// A record tells its holders apart by their processes, so none can be a holder twice.
+bool take_record_offer(int fd) {
+  const uint64_t inode = inode_in_kernel(fd);
+  std::optional<OwnerRecord> record = RecordOffer::find(fd, inode);
+  bool is_taken = false;
+  if (record && !is_tracked(inode)) {
+    Descriptors::while_locked([&] { is_taken = RecordOffer::take(*record); });
+  }
+  return is_taken && Adoption().inherit(std::span(&fd, 1), *record);
+}
+
+}  // namespace
 
 Pin Adoption::adopt(std::span<const int> descriptors, const Provenance& provenance,
                     const std::function<void(Socket&)>& tell) {
@@ -51,8 +65,10 @@ void before_passing(int fd) {
   if (Descriptors::may_change(fd)) {
     enter([&] {
       if (const Pin file = Descriptors::pin(fd); file && file->socket) {
-        file->socket->strangers.before_sending();
-        return_to_kernel(file, "SCM_RIGHTS");
+        bool is_offered = false;
+        Descriptors::while_locked([&] { is_offered = file->socket->strangers.before_sending(); });
+        Returning one{file, is_offered ? Teardown::Use::kOffered : Teardown::Use::kMeant};
+        return_to_kernel(std::span(&one, 1), "SCM_RIGHTS");
         file->socket->strangers.on_returned_for_sending();
       }
     });
@@ -68,8 +84,13 @@ void after_receiving(int fd, bool peeked) {
     const bool is_tcp = socket_option(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP;
     const auto ticket = is_tcp && Descriptors::take_new() ? Ticket::claim(fd) : std::nullopt;
     // The message still holds a copy after a peek.
-    if (ticket && (!peeked || ticket->issue_another(fd))) {
-      load_settings();
+    if (!ticket || (peeked && !ticket->issue_another(fd))) {
+      return;
+    }
+    load_settings();
+    if (!peeked && take_record_offer(fd)) {
+      ticket->give_back(fd);
+    } else {
       Adoption().adopt(std::span(&fd, 1), ticket->provenance(), [&](Socket& socket) {
         socket.io.set_nonblocking(KernelAnchor(fd).nonblocking());
         socket.strangers.on_received(*ticket);

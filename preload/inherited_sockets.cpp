@@ -90,6 +90,11 @@ uint64_t inode_in_kernel(int fd) {
   return fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
+bool is_tracked(uint64_t inode) {
+  return std::ranges::any_of(Descriptors::of_tracked_sockets(),
+                             [&](int fd) { return inode_in_table(fd) == inode; });
+}
+
 void Inheritance::add(int own_fd, int fd_in_program) {
   if (own_fd == fd_in_program && Descriptors::is_dormant(own_fd)) {
     dormant.push_back(own_fd);

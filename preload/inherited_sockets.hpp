@@ -13,6 +13,8 @@ namespace ibwsd {
 
 // 0 if the descriptor names no socket.
 uint64_t inode_in_kernel(int fd);
+// Whether the descriptor table has that socket.
+bool is_tracked(uint64_t inode);
 
 struct InheritedSocket {
   Returning returning() const {

@@ -62,7 +62,7 @@ bool list_socket(const InheritedSocket& inherited, std::vector<OwnerRecord>& rec
   Socket& socket = *inherited.file->socket;
   const SocketLock lock(socket);
   const std::optional<Provenance> provenance = socket.offload.provenance();
-  if (!provenance || socket.strangers.have_tickets() || draft.is_full()) {
+  if (!provenance || socket.strangers.has_own_ticket() || draft.is_full()) {
     return false;
   }
   OwnerRecord* record = socket.ownership.add_holder(records);

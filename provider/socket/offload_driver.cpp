@@ -154,6 +154,13 @@ ibwsd_reason OffloadDriver::reason_to_stay_off() const {
   return trial_ != 0 && trial_ == KernelTrials::current() ? IBWSD_REASON_SLOWER : IBWSD_REASON_NONE;
 }
 
+ibwsd_reason OffloadDriver::as_shown(ibwsd_reason reason) const {
+  if (reason != IBWSD_REASON_NONE && socket_.strangers.has_family_ticket()) {
+    return IBWSD_REASON_UNSEEN_IO;
+  }
+  return reason == IBWSD_REASON_TURNED_OFF ? off_reason_ : reason;
+}
+
 void OffloadDriver::join_trial(uint32_t number) {
   trial_ = number;
   follow_switch();

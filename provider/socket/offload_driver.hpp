@@ -66,9 +66,7 @@ class OffloadDriver {
   // For any thread: the process no longer announces that offload is off.
   static void on_off_withdrawn() { ++withdrawals_; }
   // The state machine and the peer know only that offload is off, and not why.
-  ibwsd_reason as_shown(ibwsd_reason reason) const SOCKET_LOCKED {
-    return reason == IBWSD_REASON_TURNED_OFF ? off_reason_ : reason;
-  }
+  ibwsd_reason as_shown(ibwsd_reason reason) const SOCKET_LOCKED;
   void on_setup_failed(const SetupFailed& failure) SOCKET_LOCKED;
   void on_stream_arrived(ibwsd_link kind) SOCKET_LOCKED;
   void on_keepalive_changed(ibwsd_link kind) SOCKET_LOCKED;

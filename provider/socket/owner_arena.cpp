@@ -2,11 +2,15 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
 
+#include "provider/support/log.hpp"
 #include "provider/support/shared_memory.hpp"
+#include "provider/support/unique_fd.hpp"
+#include "provider/transport/wire.hpp"
 
 namespace ibwsd {
 namespace {
@@ -17,13 +21,21 @@ uint64_t in_whole_pages(uint64_t size) {
   return (size + page - 1) / page * page;
 }
 
+constexpr std::string_view kFileName = "ibwsd-owners";
+
+std::string target_of(const std::string& link) {
+  std::array<char, 64> target{};
+  return {target.data(), static_cast<size_t>(std::max<ssize_t>(
+                             readlink(link.c_str(), target.data(), target.size()), 0))};
+}
+
 }  // namespace
 
 std::shared_ptr<OwnerArena> OwnerArena::create(size_t slots) {
   const size_t size = (slots + 1) * kSlotSize;
-  const std::array<uint64_t, 2> header{size, in_whole_pages(size)};
+  const std::array<uint64_t, 3> header{size, kWireVersion, in_whole_pages(size)};
   static_assert(sizeof header == sizeof(Header));
-  PrivateFd file(memfd_create("ibwsd-owners", MFD_CLOEXEC));
+  PrivateFd file(memfd_create(kFileName.data(), MFD_CLOEXEC));
   // A later holder may not be allowed to make the file any longer, and its holes cost nothing.
   const size_t length = SharedMemory::largest_up_to(size_t{1} << 50);
   const bool made = length >= size && ftruncate(file.get(), static_cast<off_t>(length)) == 0 &&
@@ -41,8 +53,10 @@ std::shared_ptr<OwnerArena> OwnerArena::open(PrivateFd file) {
 }
 
 std::shared_ptr<OwnerArena> OwnerArena::borrow(int fd) {
-  uint64_t size = 0;
-  const bool known = pread(fd, &size, sizeof size, 0) == sizeof size && size > kSlotSize;
+  std::array<uint64_t, 2> start{};
+  const auto& [size, version] = start;
+  const bool known = pread(fd, start.data(), sizeof start, 0) == sizeof start && size > kSlotSize &&
+                     version == kWireVersion;
   void* address =
       known ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
   if (address == MAP_FAILED) {
@@ -52,7 +66,24 @@ std::shared_ptr<OwnerArena> OwnerArena::borrow(int fd) {
   return std::make_shared<OwnerArena>(std::span(static_cast<std::byte*>(address), size));
 }
 
+// The file is not opened for use until it is known to be an arena.
+std::shared_ptr<OwnerArena> OwnerArena::open_in(pid_t process, int fd) {
+  const std::string directory = concat("/proc/", process);
+  const UniqueFd place(::open(concat(directory, "/fd/", fd).c_str(), O_PATH | O_CLOEXEC));
+  const std::string path = concat("/proc/self/fd/", place.get());
+  struct stat status {};
+  const bool is_ours = place && fstat(place.get(), &status) == 0 && status.st_uid == geteuid() &&
+                       target_of(path) == concat("/memfd:", kFileName, " (deleted)") &&
+                       target_of(directory + "/ns/pid") == target_of("/proc/self/ns/pid");
+  return is_ours ? open(PrivateFd(::open(path.c_str(), O_RDWR | O_CLOEXEC))) : nullptr;
+}
+
+bool OwnerArena::may_open_another() {
+  return count_ < getdtablesize() / 8 && !descriptors_are_scarce();
+}
+
 OwnerArena::~OwnerArena() {
+  --count_;
   munmap(mapped_.data(), mapped_.size());
 }
 

@@ -33,7 +33,11 @@ class OwnerArena {
   static std::shared_ptr<OwnerArena> create(size_t slots);
   static std::shared_ptr<OwnerArena> open(PrivateFd file);
   static std::shared_ptr<OwnerArena> borrow(int fd);
-  explicit OwnerArena(std::span<std::byte> mapped) : mapped_(mapped) {}
+  // The one that another process has open. That must be of the same user and PID namespace.
+  static std::shared_ptr<OwnerArena> open_in(pid_t process, int fd);
+  // Each takes a descriptor, which may count against the program's limit.
+  static bool may_open_another();
+  explicit OwnerArena(std::span<std::byte> mapped) : mapped_(mapped) { ++count_; }
   OwnerArena(const OwnerArena&) = delete;
   ~OwnerArena();
 
@@ -52,8 +56,11 @@ class OwnerArena {
  private:
   struct Header {
     uint64_t mapped_size;
+    uint64_t version;
     std::atomic<uint64_t> end;
   };
+
+  static inline constinit std::atomic<int> count_ = 0;
 
   Header& header() const { return *reinterpret_cast<Header*>(mapped_.data()); }
 

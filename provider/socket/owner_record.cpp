@@ -1,5 +1,7 @@
 #include "provider/socket/owner_record.hpp"
 
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -47,24 +49,38 @@ bool has_ended(pid_t process) {
 // A process with one socket gives each child an arena of its own. One with many would then keep too
 // many open, so its arenas have room for later sockets.
 std::vector<OwnerRecord> OwnerRecord::create(size_t count, size_t held) {
-  if (request_event_fd < 0) {
-    join_family(make_event_fd());
-  }
+  const bool has_family = start_family();
   newest_arena = newest_arena != nullptr ? newest_arena : new NewestArena;
   std::shared_ptr<OwnerArena> arena = newest_arena->arena.lock();
   if (!arena || arena->slots() - newest_arena->used < count) {
-    arena = request_event_fd >= 0 ? OwnerArena::create(std::max(count, held)) : nullptr;
+    arena = has_family ? OwnerArena::create(std::max(count, held)) : nullptr;
     *newest_arena = {arena};
   }
   std::vector<OwnerRecord> records;
   while (arena && records.size() < count) {
-    OwnerRecord record(arena, newest_arena->used++);
-    new (record.record_) Record{{self_}, 1};
-    new (arena->checkpoint(record.slot_)) CheckpointStore::Shared{};
-    record.has_owned_ = self_;
-    records.push_back(std::move(record));
+    records.push_back(create_in(arena, newest_arena->used++));
   }
   return records;
+}
+
+std::vector<OwnerRecord> OwnerRecord::create_apart() {
+  const std::shared_ptr<OwnerArena> arena = start_family() ? OwnerArena::create(1) : nullptr;
+  return arena ? std::vector{create_in(arena, 0)} : std::vector<OwnerRecord>();
+}
+
+OwnerRecord OwnerRecord::create_in(std::shared_ptr<OwnerArena> arena, size_t slot) {
+  OwnerRecord record(std::move(arena), slot);
+  new (record.record_) Record{{self_}, 1};
+  new (record.arena_->checkpoint(slot)) CheckpointStore::Shared{};
+  record.has_owned_ = self_;
+  return record;
+}
+
+bool OwnerRecord::start_family() {
+  if (request_event_fd < 0) {
+    join_family(make_event_fd());
+  }
+  return request_event_fd >= 0;
 }
 
 void OwnerRecord::join_family(PrivateFd event_fd) {
@@ -99,6 +115,14 @@ bool OwnerRecord::drop_holder_unless_last() {
     lease().clear(kOwnerHolds);
   }
   return holders > 1;
+}
+
+bool OwnerRecord::take_vacancy() {
+  common().spans_families = true;
+  int left = common().vacancies;
+  while (left > 0 && !common().vacancies.compare_exchange_weak(left, left - 1)) {
+  }
+  return left > 0;
 }
 
 // The new wait is there before the last one goes.
@@ -197,17 +221,29 @@ std::optional<uint32_t> OwnerRecord::supersede(uint32_t seen, Duration waited) c
   return is_due && (seen & kPinned) == 0 ? lease().fence_off_holder(seen) : std::nullopt;
 }
 
-OwnerRecord::Found OwnerRecord::take_over(Deadline deadline) {
+OwnerRecord::Found OwnerRecord::take_over(int socket, Deadline deadline) {
   count_return();
-  return await_lease(deadline);
+  return await_lease(socket, deadline);
 }
 
-OwnerRecord::Found OwnerRecord::reclaim(Deadline deadline) {
+OwnerRecord::Found OwnerRecord::reclaim(int socket, Deadline deadline) {
   record_->cost_of_returns = std::max(record_->cost_of_returns - kCostOfALink, 0);
-  return await_lease(deadline);
+  return await_lease(socket, deadline);
 }
 
-OwnerRecord::Found OwnerRecord::await_lease(Deadline deadline) {
+// An owner in another family has only the socket in common with this process. Setting this option
+// wakes those who watch a socket for room, if it has some. Otherwise the checkpoint serves.
+void OwnerRecord::wake_owner(int socket) const {
+  signal_event_fd(request_event_fd);
+  int value = 0;
+  socklen_t size = sizeof value;
+  if (common().spans_families &&
+      getsockopt(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &value, &size) == 0) {
+    setsockopt(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &value, size);
+  }
+}
+
+OwnerRecord::Found OwnerRecord::await_lease(int socket, Deadline deadline) {
   Deadline start = Clock::now();
   for (uint32_t asked = 0;;) {
     uint32_t seen = word();
@@ -235,7 +271,7 @@ OwnerRecord::Found OwnerRecord::await_lease(Deadline deadline) {
     } else if (word().compare_exchange_strong(seen, seen | kWanted)) {
       asked = owner;
       if (intercepted) {
-        signal_event_fd(request_event_fd);
+        wake_owner(socket);
       }
       const NoCancellation no_cancellation;
       futex_wait(word(), seen | kWanted, kLookForOwner);

@@ -58,6 +58,9 @@ class OwnerRecord {
   // What the socket's other parts keep for all its holders.
   struct Common {
     std::atomic<uint64_t> strangers_mark = 0;
+    std::atomic<off_t> family_ticket = 0;  // Its place.
+    std::atomic<int> vacancies = 0;
+    std::atomic<bool> spans_families = false;  // The holders do not all have one event_fd().
     std::atomic<bool> nonblocking = false;
     TcpInfo::Surplus surplus;
     // How many of the anchor's bytes the holders' tables have counted.
@@ -75,6 +78,10 @@ class OwnerRecord {
   // Records for `count` sockets, each held and owned by this process, which has `held` sockets in
   // all. Empty if memory or a descriptor is lacking. One thread at a time may call it.
   static std::vector<OwnerRecord> create(size_t count, size_t held);
+  // The same for one socket, in an arena that no other will have.
+  static std::vector<OwnerRecord> create_apart();
+  // Does nothing for a process that has a family. False if no descriptor is left.
+  static bool start_family();
   // For a new program, whose hold on the socket is counted already.
   static void join_family(PrivateFd event_fd);
   static OwnerRecord inherit(std::shared_ptr<OwnerArena> arena, size_t slot);
@@ -96,6 +103,10 @@ class OwnerRecord {
     return --record_->holders <= 0;
   }
   bool drop_holder_unless_last();
+  // A vacancy is a holder that is counted for a RecordOffer, until a process takes its place.
+  void add_vacancy() { ++common().vacancies; }
+  bool take_vacancy();
+  void drop_vacancies() { record_->holders -= common().vacancies.exchange(0); }
   bool abandoned() const { return record_->holders <= 0; }
   int holders() const { return record_->holders; }
 
@@ -152,10 +163,10 @@ class OwnerRecord {
   void release_to_relay() { record_->relayed = true; }
   // For a process that is no holder. False unless the stream was spilled, and is now its own.
   bool claim_spilled();
-  // Blocks while the owner ends its link.
-  Found take_over(Deadline deadline = kNever);
+  // Blocks while the owner ends its link. `socket` is this process's descriptor of it.
+  Found take_over(int socket, Deadline deadline = kNever);
   // The same for an unattended socket. Neither this nor the last owner's return counts as a turn.
-  Found reclaim(Deadline deadline);
+  Found reclaim(int socket, Deadline deadline);
 
   Common& common() const { return record_->common; }
   // Why no holder may offload the socket any more.
@@ -193,10 +204,12 @@ class OwnerRecord {
     const uint32_t now = word();
     return (now & mask) == bits ? lease().is_held_in(now) : lease().change(mask, bits).has_value();
   }
+  static OwnerRecord create_in(std::shared_ptr<OwnerArena> arena, size_t slot);
   static pid_t self() { return static_cast<pid_t>(self_); }
   void change_wait(Wait wait);
   void count_return();
-  Found await_lease(Deadline deadline);
+  Found await_lease(int socket, Deadline deadline);
+  void wake_owner(int socket) const;
   std::optional<uint32_t> supersede(uint32_t seen, Duration waited) const;
   Found found_after(uint32_t former, bool owner_ended);
 

@@ -139,7 +139,9 @@ void Ownership::on_stream_started() {
 void Ownership::reclaim_if_unattended() {
   if (foreign() && record_->unattended() && takeover_mutex_.try_lock()) {
     const Lock one_at_a_time(takeover_mutex_, std::adopt_lock);
-    go_on_from([](OwnerRecord& record) { return record.reclaim(Clock::now() + kLongestTry); });
+    go_on_from([fd = socket_.anchor.fd()](OwnerRecord& record) {
+      return record.reclaim(fd, Clock::now() + kLongestTry);
+    });
     socket_.offload.set_up_if_due();
   }
 }
@@ -224,7 +226,9 @@ bool Ownership::take_record(Deadline deadline) {
   }
   std::optional<Guard> one_at_a_time;
   socket_.unlocked([&] { one_at_a_time.emplace(takeover_mutex_); });
-  return go_on_from([deadline](OwnerRecord& record) { return record.take_over(deadline); });
+  return go_on_from([fd = socket_.anchor.fd(), deadline](OwnerRecord& record) {
+    return record.take_over(fd, deadline);
+  });
 }
 
 bool Ownership::go_on_from(const std::function<OwnerRecord::Found(OwnerRecord&)>& take) {
@@ -257,7 +261,6 @@ bool Ownership::go_on_from(const std::function<OwnerRecord::Found(OwnerRecord&)>
 }
 
 void Ownership::yield_if_wanted() {
-  const SocketUpdate update(socket_);
   if (record_ && record_->wanted() && socket_.driver.watches_anchor()) {
     start_yielding();
   }

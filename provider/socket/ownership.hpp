@@ -27,8 +27,6 @@ class Ownership {
   void take();
   bool owned_elsewhere();
   bool is_shared();
-  // For Services, when any holder has asked for any socket.
-  void yield_if_wanted();
 
   // For a socket that this program has inherited through exec.
   void inherit(OwnerRecord record);
@@ -104,6 +102,8 @@ class Ownership {
   void hold_again() SOCKET_LOCKED;
   // For a closed socket that has no stream.
   void drop_record() SOCKET_LOCKED;
+  // Call when another holder may have asked for the socket.
+  void yield_if_wanted() SOCKET_LOCKED;
   void start_yielding() SOCKET_LOCKED;
   void finish_yielding() SOCKET_LOCKED;
   void on_relayed() SOCKET_LOCKED;

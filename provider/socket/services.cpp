@@ -201,6 +201,7 @@ void Services::watch_for_requests(int event_fd) {
   }
   auto watch = EventLoop::Watch::start(loop_, event_fd, EPOLLIN | EPOLLET, [this] {
     for (const Ref& socket : intercepted()) {
+      const SocketUpdate update(*socket);
       socket->ownership.yield_if_wanted();
     }
   });

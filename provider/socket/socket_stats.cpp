@@ -72,7 +72,7 @@ void SocketStats::note_trigger(const Trigger& trigger) {
 
 Trigger SocketStats::trigger_of(ibwsd_reason reason) const {
   const Trigger& noted = socket_.ownership.common().trigger;
-  if (reason == IBWSD_REASON_UNSEEN_IO) {
+  if (socket_.offload.as_shown(reason) == IBWSD_REASON_UNSEEN_IO) {
     // Only the stream gives this reason unannounced, when it finds bytes that it did not write.
     return noted.empty() ? "a write past libc" : noted;
   }

@@ -6,21 +6,60 @@
 namespace ibwsd {
 
 // A socket that is on the kernel for another reason may have holders that nobody has counted.
-void Strangers::before_sending() {
+bool Strangers::before_sending() {
   const SocketLock lock(socket_);
   const std::optional<Provenance> provenance = socket_.offload.provenance();
-  if (!any() && provenance) {
+  const bool is_offered = !ticket_ && provenance && socket_.offload.fsm().may_use_kernel() &&
+                          offer_.make(*provenance) && issue_for_family(*provenance);
+  if (!is_offered && !any() && provenance) {
     ticket_ = Ticket::take(socket_.anchor.fd(), *provenance);
   }
-  if (const SynMark& syn = socket_.ownership.common().syn; syn && ticket_) {
+  if (const SynMark& syn = socket_.ownership.common().syn; syn && have_tickets()) {
     attach_mark(socket_.anchor.fd(), syn);
   }
-  gives_ticket_back_ = gives_ticket_back_ && ticket_ && ticket_->issue_another(socket_.anchor.fd());
+  if (!is_offered) {
+    gives_ticket_back_ =
+        gives_ticket_back_ && ticket_ && ticket_->issue_another(socket_.anchor.fd());
+  }
+  return is_offered;
+}
+
+// The family gets a new ticket each time, so that a holder which has just found the last one to be
+// the only one cannot give it back.
+bool Strangers::issue_for_family(const Provenance& provenance) {
+  const int fd = socket_.anchor.fd();
+  const std::optional<Ticket> ticket = Ticket::take(fd, provenance);
+  if (!ticket || !ticket->issue_another(fd)) {
+    return false;
+  }
+  if (const off_t last = family_ticket().exchange(ticket->place()); last != 0) {
+    Ticket(last).give_back(fd);
+  }
+  return true;
+}
+
+std::atomic<off_t>& Strangers::family_ticket() const {
+  return socket_.ownership.common().family_ticket;
+}
+
+bool Strangers::has_family_ticket() const {
+  return family_ticket() != 0;
+}
+
+void Strangers::give_family_ticket_back_if_only_one() {
+  const int fd = socket_.anchor.fd();
+  off_t place = family_ticket();
+  if (place != 0 && Ticket(place).is_only_one(fd) &&
+      family_ticket().compare_exchange_strong(place, 0)) {
+    Ticket(place).give_back(fd);
+    offer_.withdraw();
+    socket_.reread_anchor();
+  }
 }
 
 void Strangers::on_returned_for_sending() {
   const SocketLock lock(socket_);
-  if (ticket_) {
+  if (have_tickets()) {
     Ticket::write_surplus(socket_.anchor.fd(), socket_.ownership.common().surplus);
   }
 }
@@ -61,6 +100,7 @@ void Strangers::look_for(Deadline now) {
     std::exchange(ticket_, std::nullopt)->give_back(socket_.anchor.fd());
     socket_.reread_anchor();
   }
+  give_family_ticket_back_if_only_one();
   if (mark() != 0 && (socket_.services != nullptr || socket_.offload.start_services())) {
     socket_.services->search_for_holders(socket_.weak_from_this(), mark());
   }
@@ -80,6 +120,10 @@ void Strangers::on_search(Mark mark, const HolderSearch& search) {
 void Strangers::on_last_close() {
   if (ticket_ && std::exchange(gives_ticket_back_, false)) {
     ticket_->give_back(socket_.anchor.fd());
+  }
+  // The children that get a socket are known only while it may be offloaded.
+  if (has_family_ticket() && mark() == 0 && socket_.offload.provenance()) {
+    Ticket(family_ticket()).give_back(socket_.anchor.fd());
   }
 }
 

@@ -203,6 +203,7 @@ void StreamDriver::on_anchor_ready() {
   socket_.checkpointer.on_change();
   if (anchor_watch_) {
     stream_->on_anchor_ready();
+    socket_.ownership.yield_if_wanted();
     follow();
     socket_.offload.on_anchor_ready();
   }

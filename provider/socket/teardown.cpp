@@ -13,6 +13,7 @@ void Teardown::close() {
   const SocketUpdate update(socket_);
   KernelAnchor& anchor = socket_.anchor;
   tell_end_before_leaving();
+  socket_.strangers.before_leaving();
   const bool last = socket_.ownership.stop_holding();
   if (awaits_link_to_close(last)) {
     socket_.watchers.close();
@@ -79,12 +80,12 @@ void Teardown::tell_end_before_leaving() {
 
 void Teardown::begin_close(bool last) {
   transition(State::kClosed);
-  socket_.offload.on_close();
-  socket_.stats.close(last);
-  socket_.watchers.close();
   if (last) {
     socket_.strangers.on_last_close();
   }
+  socket_.offload.on_close();
+  socket_.stats.close(last);
+  socket_.watchers.close();
   if (last && socket_.held.size() > 0) {
     socket_.stream()->abort(ECONNRESET, IBWSD_REASON_CLOSING);
   }
@@ -177,10 +178,12 @@ void Teardown::start_return(Use use, const Trigger& trigger,
   if (Stream* stream = socket_.stream()) {
     stream->stop_serving_peer();
   }
-  if (!until_gone || !may_offload_again()) {
+  if ((!until_gone && use != Use::kOffered) || !may_offload_again()) {
     return socket_.offload.dispatch(&OffloadFsm::on_unseen_use);
   }
-  socket_.strangers.expect(*until_gone);
+  if (until_gone) {
+    socket_.strangers.expect(*until_gone);
+  }
   if (Stream* stream = socket_.stream()) {
     stream->leave(IBWSD_REASON_SHARED, true);
   }
@@ -268,7 +271,7 @@ void Teardown::hand_over(Use use, const Replace& replace, Deadline deadline) {
   if (socket_.stream()->ended_as_anchor_did()) {
     socket_.stream()->hand_to_kernel();
     socket_.driver.stop();
-  } else if ((use == Use::kMeant || meant_to_pass_on_ ||
+  } else if ((use != Use::kPossible || meant_to_pass_on_ ||
               !left_to_other_holders(replace, deadline)) &&
              !hand_to_relay(replace)) {
     return;
@@ -322,6 +325,7 @@ void Teardown::start_exit(ExitKind kind) {
   transition(State::kExiting);
   socket_.watchers.announce();
   socket_.offload.dispatch(&OffloadFsm::on_obstacle, IBWSD_REASON_SHARED);
+  socket_.strangers.before_leaving();
   const bool last = socket_.ownership.stop_holding();
   socket_.stats.on_exit(kind, last);
   if (last && kind == ExitKind::kExit && !closed()) {

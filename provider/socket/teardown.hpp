@@ -16,6 +16,7 @@ class Teardown {
  public:
   enum class Use {
     kMeant,
+    kOffered,   // It is meant, and there is a RecordOffer.
     kPossible,  // Another program inherits the socket, perhaps by oversight.
     kBrief,     // Its caller keeps new links away meanwhile. A stream that cannot return stays.
   };

@@ -21,6 +21,10 @@ constexpr off_t kUnclaimed = off_t{1} << 60;
 constexpr off_t kCountRange = off_t{1} << 61;
 constexpr off_t kSentCount = kCountRange;
 constexpr off_t kReceivedCount = 2 * kCountRange;
+// Above those, an address is a lock whose distance has these fields.
+constexpr off_t kAddress = 3 * kCountRange;
+constexpr int kSlotBits = 16;
+constexpr int kDescriptorBits = 21;
 
 struct flock byte_range(short type, off_t start, off_t length) {
   return {.l_type = type, .l_whence = SEEK_SET, .l_start = start, .l_len = length};
@@ -81,7 +85,7 @@ std::optional<Ticket> Ticket::claim(int fd) {
 }
 
 void Ticket::write_surplus(int fd, const TcpInfo::Surplus& surplus) {
-  struct flock earlier = byte_range(F_UNLCK, kSentCount, 2 * kCountRange);
+  struct flock earlier = byte_range(F_UNLCK, kSentCount, kAddress - kSentCount);
   fcntl(fd, F_OFD_SETLK, &earlier);
   set_lock(fd, F_RDLCK, kSentCount + kCountRange / 2 + surplus.sent);
   set_lock(fd, F_RDLCK, kReceivedCount + kCountRange / 2 + surplus.received);
@@ -93,6 +97,24 @@ TcpInfo::Surplus Ticket::read_surplus(int fd) {
     return find_lock(fd, range, kCountRange).value_or(middle) - middle;
   };
   return {count_in(kSentCount), count_in(kReceivedCount)};
+}
+
+void Ticket::write_address(int fd, const RecordAddress& address) {
+  struct flock earlier = byte_range(F_UNLCK, kAddress, 0);
+  fcntl(fd, F_OFD_SETLK, &earlier);
+  const off_t fields = (off_t{address.process} << kDescriptorBits | address.arena_fd) << kSlotBits |
+                       static_cast<off_t>(address.slot);
+  set_lock(fd, F_RDLCK, kAddress + fields);
+}
+
+std::optional<Ticket::RecordAddress> Ticket::read_address(int fd) {
+  const off_t fields = find_lock(fd, kAddress, 0).value_or(kAddress) - kAddress;
+  if (fields <= 0) {
+    return std::nullopt;
+  }
+  return RecordAddress{static_cast<pid_t>(fields >> (kDescriptorBits + kSlotBits)),
+                       static_cast<int>(fields >> kSlotBits) & ((1 << kDescriptorBits) - 1),
+                       static_cast<size_t>(fields & ((1 << kSlotBits) - 1))};
 }
 
 bool Ticket::is_only_one(int fd) const {

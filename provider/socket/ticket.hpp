@@ -26,6 +26,20 @@ class Ticket {
   static void write_surplus(int fd, const TcpInfo::Surplus& surplus);
   static TcpInfo::Surplus read_surplus(int fd);
 
+  // So does the place of a RecordOffer.
+  struct RecordAddress {
+    pid_t process;
+    int arena_fd;
+    size_t slot;
+  };
+  static void write_address(int fd, const RecordAddress& address);
+  static std::optional<RecordAddress> read_address(int fd);
+
+  // For a ticket that another process has taken, and shares with this one.
+  explicit Ticket(off_t place, const Provenance& provenance = {})
+      : place_(place), provenance_(provenance) {}
+
+  off_t place() const { return place_; }
   const Provenance& provenance() const { return provenance_; }
   // For a copy that is about to be sent. Returns false if there can be none.
   bool issue_another(int fd) const;
@@ -34,8 +48,6 @@ class Ticket {
   void give_back(int fd) const;
 
  private:
-  Ticket(off_t place, const Provenance& provenance) : place_(place), provenance_(provenance) {}
-
   static inline constinit std::atomic<uint64_t> children_ = 0;
 
   off_t place_;

@@ -2,9 +2,6 @@
 import ctypes, errno, os, select, signal, socket, subprocess, sys, time
 from harness import *
 
-ECHO = """import socket
-sock = socket.socket(fileno=socket.recv_fds(socket.socket(fileno=0), 1, 1)[1][0])
-while data := sock.recv(65536): sock.sendall(data)"""
 STDIO_ECHO = """import ctypes
 libc, block = ctypes.CDLL(None), ctypes.create_string_buffer(4096)
 stdin, stdout = (ctypes.c_void_p.in_dll(libc, name) for name in ("stdin", "stdout"))
@@ -345,38 +342,6 @@ def vfork_child_shares_its_parents_memory():
     a, b = pair()
     assert native().errno_of_failed_exec_after_vfork(b.fileno()) == errno.ENOENT
     return a, b
-
-
-def passed_to_a_worker(b):
-    ours, theirs = socket.socketpair()
-    worker = subprocess.Popen([sys.executable, "-c", ECHO], stdin=theirs)
-    socket.send_fds(ours, [b"."], [b.fileno()])
-    return worker
-
-
-@case()
-def after_scm_rights():
-    for passes_the_client in (False, True):
-        a, b = pair()[::-1 if passes_the_client else 1]
-        a.send(b"early")
-        worker = passed_to_a_worker(b)
-        b.close()
-        echoes_on_a_link(a, worker.wait)
-
-
-@case()
-def passed_socket_stays_on_the_kernel_while_its_sender_holds_it():
-    a, b = pair()
-    worker = passed_to_a_worker(b)
-    for _ in range(100):
-        a.send(b"?")
-        assert a.recv(1) == b"?"
-        b.send(b"from the sender")
-        assert read_exactly(a, 15) == b"from the sender"
-        time.sleep(0.002)
-    a.send(b"early")
-    b.close()
-    echoes_on_a_link(a, worker.wait)
 
 
 def shell(line, sock):

@@ -24,7 +24,7 @@ class Holders : public testing::Test {
     return child;
   }
   pid_t take_over_in_child() {
-    return in_child([&] { return share.take_over(); });
+    return in_child([&] { return share.take_over(-1); });
   }
   static OwnerRecord::Found found_by(pid_t child) {
     int status = -1;
@@ -52,9 +52,9 @@ TEST_F(Holders, ACallKeepsThePlainSocketUntilItEnds) {
 TEST_F(Holders, ABriefWaitCountsForAWhileAndALastingOneForEver) {
   using Wait = OwnerRecord::Wait;
   const auto leave_wait_behind = [&](Wait wait) {
-    found_by(
-        in_child([&] { return share.forget_wait(), share.take_over(), share.set_wait(wait), 0; }));
-    share.take_over();
+    found_by(in_child(
+        [&] { return share.forget_wait(), share.take_over(-1), share.set_wait(wait), 0; }));
+    share.take_over(-1);
   };
   for (const Wait own : {Wait::kLasting, Wait::kBrief, Wait::kNone}) {
     share.set_wait(own);
@@ -85,10 +85,10 @@ TEST_F(Holders, ACallThatNeverEndsLeavesTheSocketToTheKernel) {
 
 TEST_F(Holders, AnOwnerThatDiesInACallLosesNothing) {
   found_by(in_child([&] {
-    share.take_over();
+    share.take_over(-1);
     return share.begin_call().release() != nullptr;
   }));
-  EXPECT_EQ(share.take_over(), OwnerRecord::Found::kOnKernel);
+  EXPECT_EQ(share.take_over(-1), OwnerRecord::Found::kOnKernel);
   EXPECT_TRUE(share.begin_call());
 }
 
@@ -96,7 +96,7 @@ TEST_F(Holders, ThoseThatKeepAlternatingStayOnTheKernel) {
   for (int returns = 0; returns <= 28; ++returns) {
     EXPECT_EQ(share.bar(), IBWSD_REASON_NONE) << returns;
     found_by(take_over_in_child());
-    share.take_over();
+    share.take_over(-1);
   }
   EXPECT_EQ(share.bar(), IBWSD_REASON_SHARED);
 }
