@@ -28,10 +28,17 @@ if(NOT IBWSD_SANITIZE)
   # The calls to their functions appear only after link-time optimisation. A frame that handled
   # exceptions would define the personality routines' pointers a second time.
   set_source_files_properties(exceptions.cpp unwinder.cpp PROPERTIES
-                              COMPILE_OPTIONS "-fno-lto;-fno-exceptions" SKIP_UNITY_BUILD_INCLUSION ON)
+                              COMPILE_OPTIONS "-fno-lto;-fno-exceptions;-fdata-sections" SKIP_UNITY_BUILD_INCLUSION ON)
   set(wrapped GetDataRelBase GetIPInfo GetLanguageSpecificData GetRegionStart GetTextRelBase Resume
               SetGR SetIP)
   list(TRANSFORM wrapped PREPEND LINKER:--wrap=_Unwind_)
   target_link_options(ibwsd-preload PRIVATE -static-libgcc ${wrapped})
 endif()
 ibwsd_optimise_across_files(ibwsd-preload)
+# Link-time optimisation makes the code, and so takes these options at the link.
+get_target_property(is_optimised_at_link ibwsd-preload INTERPROCEDURAL_OPTIMIZATION)
+if(is_optimised_at_link)
+  set(layout ${CMAKE_CURRENT_SOURCE_DIR}/layout.ld)
+  set_property(TARGET ibwsd-preload APPEND PROPERTY LINK_DEPENDS ${layout})
+  target_link_options(ibwsd-preload PRIVATE -ffunction-sections -fdata-sections LINKER:-T,${layout})
+endif()

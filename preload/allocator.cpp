@@ -217,16 +217,45 @@ void* take_block(size_t size) {
   });
 }
 
+// A process's first small blocks, which are never used again. Most programs that inherit a socket
+// need no others, and so map no slab for each size.
+class StartUpBlocks {
+ public:
+  // Null if it has no room.
+  void* take(size_t size) {
+    if (size > kLargest || used_.load(std::memory_order_relaxed) >= bytes_.size()) [[likely]] {
+      return nullptr;
+    }
+    const size_t offset = used_.fetch_add(size, std::memory_order_relaxed);
+    return offset + size <= bytes_.size() ? &bytes_[offset] : nullptr;
+  }
+  bool has(const void* block) const {
+    return reinterpret_cast<uintptr_t>(block) - reinterpret_cast<uintptr_t>(bytes_.data()) <
+           bytes_.size();
+  }
+
+ private:
+  static constexpr size_t kLargest = 2048;
+
+  std::atomic<size_t> used_ = 0;
+  alignas(kSmallestStep) std::array<std::byte, 16 << 10> bytes_{};
+};
+
+constinit StartUpBlocks start_up_blocks;
+
 void* allocate(size_t wanted, size_t alignment) {
   if (wanted > PTRDIFF_MAX || alignment > alignof(Header)) {
     throw std::bad_alloc();
   }
   const size_t size = rounded_up(std::max<size_t>(wanted, 1), std::max(step_at(wanted), alignment));
+  if (void* block = alignment <= kSmallestStep ? start_up_blocks.take(size) : nullptr) {
+    return block;
+  }
   return size <= kLargestKept ? take_block(size) : map_blocks(size);
 }
 
 void release(void* block) {
-  if (block == nullptr) {
+  if (block == nullptr || start_up_blocks.has(block)) {
     return;
   }
   void* const start = static_cast<std::byte*>(block) - offset_in_slab(block);

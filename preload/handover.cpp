@@ -103,8 +103,8 @@ void Handover::prepare(const ProgramFile& program, char* const* environment) {
       count_ = 0;
       variable_ = {};
       rest.clear();
-      inheritance = find_inheritance(actions_);
-      hand_over(inheritance, program, ProgramKind::kPlain, process, rest);
+      Inheritance again = find_inheritance(actions_);
+      hand_over(again, program, ProgramKind::kPlain, process, rest);
       return;
     }
     add(std::move(copy));

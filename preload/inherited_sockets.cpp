@@ -44,7 +44,8 @@ void add_pinned(Inheritance& inheritance, Pin file, int own_fd, int fd_in_progra
   }
   const auto [place, is_new] = inheritance.places.try_emplace(&*file, inheritance.sockets.size());
   if (is_new) {
-    inheritance.sockets.push_back({std::move(file)});
+    inheritance.sockets.push_back(
+        {std::move(file), std::pmr::vector<int>(inheritance.memory.get())});
   }
   InheritedSocket& socket = inheritance.sockets[place->second];
   socket.descriptors.push_back(fd_in_program);

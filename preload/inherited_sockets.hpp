@@ -4,6 +4,8 @@
 #include <spawn.h>
 
 #include <algorithm>
+#include <memory>
+#include <memory_resource>
 #include <unordered_map>
 #include <vector>
 
@@ -24,8 +26,8 @@ struct InheritedSocket {
   bool is_standard() const { return std::ranges::min(descriptors) <= STDERR_FILENO; }
 
   Pin file;
-  std::vector<int> descriptors;  // In the new program.
-  bool renumbered = false;       // Or a standard descriptor, and so inherited by no oversight.
+  std::pmr::vector<int> descriptors;  // In the new program.
+  bool renumbered = false;            // Or a standard descriptor, and so inherited by no oversight.
 };
 
 struct Inheritance {
@@ -35,9 +37,13 @@ struct Inheritance {
   void adopt_dormant();
   bool empty() const { return sockets.empty() && dormant.empty(); }
 
+  // For the small blocks that each socket needs.
+  std::unique_ptr<std::pmr::memory_resource> memory =
+      std::make_unique<std::pmr::monotonic_buffer_resource>();
   std::vector<InheritedSocket> sockets;  // Each has one entry, however many descriptors it has.
-  std::unordered_map<const OpenFile*, size_t> places;  // Of the files in `sockets`.
-  std::vector<int> dormant;                            // These keep their numbers.
+  // Of the files in `sockets`.
+  std::pmr::unordered_map<const OpenFile*, size_t> places{memory.get()};
+  std::vector<int> dormant;  // These keep their numbers.
   // A descriptor with a higher number than this reaches the new program as it is.
   int highest_touched = STDERR_FILENO;
   bool changes_directory = false;

@@ -51,9 +51,9 @@ struct Draft {
   std::vector<Entry> entries{kHeader};
 };
 
-bool lacks_record(const InheritedSocket& inherited) {
-  const SocketLock lock(*inherited.file->socket);
-  return inherited.file->socket->ownership.needs_record();
+bool lacks_record(const InheritedSocket* inherited) {
+  const SocketLock lock(*inherited->file->socket);
+  return inherited->file->socket->ownership.needs_record();
 }
 
 // These two give false if the socket cannot be listed.
@@ -119,15 +119,23 @@ Manifest Manifest::write(Inheritance& inheritance, std::vector<Returning>& rest)
                 [&](int fd) { return has_list && list_dormant_socket(fd, draft); });
   inheritance.adopt_dormant();
   Descriptors::while_locked([&] {
-    std::vector<OwnerRecord> records =
-        Descriptors::make_records(std::ranges::count_if(inheritance.sockets, lacks_record));
-    for (const InheritedSocket& each : inheritance.sockets) {
+    // Most have had a record since an earlier program, and so are locked only once.
+    std::vector<OwnerRecord> records;
+    std::vector<const InheritedSocket*> unlisted;
+    const auto list_or = [&](const InheritedSocket& each, auto otherwise) {
       if (!has_list || !list_socket(each, records, draft)) {
-        rest.push_back(each.returning());
+        otherwise();
       } else if (each.is_standard()) {
         // The loader and other libraries' constructors may print before the program knows of it.
         rest.push_back({each.file, Teardown::Use::kBrief});
       }
+    };
+    for (const InheritedSocket& each : inheritance.sockets) {
+      list_or(each, [&] { unlisted.push_back(&each); });
+    }
+    records = Descriptors::make_records(std::ranges::count_if(unlisted, lacks_record));
+    for (const InheritedSocket* each : unlisted) {
+      list_or(*each, [&] { rest.push_back(each->returning()); });
     }
   });
   if (draft.entries.size() == 1 ||

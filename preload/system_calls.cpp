@@ -33,7 +33,7 @@ constexpr auto kSystemCalls = std::to_array<SystemCall>({
     {SYS_connect}, {SYS_dup3}, {SYS_epoll_create1}, {SYS_epoll_ctl}, {SYS_epoll_pwait},
     {SYS_eventfd2}, {SYS_exit}, {SYS_exit_group}, {SYS_fallocate}, {SYS_fchmod}, {SYS_fcntl},
     {SYS_fstat}, {SYS_getegid}, {SYS_getgid}, {SYS_pwrite64}, {SYS_fstatfs}, {SYS_ftruncate}, {SYS_futex}, {SYS_getdents64}, {SYS_geteuid},
-    {SYS_getpeername}, {SYS_getpid}, {SYS_getrandom}, {SYS_getrusage}, {SYS_getsockname},
+    {SYS_getpeername}, {SYS_getpid}, {SYS_getppid}, {SYS_getrandom}, {SYS_getrusage}, {SYS_getsockname},
     {SYS_getsockopt}, {SYS_gettid}, {SYS_getuid}, {SYS_kill}, {SYS_listen}, {SYS_lseek}, {SYS_madvise},
     {SYS_memfd_create}, {SYS_munmap}, {SYS_newfstatat}, {SYS_openat}, {SYS_pipe2}, {SYS_ppoll},
     {SYS_pread64}, {SYS_prlimit64}, {SYS_read}, {SYS_recvfrom}, {SYS_recvmsg}, {SYS_rt_sigaction},

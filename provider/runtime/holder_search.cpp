@@ -28,13 +28,6 @@ uint64_t number_in(std::string_view text) {
   return number;
 }
 
-// Empty, with errno set, if the link cannot be read.
-std::string target_of(const std::string& link) {
-  std::array<char, 64> target{};
-  return {target.data(), static_cast<size_t>(std::max<ssize_t>(
-                             readlink(link.c_str(), target.data(), target.size()), 0))};
-}
-
 }  // namespace
 
 std::optional<ProcessStart> ProcessStart::of(pid_t process) {

@@ -8,6 +8,7 @@
 #include <array>
 
 #include "provider/support/log.hpp"
+#include "provider/support/proc_files.hpp"
 #include "provider/support/shared_memory.hpp"
 #include "provider/support/unique_fd.hpp"
 #include "provider/transport/wire.hpp"
@@ -22,12 +23,6 @@ uint64_t in_whole_pages(uint64_t size) {
 }
 
 constexpr std::string_view kFileName = "ibwsd-owners";
-
-std::string target_of(const std::string& link) {
-  std::array<char, 64> target{};
-  return {target.data(), static_cast<size_t>(std::max<ssize_t>(
-                             readlink(link.c_str(), target.data(), target.size()), 0))};
-}
 
 }  // namespace
 

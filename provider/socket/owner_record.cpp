@@ -34,7 +34,11 @@ struct NewestArena {
 };
 constinit NewestArena* newest_arena = nullptr;
 
+// The children of a process that has ended have another parent.
 bool has_ended(pid_t process) {
+  if (process == getppid()) {
+    return false;
+  }
   const PrivateFd handle(static_cast<int>(syscall(SYS_pidfd_open, process, 0)));
   if (!handle) {
     return kill(process, 0) != 0 && errno == ESRCH;

@@ -28,7 +28,8 @@
 #else
 #error "the switch of stacks has not been written for this processor"
 #endif
-asm(".pushsection .text; .balign 16; .globl ibwsd_call_on_stack; .hidden ibwsd_call_on_stack; "
+asm(".pushsection .text.ibwsd_call_on_stack, \"ax\"; .balign 16; .globl ibwsd_call_on_stack; "
+    ".hidden ibwsd_call_on_stack; "
     ".type ibwsd_call_on_stack, %function; ibwsd_call_on_stack: "
     ".cfi_startproc; " IBWSD_SWITCH_AND_CALL
     "; .cfi_endproc; .size ibwsd_call_on_stack, . - ibwsd_call_on_stack; .popsection");

@@ -27,6 +27,12 @@ std::string read_proc_file(const std::string& path) {
   return text;
 }
 
+std::string target_of(const std::string& link) {
+  std::array<char, 64> target{};
+  const ssize_t size = readlink(link.c_str(), target.data(), target.size());
+  return {target.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))};
+}
+
 std::vector<int> numbered_entries(const char* directory, std::string_view prefix) {
   const PrivateFd listing(open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   std::vector<int> numbers;

@@ -11,6 +11,8 @@ namespace ibwsd {
 
 // Empty if any part of the file cannot be read.
 std::string read_proc_file(const std::string& path);
+// Empty, with errno set, if the link cannot be read. Only its first 64 bytes are given.
+std::string target_of(const std::string& link);
 // The entries of a directory whose names are `prefix` and a number, such as descriptors or threads.
 std::vector<int> numbered_entries(const char* directory, std::string_view prefix = "");
 // By a signal, and so between two instructions. A thread that a debugger holds has another state,

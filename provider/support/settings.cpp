@@ -252,10 +252,14 @@ std::span<const SettingRow> setting_rows() {
   return kRows;
 }
 
-Settings read_settings(std::vector<BadSetting>& bad) {
-  Settings result{};
+namespace {
+
+// `result` is all zero, which is what an empty default means.
+void read_settings_into(Settings& result, std::vector<BadSetting>& bad) {
   for (const SettingRow& setting : kRows) {
-    setting.parse(setting.default_value, result);
+    if (*setting.default_value != '\0') {
+      setting.parse(setting.default_value, result);
+    }
     const char* given = secure_getenv(setting.name);
     const std::string_view text = trimmed(given != nullptr ? given : "");
     if (!text.empty() && !setting.parse(text, result)) {
@@ -270,14 +274,11 @@ Settings read_settings(std::vector<BadSetting>& bad) {
       bad.push_back(std::move(unknown.setting));
     }
   }
-  return result;
 }
-
-namespace {
 
 void read_settings_and_rules() {
   std::vector<BadSetting> bad;
-  loaded_settings = read_settings(bad);
+  read_settings_into(loaded_settings, bad);
   loaded_rules = new Rules(read_rules(std::exchange(loaded_settings.rules, {}), bad));
   for (const BadSetting& setting : bad) {
     log_always(Level::kWarning, setting.message);
@@ -285,6 +286,12 @@ void read_settings_and_rules() {
 }
 
 }  // namespace
+
+Settings read_settings(std::vector<BadSetting>& bad) {
+  Settings result{};
+  read_settings_into(result, bad);
+  return result;
+}
 
 void load_settings() {
   run_once<read_settings_and_rules>();

@@ -42,13 +42,14 @@ struct Settings {
   std::chrono::microseconds offload_after;
   std::chrono::microseconds hold_down;
   std::chrono::microseconds trial_after;
-  FilePath key_file;
-  FilePath runtime_dir;  // Empty: none.
   int dbg_level;
   int dbg_flags;
-  FilePath log_file;
   std::string_view rules;        // In the environment, so only for a moment.
   SummaryTicket summary_ticket;  // All zero: none.
+  // These come last, so that a process without them touches one page.
+  FilePath runtime_dir;  // Empty: none.
+  FilePath key_file;
+  FilePath log_file;
 };
 
 struct SettingRow {
