@@ -8,6 +8,7 @@
 #include "preload/stdio_redirects.hpp"
 #include "provider/engine.hpp"
 #include "provider/listener.hpp"
+#include "provider/support/finally.hpp"
 #include "provider/support/settings.hpp"
 
 namespace ibwsd {
@@ -17,8 +18,13 @@ namespace {
 bool take_record_offer(int fd) {
   const uint64_t inode = inode_in_kernel(fd);
   std::optional<OwnerRecord> record = RecordOffer::find(fd, inode);
+  // Another thread may have received another copy just now.
+  if (!record || record->common().is_being_joined.exchange(true)) {
+    return false;
+  }
+  const Finally joined([&] { record->common().is_being_joined = false; });
   bool is_taken = false;
-  if (record && !is_tracked(inode)) {
+  if (!is_tracked(inode)) {
     Descriptors::while_locked([&] { is_taken = RecordOffer::take(*record); });
   }
   return is_taken && Adoption().inherit(std::span(&fd, 1), *record);

@@ -17,11 +17,13 @@ namespace {
 constinit Mutex withdrawal_mutex{LockRank::kWithdrawal};
 
 void leave_process(const Trigger& trigger) {
-  if (const std::optional<ProcessStart> own = ProcessStart::own()) {
-    for (const Pin& file : Descriptors::pin_all()) {
-      if (file.tracked_socket() != nullptr) {
-        file->socket->teardown.start_withdrawal(*own);
-      }
+  const std::optional<ProcessStart> own = ProcessStart::own();
+  for (const Pin& file : Descriptors::pin_all()) {
+    if (file->socket) {
+      file->socket->strangers.keep_tickets();
+    }
+    if (own && file.tracked_socket() != nullptr) {
+      file->socket->teardown.start_withdrawal(*own);
     }
   }
   return_all_sockets(trigger);

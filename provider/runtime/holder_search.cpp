@@ -100,9 +100,10 @@ void HolderSearch::look_at(pid_t process, ProcessStart since, const std::string&
     return;
   }
   // A process of another user can be a descendant only if it shares this one's control groups.
-  if (target_of(directory + "root").empty() && errno != ENOENT && errno != ESRCH &&
-      read_proc_file(directory + "cgroup") == own_groups) {
-    in_doubt_ = std::max(in_doubt_, *start);
+  if (target_of(directory + "root").empty() && errno != ENOENT && errno != ESRCH) {
+    ProcessStart& youngest =
+        read_proc_file(directory + "cgroup") == own_groups ? in_doubt_ : in_doubt_elsewhere_;
+    youngest = std::max(youngest, *start);
   }
   for (const int fd : numbered_entries((directory + "fd").c_str())) {
     if (const std::string target = target_of(concat(directory, "fd/", fd));
@@ -113,9 +114,10 @@ void HolderSearch::look_at(pid_t process, ProcessStart since, const std::string&
   }
 }
 
-bool HolderSearch::may_be_held(uint64_t inode, ProcessStart since) const {
+bool HolderSearch::may_be_held(uint64_t inode, ProcessStart since, bool in_any_group) const {
   const auto found = youngest_holders_.find(inode);
-  return in_doubt_ >= since || (found != youngest_holders_.end() && found->second >= since);
+  return in_doubt_ >= since || (in_any_group && in_doubt_elsewhere_ >= since) ||
+         (found != youngest_holders_.end() && found->second >= since);
 }
 
 }  // namespace ibwsd

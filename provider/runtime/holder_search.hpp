@@ -43,8 +43,9 @@ class HolderSearch {
 
   // Looks at the processes that began at `since` or later.
   explicit HolderSearch(ProcessStart since);
-  // Whether such a process holds the socket, or might.
-  bool may_be_held(uint64_t inode, ProcessStart since) const;
+  // Whether such a process holds the socket, or might. It may be in other control groups than this
+  // one if the socket has been passed by SCM_RIGHTS.
+  bool may_be_held(uint64_t inode, ProcessStart since, bool in_any_group) const;
 
  private:
   void look_at(pid_t process, ProcessStart since, const std::string& own_groups);
@@ -54,6 +55,7 @@ class HolderSearch {
   std::map<uint64_t, ProcessStart> youngest_holders_;  // By the socket's inode.
   // The youngest process that could not be looked at.
   ProcessStart in_doubt_{UINT64_MAX};
+  ProcessStart in_doubt_elsewhere_;  // The same in other control groups.
 };
 
 }  // namespace ibwsd

@@ -61,6 +61,7 @@ class OwnerRecord {
     std::atomic<off_t> family_ticket = 0;  // Its place.
     std::atomic<int> vacancies = 0;
     std::atomic<bool> spans_families = false;  // The holders do not all have one event_fd().
+    std::atomic<bool> is_being_joined = false;
     std::atomic<bool> nonblocking = false;
     TcpInfo::Surplus surplus;
     // How many of the anchor's bytes the holders' tables have counted.

@@ -67,7 +67,9 @@ std::optional<OwnerRecord> RecordOffer::find(int fd, uint64_t inode) {
     return std::nullopt;
   }
   OwnerRecord record(arena, address->slot);
-  return record.identity().inode == inode ? std::optional(std::move(record)) : std::nullopt;
+  return record.identity().inode == inode && record.common().vacancies > 0
+             ? std::optional(std::move(record))
+             : std::nullopt;
 }
 
 // A socket that this process has just closed may still own the record.

@@ -9,8 +9,8 @@ namespace ibwsd {
 bool Strangers::before_sending() {
   const SocketLock lock(socket_);
   const std::optional<Provenance> provenance = socket_.offload.provenance();
-  const bool is_offered = !ticket_ && provenance && socket_.offload.fsm().may_use_kernel() &&
-                          offer_.make(*provenance) && issue_for_family(*provenance);
+  const bool may_offer = !ticket_ && provenance && socket_.offload.fsm().may_use_kernel();
+  const bool is_offered = may_offer && make_offer(*provenance);
   if (!is_offered && !any() && provenance) {
     ticket_ = Ticket::take(socket_.anchor.fd(), *provenance);
   }
@@ -26,10 +26,15 @@ bool Strangers::before_sending() {
 
 // The family gets a new ticket each time, so that a holder which has just found the last one to be
 // the only one cannot give it back.
-bool Strangers::issue_for_family(const Provenance& provenance) {
+bool Strangers::make_offer(const Provenance& provenance) {
+  if (!offer_.make(provenance)) {
+    return false;
+  }
   const int fd = socket_.anchor.fd();
   const std::optional<Ticket> ticket = Ticket::take(fd, provenance);
+  // A ticket that has been taken then stays, for the copy that gets none.
   if (!ticket || !ticket->issue_another(fd)) {
+    offer_.withdraw();
     return false;
   }
   if (const off_t last = family_ticket().exchange(ticket->place()); last != 0) {
@@ -110,15 +115,24 @@ void Strangers::on_search(Mark mark, const HolderSearch& search) {
   const SocketUpdate update(socket_);
   const bool is_here =
       socket_.teardown.open() && !socket_.ownership.foreign() && !socket_.passthrough();
-  if (is_here && !search.may_be_held(socket_.anchor.inode(), start_in(mark)) &&
+  const bool in_any_group = socket_.ownership.common().spans_families;
+  if (is_here && !search.may_be_held(socket_.anchor.inode(), start_in(mark), in_any_group) &&
       socket_.ownership.common().strangers_mark.compare_exchange_strong(mark, 0)) {
     socket_.stats.note_trigger({});
     socket_.reread_anchor();
   }
 }
 
+void Strangers::keep_tickets() {
+  const SocketLock lock(socket_);
+  gives_ticket_back_ = false;
+}
+
 void Strangers::on_last_close() {
-  if (ticket_ && std::exchange(gives_ticket_back_, false)) {
+  if (!have_tickets() || !std::exchange(gives_ticket_back_, false)) {
+    return;
+  }
+  if (ticket_) {
     ticket_->give_back(socket_.anchor.fd());
   }
   // The children that get a socket are known only while it may be offloaded.

@@ -23,6 +23,8 @@ class Strangers {
   bool before_sending();
   void on_returned_for_sending();
   void on_received(const Ticket& ticket);
+  // This process goes on holding the socket when the library has closed it.
+  void keep_tickets();
 
   // Says that processes from some start on may hold the socket. It is 0 if none does, and changes
   // whenever there is one more.
@@ -50,7 +52,7 @@ class Strangers {
  private:
   Mark mark() const SOCKET_LOCKED;
   std::atomic<off_t>& family_ticket() const SOCKET_LOCKED;
-  bool issue_for_family(const Provenance& provenance) SOCKET_LOCKED;
+  bool make_offer(const Provenance& provenance) SOCKET_LOCKED;
   void give_family_ticket_back_if_only_one() SOCKET_LOCKED;
 
   Socket& socket_;

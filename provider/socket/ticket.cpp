@@ -117,8 +117,12 @@ std::optional<Ticket::RecordAddress> Ticket::read_address(int fd) {
                        static_cast<size_t>(fields & ((1 << kSlotBits) - 1))};
 }
 
+// A receiver takes its ticket before it removes the one that was issued, and issues one before it
+// gives its own back. So neither step can hide it from all these looks.
 bool Ticket::is_only_one(int fd) const {
-  return !find_lock(fd, 0, place_) && !find_lock(fd, place_ + 1, kSentCount - place_ - 1);
+  const auto none_is_unclaimed = [fd] { return !find_lock(fd, kUnclaimed, kUnclaimed); };
+  return none_is_unclaimed() && !find_lock(fd, 0, place_) &&
+         !find_lock(fd, place_ + 1, kUnclaimed - place_ - 1) && none_is_unclaimed();
 }
 
 void Ticket::give_back(int fd) const {

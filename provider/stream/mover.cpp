@@ -57,6 +57,9 @@ bool Mover::take_step_of_proof(const auto& step) {
 
 void Mover::follow_proof() {
   answer_open();
+  if (proof_) {
+    proof_->gather_earlier_bytes(!stream_.may_use_anchor());
+  }
   if (proof_ && take_step_of_proof(std::mem_fn(&Proof::check))) {
     stream_.buffers_.on_peer_proven();
     if (!receiver_.offer_ring(*stream_.link_, stream_.link_->first_ring_size(), secret_)) {
@@ -142,7 +145,14 @@ const char* Mover::handle(const record::Open& open) {
 
 // The answer lets the peer write a header, which must not be behind bytes that TCP has yet to send.
 void Mover::answer_open() {
-  if (opened_.due() && receiver_.on_link() && receiver_.has_all_before_link()) {
+  if (!opened_.due() || !receiver_.on_link()) {
+    return;
+  }
+  // Until set-up is over, the stream cannot move to another link.
+  if (!stream_.may_use_anchor()) {
+    receiver_.gather_before_link();
+  }
+  if (receiver_.has_all_before_link()) {
     opened_.take_turn();
     anchor_.commit();
     stream_.link_->send_record(record::Opened{});
@@ -196,7 +206,7 @@ void Mover::tick_proof() {
 
 // If the peer's owner is stopped before set-up is over, no header will say that another goes on.
 bool Mover::awaits_shared_peer() const {
-  return stream_.peer_may_change_unseen() && sender_.on_link() && stays_on_link();
+  return stream_.peer_may_change_unseen() && sender_.on_link() && stays_on_link() && !opened_.due();
 }
 
 // ---- From link to link.

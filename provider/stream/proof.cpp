@@ -59,6 +59,8 @@ bool Proof::on_propose(const record::Propose& propose) {
   if (!takes(propose.sign) || propose.offset > receiver_.anchor_position() + kFarthest) {
     return false;
   }
+  reads_slowly_ = receiver_.anchor_position() >
+                  std::exchange(position_at_proposal_, receiver_.anchor_position());
   // Member by member: the explorer tells states apart by their bytes, so no padding is copied.
   record::Propose& kept = proposal_.emplace();
   std::tie(kept.offset, kept.challenge, kept.sign) =
@@ -162,6 +164,12 @@ void Proof::write_token() {
     state_ = State::kWritten;
   } else {
     state_ = State::kAwaitingWindow;
+  }
+}
+
+void Proof::gather_earlier_bytes(bool program_needs_link) {
+  if (awaits_earlier_bytes() && (program_needs_link || reads_slowly_)) {
+    receiver_.gather_up_to(proposal_ ? proposal_->offset : proposed_);
   }
 }
 

@@ -45,6 +45,9 @@ class Proof {
   // These two give false if the peer broke the protocol.
   bool on_propose(const record::Propose& propose);
   bool on_expecting(const record::Expecting& expecting);
+  // The peer's token waits for earlier bytes. Unless they are taken off the anchor, a peer that
+  // writes faster than the program reads, or one that it waits for, would never get its turn.
+  void gather_earlier_bytes(bool program_needs_link);
   // Call after the receiver has looked at the anchor. True, once, when the peer is proven.
   bool check();
   // True if bytes have been read from the anchor since the last call.
@@ -112,7 +115,9 @@ class Proof {
   int paced_ticks_ = 0;
   uint64_t queued_at_tick_ = 0;
   uint64_t length_at_start_ = sender_.anchor_length();
-  std::optional<record::Propose> proposal_;  // The peer's, until it can be answered.
+  std::optional<record::Propose> proposal_;     // The peer's, until it can be answered.
+  uint64_t position_at_proposal_ = UINT64_MAX;  // The receiver's, at the peer's last.
+  bool reads_slowly_ = false;
   bool declined_ = false;
   bool challenged_ = false;
   bool peer_proven_ = false;

@@ -94,6 +94,14 @@ void Receiver::stage(size_t wanted, bool even_from_ring) {
   }
 }
 
+// The count of unread bytes stops at the mark of urgent data.
+void Receiver::gather_up_to(uint64_t position) {
+  const uint64_t depth = position - std::min(position, anchor_position_);
+  if (phase_ == Phase::kAnchor && depth > 0 && staged_.size() + depth <= kMostStaged) {
+    stage(staged_.size() + std::min<uint64_t>(depth, anchor_.unread()), false);
+  }
+}
+
 IoResult Receiver::take(IoCursor& into, bool peek) {
   if (phase_ == Phase::kAnchor) {
     return take_before_link(into, peek);

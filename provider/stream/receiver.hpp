@@ -81,6 +81,9 @@ class Receiver {
   bool anchor_spoke();
   // The anchor's position behind the bytes that it has for this end.
   uint64_t arrived() { return anchor_position_ + anchor_.unread(); }
+  // Sets aside those that precede `position`, so that TCP goes on delivering the rest.
+  void gather_up_to(uint64_t position);
+  void gather_before_link() { gather_up_to(link_start_); }
   bool has_all_before_link() { return phase_ != Phase::kAnchor || arrived() >= link_start_; }
   bool replay_began() { return opened_ && arrived() > link_start_; }
 

@@ -9,6 +9,7 @@ def echo(sock):
     while (data := sock.recv(65536)) not in (b"", b"!"): sock.sendall(data)
     line.send(b".")
 """
+RECEIVE_AS_ANOTHER_USER = "os.geteuid() == 0 and os.seteuid(65534); sock = receive(); os.seteuid(os.getuid())"
 ECHO = "echo(receive())"
 ECHO_AND_REST = "sock = receive(); echo(sock); line.recv(1)"
 
@@ -176,11 +177,29 @@ def receiver_without_the_library_keeps_the_others_on_the_kernel():
 @case()
 def receiver_of_another_user_gets_a_link_once_the_sender_has_closed():
     a, b = pair()
-    worker = Worker("os.geteuid() == 0 and os.seteuid(65534); sock = receive(); os.seteuid(os.getuid()); echo(sock)", b)
+    worker = Worker(f"{RECEIVE_AS_ANOTHER_USER}; echo(sock)", b)
     stays_right_for_a_while(a)
     passes_bytes(b, a)
     b.close()
     ends_with(a, worker)
+
+
+@case(stays_offloaded=False)
+def receiver_that_enters_a_sandbox_still_counts():
+    a, b = pair()
+    # To make the filter starts a child, which would keep the ticket by itself.
+    worker = Worker(f"sys.path.append({os.path.dirname(__file__)!r}); import ctypes, seccomp\n"
+                    "steps = seccomp.by_name(['memfd_create'], seccomp.KILL, seccomp.ALLOW)\n"
+                    f"{RECEIVE_AS_ANOTHER_USER}; seccomp.install(ctypes.CDLL(None), steps)\n"
+                    "line.send(b'.'); line.recv(1); echo(sock)", b)
+    assert worker.line.recv(1) == b"."
+    for _ in range(50):
+        assert not bypasses_kernel(a, b)
+        time.sleep(0.005)
+    worker.line.send(b".")
+    passes_bytes(a, a)
+    a.close()
+    worker.finish()
 
 
 @case()

@@ -162,20 +162,15 @@ class Socket:
         while True:
             signal.pause()
 
-    def send_and_close_in_child(self, count: int) -> None:
-        """The child then exits at once."""
+    def close_in_child(self, count: int, shuts_down: bool = False) -> None:
+        """The child first sends the next bytes, and exits at once."""
         if child := os.fork():
             self._sent += count
             return self.await_child(child)
         self.send(count)
+        if shuts_down:
+            self.shut_down()
         self.close()
-        os._exit(0)
-
-    def shut_down_in_child(self) -> None:
-        if child := os.fork():
-            return self.await_child(child)
-        self.shut_down()
-        self._socket.close()
         os._exit(0)
 
     def peek_in_child(self) -> int:

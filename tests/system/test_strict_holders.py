@@ -76,7 +76,7 @@ class Tests(FabricTest):
 
     def shutdown_by_an_owner_that_exits(self, holder, peer):
         self.offload(holder, peer)
-        holder.shut_down_in_child()
+        holder.close_in_child(0, True)
         peer.is_readable(None)
         self.assert_ended(peer)
 
@@ -84,7 +84,7 @@ class Tests(FabricTest):
         self.offload(holder, peer)
         self.addCleanup(os.kill, holder.send_in_child(1, True), signal.SIGKILL)
         peer.receive(1)
-        holder.send_and_close_in_child(1)
+        holder.close_in_child(1)
         peer.receive(1)
         self.assert_arrives_on_a_link(peer, holder)
 

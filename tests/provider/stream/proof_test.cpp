@@ -217,6 +217,45 @@ TEST(Token, IsNotWrittenBehindUnsentBytesOrIntoAFullWindow) {
   }
 }
 
+// The writer fills its buffers whenever it may, and the reader takes a tenth of one each second.
+TEST(Token, GetsPastAWriterThatIsFasterThanItsReader) {
+  for (const auto order : {Proof::Order::kClientFirst, Proof::Order::kServerFirst}) {
+    World world({.anchor_buffer = 1000, .order = order});
+    const auto fill = [&] {
+      while (!world.client.stream->sender().on_link() && world.client.write(100) > 0) {
+        world.settle();
+      }
+    };
+    fill();
+    world.client.start_proof();
+    for (int second = 0; second < 40 && !world.client.stream->offloaded(); ++second) {
+      for (int ticks = 0; ticks < ticks_in(std::chrono::seconds(1)); ++ticks) {
+        world.settle();
+        world.client.tick();
+        world.server.tick();
+        fill();
+      }
+      EXPECT_GT(world.server.read(100), 0);
+    }
+    EXPECT_TRUE(world.client.stream->offloaded());
+  }
+}
+
+TEST(Token, GetsPastBytesThatAStrictProgramDoesNotRead) {
+  World world({.anchor_buffer = 20, .strict = true, .lenient = Role::kClient});
+  for (int writes = 0; writes < 2; ++writes) {
+    ASSERT_EQ(world.client.write(20), 20);
+    world.settle();
+  }
+  world.client.start_proof();
+  for (int ticks = 0; ticks < 3; ++ticks) {
+    world.settle();
+    world.client.tick();
+    world.server.tick();
+  }
+  EXPECT_TRUE(world.server.stream->offloaded());
+}
+
 TEST_F(Proving, LookAlikeOfATokenReachesTheProgram) {
   propose_to_server();
   server.end_link(false);
