@@ -79,11 +79,18 @@ class Tests(FabricTest):
         listener = server.listen()
         first = self.connect(program, listener)
         self.assert_on_rdma(*first)
-        # A thread opens its eventfd when it first sleeps, and polling may have spared it that so far.
-        first[1].begin("receive", 1)
-        until(lambda: "poll" in pathlib.Path(f"/proc/{server.pid}/wchan").read_text(), "a sleep", 30)
-        first[0].send(1)
-        server.answer()
+        wchan = pathlib.Path(f"/proc/{server.pid}/wchan")
+
+        def has_slept_in_poll():
+            first[1].begin("receive", 1)
+            place = until(lambda: re.search("poll|futex", wchan.read_text()), "a sleep", 30)[0]
+            first[0].send(1)
+            server.answer()
+            return place == "poll"
+
+        # A thread opens its eventfd when it first sleeps in poll. Spinning may have spared it that so far,
+        # and it sleeps on a futex while the service thread has the completion queue.
+        until(has_slept_in_poll, "a sleep in poll", 30)
         before = descriptors(server)
         for _ in range(2):
             pairs = self.connect_in_new_threads(program, listener, 4)
