@@ -1,7 +1,7 @@
 #include "provider/socket/owner_record.hpp"
 
-#include <linux/tcp.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
