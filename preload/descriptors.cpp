@@ -65,7 +65,7 @@ void Descriptors::note_change_by_child(unsigned first, unsigned last) {
 
 bool Descriptors::look_up_change_by_child(int fd) {
   this_thread.changed_by_child = owned_here() ? 0 : this_thread.changed_by_child;
-  return (this_thread.changed_by_child >> std::min<unsigned>(fd, 63) & 1) != 0;
+  return has_child_changed(fd);
 }
 
 bool Descriptors::take_new() {
@@ -215,18 +215,46 @@ void Descriptors::while_locked(const std::function<void()>& task) {
   task();
 }
 
+void Descriptors::note_change(OpenFile& file) {
+  file.last_change = ++changes_;
+  file.inheritable.store(-1, std::memory_order_relaxed);
+}
+
 void Descriptors::enter_slot(int fd, OpenFile& file) {
   file.descriptors.push_back(fd);
-  file.last_entry = ++entries_;
+  note_change(file);
   slot(fd) = &file;
   end_ = std::max(end_.load(), fd + 1);
 }
 
 // The file may have been put to a new use meanwhile, so the slot is read again before its count.
-uint64_t Descriptors::inode_since(int fd, uint64_t entries) {
+uint64_t Descriptors::inode_since(int fd, uint64_t changes) {
   const OpenFile* file = peek(fd);
   const uint64_t inode = file != nullptr && !is_placeholder(file) ? file->inode.load() : 0;
-  return inode != 0 && peek(fd) == file && file->last_entry <= entries ? inode : 0;
+  return inode != 0 && peek(fd) == file && file->last_change <= changes ? inode : 0;
+}
+
+// A dormant socket has come through exec.
+bool Descriptors::is_known_inheritable(int fd) {
+  const OpenFile* file = peek(fd);
+  return file != nullptr && (file == dormant_ ? file->last_change == 0 : file->inheritable == fd);
+}
+
+void Descriptors::note_inheritable(int fd, uint64_t changes) {
+  const Guard guard(table_mutex);
+  if (OpenFile* file = peek(fd);
+      file != nullptr && !is_placeholder(file) && file->last_change <= changes) {
+    file->inheritable = fd;
+  }
+}
+
+void Descriptors::forget_flags(unsigned first, unsigned last) {
+  const Guard guard(table_mutex);
+  for (unsigned fd = first; fd <= last && fd < static_cast<unsigned>(end_); ++fd) {
+    if (OpenFile* file = peek(static_cast<int>(fd))) {
+      note_change(*file);
+    }
+  }
 }
 
 void Descriptors::drop_stale(int fd) {
@@ -497,6 +525,13 @@ void before_closing(int fd) {
     enter([&] { Descriptors::remove(fd); });
   } else if (Descriptors::concerns_us(fd)) {
     Descriptors::note_change_by_child(fd, fd);
+  }
+}
+
+void after_writing_flags(unsigned first, unsigned last) {
+  if (Descriptors::any() && !this_thread.inside &&
+      (Descriptors::belong_to_this_process() || Descriptors::are_borrowed())) {
+    enter([&] { Descriptors::forget_flags(first, last); });
   }
 }
 

@@ -36,10 +36,12 @@ struct OpenFile {
   std::atomic<bool> is_ring = false;
   std::shared_ptr<SubmissionQueue> ring;  // Null if liburing shows the ring's requests.
   std::atomic<uint64_t> inode = 0;        // A socket's, once a new program has needed it.
-  std::atomic<uint64_t> last_entry = 0;   // Descriptors::entries() when it last got a descriptor.
-  std::vector<int> descriptors;           // Under the table's lock.
-  EpollMembership epoll_sets;             // Under the table's lock.
-  OpenFile* next = nullptr;  // In the list of free files, or of those that a fork copies.
+  // Descriptors::changes() when it last got a descriptor, or one's close-on-exec flag was written.
+  std::atomic<uint64_t> last_change = 0;
+  std::atomic<int> inheritable = -1;  // A descriptor that has been seen to be so since then.
+  std::vector<int> descriptors;       // Under the table's lock.
+  EpollMembership epoll_sets;         // Under the table's lock.
+  OpenFile* next = nullptr;           // In the list of free files, or of those that a fork copies.
 };
 
 // Keeps a file open for the length of a call, as the kernel does. Only inside the library.
@@ -102,14 +104,24 @@ class Descriptors {
   static bool are_borrowed();
   // For such a child: the table is wrong about these numbers from now on.
   static void note_change_by_child(unsigned first, unsigned last);
+  // The first is only for the child. The second makes a system call to tell it from its parent.
+  static bool has_child_changed(int fd) {
+    return (this_thread.changed_by_child >> std::min<unsigned>(fd, 63) & 1) != 0;
+  }
   [[gnu::always_inline]] static bool is_changed_by_child(int fd) {
     return this_thread.changed_by_child != 0 && look_up_change_by_child(fd);
   }
-  // How many descriptors have entered the table so far.
-  static uint64_t entries() { return entries_; }
-  // The inode of the socket that the descriptor has named ever since that count was `entries`. 0 if
+  // How often a descriptor has entered the table, or had its close-on-exec flag written.
+  static uint64_t changes() { return changes_; }
+  // The inode of the socket that the descriptor has named ever since that count was `changes`. 0 if
   // that is not known. It takes no lock and no pin.
-  static uint64_t inode_since(int fd, uint64_t entries);
+  static uint64_t inode_since(int fd, uint64_t changes);
+  // These spare a system call for each socket that a new program inherits. An inline call may close
+  // the descriptor or set its flag unseen, so the answer only serves to count a holder. A set flag
+  // is never remembered, since a socket that was inherited unseen would break.
+  static bool is_known_inheritable(int fd);
+  static void note_inheritable(int fd, uint64_t changes);
+  static void forget_flags(unsigned first, unsigned last);
   // Whether a new socket, listener or epoll set may be tracked. Only inside the library.
   static bool take_new();
   // Makes the table this process's, if it is nobody's yet.
@@ -229,6 +241,7 @@ class Descriptors {
   static bool is_tracked_socket(int fd);
   static void each_file(auto visit);
   static Pin enter_file(int fd, Roles roles);
+  static void note_change(OpenFile& file);
   static void enter_slot(int fd, OpenFile& file);
   static void remove(int fd, Number number);
   static void finish(OpenFile& file);
@@ -240,7 +253,7 @@ class Descriptors {
   static inline constinit std::atomic<OpenFile*> dormant_ = nullptr;
   static inline constinit OpenFile* forking_ = nullptr;
   static inline constinit std::atomic<int> end_ = 0;
-  static inline constinit std::atomic<uint64_t> entries_ = 0;
+  static inline constinit std::atomic<uint64_t> changes_ = 0;
   static inline constinit int provisional_count_ = 0;  // Under the table's lock.
 };
 
@@ -269,6 +282,8 @@ void return_to_kernel(const Socket& socket, const Trigger& trigger);
 void lose_sight_of(int fd, const char* trigger);
 // For a hook whose call will close the descriptor.
 void before_closing(int fd);
+// For a hook whose call has written the close-on-exec flags of these descriptors.
+void after_writing_flags(unsigned first, unsigned last);
 
 // For a hook whose call has made a descriptor that the library does not track, or has failed.
 // They give their argument back.

@@ -92,32 +92,45 @@ void Handover::prepare(const ProgramFile& program, char* const* environment) {
   if (kind == ProgramKind::kMissing) {
     return;
   }
-  std::vector<Returning> rest;
   const pid_t process = start_ == Start::kExec ? getpid() : 0;
-  const Manifest manifest = hand_over(inheritance, program, kind, process, rest);
-  for (const int fd : manifest.descriptors) {
-    UniqueFd copy = inheritable_copy(fd, inheritance.highest_touched);
+  if (std::vector<Returning> rest;
+      kind == ProgramKind::kPreloaded &&
+      add_copies(hand_over(inheritance, program, kind, process, rest).descriptors,
+                 inheritance.highest_touched)) {
+    return;
+  }
+  Descriptors::forget_flags(0, UINT_MAX);
+  Inheritance exact = find_inheritance(actions_);
+  std::vector<Returning> rest;
+  hand_over(exact, program, ProgramKind::kPlain, process, rest);
+}
+
+bool Handover::add_copies(std::span<const int> manifest, int above) {
+  for (const int fd : manifest) {
+    UniqueFd copy = inheritable_copy(fd, above);
     if (!copy) {
-      withdraw_manifest(manifest.descriptors);
+      withdraw_manifest(manifest);
       descriptors_ = {};
       count_ = 0;
       variable_ = {};
-      rest.clear();
-      Inheritance again = find_inheritance(actions_);
-      hand_over(again, program, ProgramKind::kPlain, process, rest);
-      return;
+      return false;
     }
     add(std::move(copy));
   }
+  return true;
 }
 
 // The parent sends a socket for each of the child's descriptors that needs a substitute, and then
 // the manifest's descriptors.
 void Handover::prepare_in_child(const ProgramFile& program, char* const* environment) {
-  const std::vector<DescriptorInChild> sockets = find_sockets_in_child();
+  std::vector<DescriptorInChild> sockets = find_sockets_in_child();
   const ProgramKind kind = sockets.empty() ? ProgramKind::kMissing : kind_of(program, environment);
   if (kind == ProgramKind::kMissing) {
     return;
+  }
+  if (kind == ProgramKind::kPlain) {
+    Descriptors::forget_flags(0, UINT_MAX);
+    sockets = find_sockets_in_child();
   }
   const pid_t child = getpid();
   std::vector<int> replaced;

@@ -48,6 +48,8 @@ class Handover {
  private:
   void prepare(const ProgramFile& program, char* const* environment);
   void prepare_in_child(const ProgramFile& program, char* const* environment);
+  // Withdraws the manifest and gives false if no descriptor is left.
+  bool add_copies(std::span<const int> manifest, int above);
   void add(UniqueFd descriptor);
 
   Start start_;

@@ -121,6 +121,15 @@ void set_nonblocking(int fd, bool nonblocking) {
   }
 }
 
+void set_inheritable(int fd, bool is_inheritable) {
+  if (is_inheritable) {
+    with_socket(fd, [](Socket& socket) { socket.teardown.mean_to_pass_on(); });
+  }
+  if (Descriptors::concerns_us(fd) && Descriptors::provisional_file(fd) == nullptr) {
+    after_writing_flags(fd, fd);
+  }
+}
+
 int control(int fd, int command, void* argument) {
   const auto number = static_cast<int>(reinterpret_cast<intptr_t>(argument));
   // Only the kernel can send SIGIO.
@@ -133,8 +142,8 @@ int control(int fd, int command, void* argument) {
   }
   if (command == F_SETFL && result == 0) {
     set_nonblocking(fd, (number & O_NONBLOCK) != 0);
-  } else if (command == F_SETFD && result == 0 && (number & FD_CLOEXEC) == 0) {
-    with_socket(fd, [](Socket& ours) { ours.teardown.mean_to_pass_on(); });
+  } else if (command == F_SETFD && result == 0) {
+    set_inheritable(fd, (number & FD_CLOEXEC) == 0);
   }
   return result;
 }
@@ -179,7 +188,11 @@ IBWSD_HOOK int close(int fd) {
 
 IBWSD_HOOK int close_range(unsigned first, unsigned last, int flags) noexcept {
   if (this_thread.inside || first > last || (flags & ~CLOSE_RANGE_UNSHARE) != 0) {
-    return real::close_range(first, last, flags);
+    const int result = real::close_range(first, last, flags);
+    if (result == 0) {
+      after_writing_flags(first, last);
+    }
+    return result;
   }
   return close_around_ours(
       first, last, [&](unsigned from, unsigned to) { return real::close_range(from, to, flags); });
@@ -244,14 +257,16 @@ IBWSD_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {
     set_nonblocking(fd, *argument != 0);
     return 0;
   }
-  if (request != FIONCLEX && Descriptors::provisional_file(fd) != nullptr) {
+  if (request == FIOCLEX || request == FIONCLEX) {
+    set_inheritable(fd, request == FIONCLEX);
+    return 0;
+  }
+  if (Descriptors::provisional_file(fd) != nullptr) {
     return 0;
   }
   with_socket(fd, [&](Socket& socket) {
     std::optional<size_t> count;
-    if (request == FIONCLEX) {
-      socket.teardown.mean_to_pass_on();
-    } else if (request == SIOCINQ) {
+    if (request == SIOCINQ) {
       count = socket.io.unread();
     } else if (request == SIOCOUTQ || request == SIOCOUTQNSD) {
       count = socket.io.unsent();

@@ -13,7 +13,7 @@ namespace ibwsd {
 namespace {
 
 [[gnu::tls_model("initial-exec")]] constinit thread_local int highest_copy_in_child = -1;
-[[gnu::tls_model("initial-exec")]] constinit thread_local uint64_t entries_before_child = 0;
+[[gnu::tls_model("initial-exec")]] constinit thread_local uint64_t changes_before_child = 0;
 
 // glibc's record of a file action, which has had this layout since its first release. A kind that
 // is not listed here is taken to do anything.
@@ -36,6 +36,19 @@ std::span<const FileAction> listed_in(const posix_spawn_file_actions_t* actions)
 
 bool is_inheritable(int fd) {
   return fcntl(fd, F_GETFD) == 0;
+}
+
+// The same for a descriptor that was as the table has it when its count of changes was `changes`.
+// A standard descriptor's socket leaves its link for the new program, so there a guess will not do.
+bool is_inheritable(int fd, uint64_t changes) {
+  if (Descriptors::is_known_inheritable(fd)) {
+    return true;
+  }
+  const bool is_so = is_inheritable(fd);
+  if (is_so && fd > STDERR_FILENO) {
+    Descriptors::note_inheritable(fd, changes);
+  }
+  return is_so;
 }
 
 void add_pinned(Inheritance& inheritance, Pin file, int own_fd, int fd_in_program) {
@@ -74,14 +87,21 @@ uint64_t inode_in_table(int fd) {
   return file ? file->inode.load() : 0;
 }
 
+uint64_t inode_if_inheritable(int fd) {
+  return is_inheritable(fd) ? inode_in_kernel(fd) : 0;
+}
+
 // The parent's other threads may have given the number to a new socket since the vfork. A dormant
 // socket has had its number since the program began.
-uint64_t inode_in_child(int fd) {
-  const uint64_t inode = Descriptors::is_changed_by_child(fd) ? 0
+uint64_t inode_if_inheritable_in_child(int fd) {
+  const uint64_t inode = Descriptors::has_child_changed(fd) ? 0
                          : Descriptors::is_dormant(fd)
                              ? inode_if_dormant(fd)
-                             : Descriptors::inode_since(fd, entries_before_child);
-  return inode != 0 ? inode : inode_in_kernel(fd);
+                             : Descriptors::inode_since(fd, changes_before_child);
+  if (inode == 0) {
+    return inode_if_inheritable(fd);
+  }
+  return is_inheritable(fd, changes_before_child) ? inode : 0;
 }
 
 }  // namespace
@@ -135,8 +155,9 @@ Inheritance find_inheritance(const posix_spawn_file_actions_t* actions) {
   for (const auto& [fd, source] : changed) {
     inheritance.add(source, fd);
   }
+  const uint64_t changes = Descriptors::changes();
   for (const int fd : Descriptors::of_tracked_sockets()) {
-    if (fd < closed_from && !changed.contains(fd) && is_inheritable(fd)) {
+    if (fd < closed_from && !changed.contains(fd) && is_inheritable(fd, changes)) {
       inheritance.add(fd, fd);
     }
   }
@@ -145,7 +166,7 @@ Inheritance find_inheritance(const posix_spawn_file_actions_t* actions) {
 
 void forget_copies_in_child() {
   highest_copy_in_child = -1;
-  entries_before_child = Descriptors::entries();
+  changes_before_child = Descriptors::changes();
   this_thread.changed_by_child = 0;
 }
 
@@ -158,18 +179,18 @@ std::vector<DescriptorInChild> find_sockets_in_child() {
   std::vector<DescriptorInChild> found;
   found.reserve(tracked.size());
   const auto look_at = [&](int fd, auto inode_of) {
-    if (const uint64_t inode = is_inheritable(fd) ? inode_of(fd) : 0; inode != 0) {
+    if (const uint64_t inode = inode_of(fd); inode != 0) {
       found.push_back({fd, inode});
     }
   };
   for (int fd = 0; fd <= highest_copy_in_child; ++fd) {
     if (socket_option(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP) {
-      look_at(fd, inode_in_kernel);
+      look_at(fd, inode_if_inheritable);
     }
   }
   for (const int fd : tracked) {
     if (fd > highest_copy_in_child) {
-      look_at(fd, inode_in_child);
+      look_at(fd, inode_if_inheritable_in_child);
     }
   }
   return found;

@@ -1,5 +1,5 @@
 """Sockets that pass to another program, and are offloaded there. All pass on plain Linux."""
-import ctypes, errno, os, select, signal, socket, subprocess, sys, time
+import ctypes, errno, fcntl, itertools, os, select, signal, socket, subprocess, sys, termios, time
 from harness import *
 
 STDIO_ECHO = """import ctypes
@@ -282,6 +282,76 @@ def program_that_never_uses_a_socket_ends_it_as_its_last_holder():
         os.write(say_go, b"\n")
         join(pid)
         assert read_to_ending(a) == (b"", ending)
+
+
+def pass_on_twice(sock):
+    """The library may take it for inheritable from then on."""
+    sock.set_inheritable(True)
+    for _ in range(2):
+        subprocess.run(["/bin/true"], close_fds=False, cwd="/", check=True)
+
+
+def calls_that_set_close_on_exec(fd):
+    """Each is a function's name, and its arguments after `fd`."""
+    close_range_cloexec = 4
+    return ("fcntl", fcntl.F_SETFD, fcntl.FD_CLOEXEC), ("ioctl", termios.FIOCLEX), ("close_range", fd, close_range_cloexec)
+
+
+@case()
+def socket_that_was_inheritable_is_kept_from_a_child():
+    a, b = pair()
+    pass_on_twice(b)
+    fd = b.fileno()
+    calls = [*calls_that_set_close_on_exec(fd), ("close",)]
+    for library, (name, *arguments), environment in itertools.product((libc, unhooked_libc()), calls, (os.environ, {})):
+        def start_shell():
+            checked(library[name](fd, *arguments))
+            os.execve("/bin/sh", ["sh", "-c", f"test ! -S /dev/fd/{fd}"], environment)
+        a.send(b"unread")
+        before = kernel_bytes()
+        join(in_child(start_shell))
+        assert read_exactly(b, 6) == b"unread"
+        assert not PATIENCE or (bypasses_kernel(a, b) and kernel_bytes() - before < 2048)
+
+
+@case()
+def socket_that_was_inheritable_ends_while_a_program_without_it_runs():
+    data = os.urandom(100_000)
+    for library, own_exec in itertools.product((libc, unhooked_libc()), (False, True)):
+        go, say_go = os.pipe()
+        os.set_inheritable(go, True)
+        words = ["/bin/sh", "-c", f"read -r word < /dev/fd/{go}"]
+
+        def send_and_start(a):
+            pass_on_twice(a)
+            checked(library.ioctl(a.fileno(), termios.FIOCLEX))
+            a.sendall(data)
+            if own_exec:
+                os.execv(words[0], words)
+            with subprocess.Popen(words, close_fds=False, cwd="/"):
+                a.close()
+        pid, b = peer_in_child(send_and_start)
+        assert read_to_ending(b) == (data, 0)
+        os.write(say_go, b"\n")
+        join(pid)
+
+
+@case()
+def program_is_told_of_no_socket_that_libc_has_kept_from_it():
+    def is_told():
+        return b"_IBWSD_SOCKETS" in subprocess.check_output(["/bin/cat", "/proc/self/environ"], close_fds=False, cwd="/")
+
+    a, b = pair()
+    fd = b.fileno()
+    for name, *arguments in calls_that_set_close_on_exec(fd):
+        pass_on_twice(b)
+        assert is_told() or not PATIENCE
+        checked(libc[name](fd, *arguments))
+        assert not is_told()
+    for _ in range(2):
+        subprocess.run(["/bin/true"], pass_fds=[fd], check=True)
+    assert not is_told()
+    return a, b
 
 
 @case(sanitized=False)
