@@ -24,6 +24,7 @@ OffloadFsm::Conditions OffloadDriver::conditions() const {
           .peer_needs_link = stream != nullptr && stream->peer_needs_link(),
           .peer_is_shared = stream != nullptr && stream->peer_is_shared(),
           .peers_owner_lives = stream != nullptr && stream->receiver().peers_owner_replays(),
+          .peer_was_taken_over = stream != nullptr && stream->receiver().peer_was_taken_over(),
           .passthrough = socket_.passthrough(),
           .closed = socket_.teardown.closed(),
           .shared = socket_.ownership.shared(),
@@ -187,7 +188,8 @@ LinkRequest OffloadDriver::request(const std::optional<ListenAddress>& redirect_
           !fsm_.may_use_kernel(),
           redirect_from,
           socket_.traffic.thread,
-          socket_.stream() != nullptr && socket_.stream()->needs_link() && !fsm_.needs_pause()};
+          socket_.stream() != nullptr && socket_.stream()->needs_link() && !fsm_.needs_pause(),
+          fsm_.peer_has_new_owner()};
 }
 
 void OffloadDriver::start(Role role, const Endpoint& peer, uint16_t listening_port) {

@@ -377,6 +377,7 @@ void OffloadFsm::on_path_found(const Conditions& /*is*/) {
 void OffloadFsm::on_setup_failed(const Conditions& is, const SetupFailed& failure,
                                  bool peer_is_local) {
   const ibwsd_reason reason = failure.reason;
+  peer_has_new_owner_ = false;
   if (state_ != kConnecting || is.closed) {
     return;
   }
@@ -444,7 +445,7 @@ void OffloadFsm::on_obstacle(const Conditions& is, ibwsd_reason obstacle) {
 void OffloadFsm::on_link_up(const Conditions& /*is*/) {
   transition(kActive);
   redirects_ = refusals_ = 0;
-  off_ = faulted_ = false;
+  off_ = faulted_ = peer_has_new_owner_ = false;
   peer_reason_ = IBWSD_REASON_NONE;
   ++links_;
   reason_ = IBWSD_REASON_SETTING_UP;
@@ -505,6 +506,7 @@ void OffloadFsm::on_stream_back(const Conditions& is) {
       state_ == kFallingBack && (was_local_ ? discovery_.is_open() : asked_rdma_);
   if (may_offload_again) {
     transition(kDeferred);
+    peer_has_new_owner_ = is.peer_was_taken_over;
     due_ = is.now + pause_after_link(is);
     needs_link(is) && discovery_.is_open() ? discovery_.open(due_) : discovery_.put_off(due_);
     // Sends wait for a link at one end, and the program here may make no call until they come.

@@ -49,6 +49,7 @@ class OffloadFsm {
     bool peer_needs_link = false;  // It is strict, and may have more to send.
     bool peer_is_shared = false;
     bool peers_owner_lives = false;  // It has outlived the last link.
+    bool peer_was_taken_over = false;
     bool passthrough = false;
     bool closed = false;
     bool shared = false;        // Another process may hold the socket.
@@ -188,6 +189,8 @@ class OffloadFsm {
   bool awaits_path() const { return awaits_path_; }
   // The next link would likely end as the last did, even if an end cannot do without it.
   bool needs_pause() const;
+  // See LinkRequest.
+  bool peer_has_new_owner() const { return peer_has_new_owner_; }
   // Whether a link is put off for a process that would not see its bytes.
   bool defers_to(bool others_wait) const { return others_wait && policy_.allows_kernel(); }
 
@@ -248,6 +251,7 @@ class OffloadFsm {
   bool was_local_ = false;   // The last link was shared memory.
   bool rules_allow_shm_ = true;
   bool faulted_ = false;  // The last link here ended with a fault.
+  bool peer_has_new_owner_ = false;
   bool off_ = false;
   int refusals_ = 0;   // By a peer that is turned off, since the last link.
   int redirects_ = 0;  // Asked for since the last link or change of owner.

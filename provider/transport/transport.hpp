@@ -151,6 +151,8 @@ struct LinkRequest {
   uint32_t thread = 0;
   // One end's sends wait for the link, so no hold-down is to delay it.
   bool is_awaited = false;
+  // The last link ended with the peer's owner, and so says nothing about the path.
+  bool peer_has_new_owner = false;
 };
 
 // Why one end takes no link, for a peer that would otherwise wait in vain for a word from it.

@@ -103,7 +103,8 @@ def sender_goes_on_with_the_bytes_that_the_receiver_left_unread():
 @case()
 def sender_passes_it_again_when_the_receiver_is_killed():
     a, b = pair()
-    for _ in range(3):
+    # If each kill counted as a fault of the path, the hold-down would outgrow the patience.
+    for _ in range(6):
         worker = Worker(ECHO_AND_REST, b)
         warm(a, a)
         worker.stop_echoing(a)

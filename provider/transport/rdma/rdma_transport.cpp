@@ -4,8 +4,7 @@ namespace ibwsd {
 
 void RdmaTransport::request_link(const LinkRequest& request) {
   if (request.flow.role == Role::kClient) {
-    return channel_.loop().post(
-        [this, request] { groups_.keeper_for(request).connect(request.is_awaited); });
+    return channel_.loop().post([this, request] { groups_.keeper_for(request).connect(request); });
   }
   request_queue().expect(request);
   if (request.redirect_from) {

@@ -19,8 +19,16 @@ RailPair LinkKeeper::hosts() const {
 
 // ---- The client.
 
-void LinkKeeper::connect(bool is_awaited) {
-  is_awaited_ = is_awaited;
+void LinkKeeper::connect(const LinkRequest& request) {
+  is_awaited_ = request.is_awaited;
+  // A killed owner's link ends as a broken one does. Only the replay tells them apart.
+  if (request.peer_has_new_owner && !finder_ && !member_ && !hold_down_) {
+    expect_new_owner();
+  }
+  find_group_when_clear();
+}
+
+void LinkKeeper::find_group_when_clear() {
   // A socket that another holder took has abandoned its link, and may ask before that has closed.
   const bool has_abandoned =
       member_ && member_->state() != GroupMember::State::kJoining && !user_.has_link();
@@ -29,7 +37,7 @@ void LinkKeeper::connect(bool is_awaited) {
   if (finder_ || member_ || hold_down_) {
     return;
   }
-  if (troubled_at_ && was != Pending::kRequest && !is_awaited) {
+  if (troubled_at_ && was != Pending::kRequest && !is_awaited_) {
     table_.context().hold_down().on_broken(hosts(), *troubled_at_);
     await_hold_down();
     retire_if_done(user_.obstacle());
@@ -181,13 +189,20 @@ void LinkKeeper::on_link_closed(bool troubled) {
   if (troubled && troubled_at_ && is_client()) {
     table_.context().hold_down().on_missed(hosts());
   }
-  troubled_at_ = troubled ? std::optional(Clock::now()) : std::nullopt;
-  // Otherwise one end has passed the socket on, and the next link is another process's.
-  history_.peer_changes_owner = !troubled;
-  if (!troubled) {
-    table_.let_go(std::move(history_.last_group));
+  if (troubled) {
+    troubled_at_ = Clock::now();
+    history_.peer_changes_owner = false;
+  } else {
+    expect_new_owner();
   }
-  pending_ == Pending::kLinkEnd ? connect(is_awaited_) : retire_if_done(user_.obstacle());
+  pending_ == Pending::kLinkEnd ? find_group_when_clear() : retire_if_done(user_.obstacle());
+}
+
+// One end's socket has passed to another process, which is to have the next link.
+void LinkKeeper::expect_new_owner() {
+  troubled_at_.reset();
+  history_.peer_changes_owner = true;
+  table_.let_go(std::move(history_.last_group));
 }
 
 void LinkKeeper::drop_member() {

@@ -19,7 +19,7 @@ class LinkKeeper final : GroupFinder::Owner, GroupMember::Owner {
 
   // ---- The socket's calls; see Transport.
   // The client wants a link, now or when the hold-down is over.
-  void connect(bool is_awaited);
+  void connect(const LinkRequest& request);
   void cancel();
 
   // ---- For a server. Each gives the answer to a request that it does not take.
@@ -38,9 +38,11 @@ class LinkKeeper final : GroupFinder::Owner, GroupMember::Owner {
 
   bool is_client() const { return request_.flow.role == Role::kClient; }
   RailPair hosts() const;
+  void find_group_when_clear();
   void await_hold_down();
   void start_finding();
   void stop_finding();
+  void expect_new_owner();
   void drop_member();
   uint8_t wanted_tos();
   std::optional<Rejection> check_class(uint8_t tos);
