@@ -181,6 +181,10 @@ class Sender {
     written_at_credit_ = gain > 0 ? written_ : written_at_credit_;
     return true;
   }
+  // For a credit that was not taken: whether it lies behind the last one, and not ahead of it.
+  bool goes_back(uint32_t credit) const {
+    return ((consumed_ - credit) & ImmData::kCreditMask) <= ImmData::kCreditMask / 2;
+  }
 
   // Rendezvous. The offsets count offered bytes only once the peer has taken them, or the ring has.
   bool rndv_pending() const { return rndv_.busy(); }

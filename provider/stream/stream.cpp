@@ -465,7 +465,8 @@ void Stream::on_data(size_t size, ImmData imm) {
   }
   const bool was_writable = sender_.writable();
   if (!sender_.take_credit(imm.credit)) [[unlikely]] {
-    violated("credit for bytes that were never sent");
+    violated(sender_.goes_back(imm.credit) ? "less credit than it had given before"
+                                           : "credit for bytes that were never sent");
     return;
   }
   changes_ |= sender_.writable() && !was_writable ? kWritable : 0;

@@ -49,12 +49,14 @@ TEST_F(BadPeer, CreditForUnsentBytesResets) {
   server.write(5);
   server.stream->on_data(0, ImmData::of(6));
   EXPECT_EQ(server.read(), -ECONNRESET);
+  EXPECT_EQ(server.violation, "credit for bytes that were never sent");
 }
 
 TEST_F(BadPeer, CreditThatGoesBackResets) {
   transfer(server, client, kSmallestRing / 2);
   server.stream->on_data(0, ImmData::of(kSmallestRing / 2 - 1));
   EXPECT_EQ(server.read(), -ECONNRESET);
+  EXPECT_EQ(server.violation, "less credit than it had given before");
 }
 
 TEST_F(BadPeer, DataThatOverrunsTheRingResets) {
