@@ -69,6 +69,7 @@ void LinkBinding::on_carrying() {
         std::exchange(carried_, true) ? ": moved: " : ": offloaded: ", std::exchange(route_, {}));
     socket_.stats.count_move();
     socket_.anchor.suspend_options();
+    link_->on_carrying();
     socket_.offload.on_stream_arrived(link_->kind());
   }
 }

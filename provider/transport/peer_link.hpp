@@ -31,6 +31,8 @@ class PeerLink : public Link {
 
   virtual ibwsd_link kind() const = 0;
   virtual void deliver_to(Stream* stream) = 0;
+  // Both ends are proven, and it has the stream's two directions.
+  virtual void on_carrying() {}
   virtual void add_counters(ibwsd_counters& /*counters*/) const {}
   // About how many it has carried, in both directions.
   virtual uint64_t messages() const = 0;

@@ -93,17 +93,16 @@ class Tests(FabricTest):
     def socket_files(self):
         return list(self.bridge.directory.glob("shm-*"))
 
-    def await_advertisement(self, client):
-        """The client's socket is made first, and no server looks at that until a claim names it."""
+    def has_claim(self):
         layout = struct.Struct("hhqqi")
         claims_of_ports = layout.pack(fcntl.F_WRLCK, os.SEEK_SET, 1 << 46, 0xffff << 46, 0)
         directory = os.open(self.bridge.directory, os.O_RDONLY)
         self.addCleanup(os.close, directory)
+        return layout.unpack(fcntl.fcntl(directory, fcntl.F_OFD_GETLK, claims_of_ports))[0] != fcntl.F_UNLCK
 
-        def has_claim():
-            return layout.unpack(fcntl.fcntl(directory, fcntl.F_OFD_GETLK, claims_of_ports))[0] != fcntl.F_UNLCK
-
-        until(lambda: client.send(1) or has_claim(), "an advertisement", 30)
+    def await_advertisement(self, client):
+        """The client's socket is made first, and no server looks at that until a claim names it."""
+        until(lambda: client.send(1) or self.has_claim(), "an advertisement", 30)
         client.query()  # This waits for the service thread, which makes the claim after the file.
 
     def advertised_client(self):
@@ -297,6 +296,19 @@ class Tests(FabricTest):
                 "another process claims|opening a socket", client.program.output + server.program.output),
                 "a refusal")
             self.assert_only_tcp_carries(client, server)
+        self.assert_gets_offloaded(client, server)
+
+    @without_device
+    def test_offloaded_connection_has_no_claim_left(self):
+        """If its owner were stopped now, a claim would keep the next owner on the kernel."""
+        client, server = self.advertised_client()
+        server.receive(client.progress()[0])
+        deadline = time.monotonic() + 30
+        # A pause between the looks would hide a claim that ends late.
+        while not client.reason() == server.reason() == Reason.NONE:
+            self.assertLess(time.monotonic(), deadline, "no offload")
+            ping_pong(client, server, 1)
+        self.assertFalse(self.has_claim())
         self.assert_gets_offloaded(client, server)
 
     @without_device

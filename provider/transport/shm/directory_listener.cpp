@@ -46,8 +46,8 @@ Result<std::shared_ptr<DirectorySocket>> DirectoryListener::reachable_socket() {
   return socket;
 }
 
-void DirectoryListener::withdraw(const Flow& flow) {
-  waiting_.erase({flow.ends.local.port, flow.ends});
+void DirectoryListener::withdraw(const Ends& ends) {
+  waiting_.erase({ends.local.port, ends});
 }
 
 void DirectoryListener::close() {
@@ -76,7 +76,7 @@ Result<DirectoryListener::Candidate> DirectoryListener::take_turn(uint16_t port,
     }
     auto claims = IBWSD_TRY(Claims::post(locks_, waiting.socket->address(), port, waiting.mark));
     ++waiting.guesses;
-    return Candidate{user, *mark, std::move(claims), waiting.socket};
+    return Candidate{user, entry->first.second, *mark, std::move(claims), waiting.socket};
   }
   return make_error(ENOENT, "no connection of this process has sent that SYN");
 }

@@ -16,6 +16,7 @@ class DirectoryListener {
   // A client that a server may be asking for.
   struct Candidate {
     std::shared_ptr<TransportUser> user;
+    Ends ends;
     SynMark mark;  // Without slack.
     Claims claims;
     std::shared_ptr<DirectorySocket> socket;
@@ -27,7 +28,7 @@ class DirectoryListener {
 
   // The advertisement ends by itself unless it is repeated, since the peer may be on another host.
   Status advertise(const LinkRequest& request);
-  void withdraw(const Flow& flow);
+  void withdraw(const Ends& ends);
   // The next advertisement opens a new socket.
   void close();
   // Each call that succeeds gives the caller one guess at the mark, and a client allows only a few.

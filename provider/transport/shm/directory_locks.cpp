@@ -149,20 +149,23 @@ Result<std::shared_ptr<DirectoryLock>> DirectoryLock::Table::advertise_timestamp
 }
 
 Result<std::shared_ptr<DirectoryLock>> DirectoryLock::Table::lock(off_t start, off_t length) {
-  if (const auto known = locks_.find(start); known != locks_.end()) {
-    return known->second.lock();
-  }
-  auto made = std::make_shared<DirectoryLock>(*this, start, length);
+  std::shared_ptr<DirectoryLock> use;  // Its destructor takes the mutex.
+  const Guard guard(mutex_);
+  size_t& uses = uses_[start];
+  use = std::make_shared<DirectoryLock>(*this, start, length);
+  ++uses;
   if (!set_range(runtime_directory::own_fd(), F_RDLCK, start, length)) {
     return system_error("locking the runtime directory", errno);
   }
-  locks_[start] = made;
-  return made;
+  return use;
 }
 
-DirectoryLock::~DirectoryLock() {
-  set_range(runtime_directory::own_fd(), F_UNLCK, start_, length_);
-  table_.locks_.erase(start_);
+void DirectoryLock::Table::unlock(off_t start, off_t length) {
+  const Guard guard(mutex_);
+  if (const auto uses = uses_.find(start); --uses->second == 0) {
+    set_range(runtime_directory::own_fd(), F_UNLCK, start, length);
+    uses_.erase(uses);
+  }
 }
 
 // Behind NAT a relay can name another port to each end, so the timestamp is claimed too. Two

@@ -9,6 +9,7 @@
 #include <set>
 #include <vector>
 
+#include "provider/support/mutex.hpp"
 #include "provider/support/result.hpp"
 #include "provider/transport/syn_mark.hpp"
 
@@ -43,10 +44,10 @@ bool is_name_held(uint32_t name);
 
 }  // namespace directory_locks
 
-// One of this process's locks on the directory. Service thread only.
+// One use of one of this process's locks on the directory. For any thread.
 class DirectoryLock {
  public:
-  // A process's locks on one range merge, so equal ones have to be one object.
+  // A process's locks on one range merge, so their uses have to be counted.
   class Table {
    public:
     Result<std::shared_ptr<DirectoryLock>> claim_port(uint16_t port,
@@ -59,14 +60,16 @@ class DirectoryLock {
    private:
     friend DirectoryLock;
     Result<std::shared_ptr<DirectoryLock>> lock(off_t start, off_t length);
+    void unlock(off_t start, off_t length);
 
-    std::map<off_t, std::weak_ptr<DirectoryLock>> locks_;
+    Mutex mutex_{LockRank::kTransport};
+    std::map<off_t, size_t> uses_ GUARDED_BY(mutex_);  // By start.
   };
 
   DirectoryLock(Table& table, off_t start, off_t length)
       : table_(table), start_(start), length_(length) {}
   DirectoryLock(const DirectoryLock&) = delete;
-  ~DirectoryLock();
+  ~DirectoryLock() { table_.unlock(start_, length_); }
 
   off_t start() const { return start_; }
 

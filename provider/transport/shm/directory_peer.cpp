@@ -14,7 +14,6 @@ namespace {
 using Step = DirectoryMessage::Step;
 
 constexpr const char* kDirectoryRoute = "shared memory, found through the runtime directory";
-constexpr Duration kDropPeriod = std::chrono::milliseconds(10);
 
 Result<SynExchange> start_exchange(uint16_t port, const SynMark& mark) {
   struct stat directory {};
@@ -36,9 +35,8 @@ void log_failed_step(uint16_t port, const Error& error) {
 }  // namespace
 
 Status DirectoryPeer::offer(const LinkRequest& request, uint16_t port) {
-  const bool is_begun = std::ranges::any_of(set_ups_, [&](const auto& entry) {
-    return entry.second.state != SetUp::State::kProving && entry.second.user.lock() == request.user;
-  });
+  const bool is_begun = std::ranges::any_of(
+      set_ups_, [&](const auto& entry) { return entry.second.user.lock() == request.user; });
   if (is_begun) {
     return {};
   }
@@ -52,10 +50,10 @@ Status DirectoryPeer::offer(const LinkRequest& request, uint16_t port) {
             .timestamp_byte = static_cast<uint8_t>(request.flow.syn.timestamp),
             .found_by = port == request.flow.ends.peer.port ? FoundBy::kPort : FoundBy::kTimestamp,
             .share = exchange.share()}));
-  begin(link, {.state = SetUp::State::kAwaitingAnswer,
-               .user = request.user,
+  begin(link, {.user = request.user,
                .port = port,
-               .flow = request.flow,
+               .ends = request.flow.ends,
+               .mark = request.flow.syn,
                .exchange = exchange});
   return {};
 }
@@ -94,9 +92,12 @@ bool DirectoryPeer::on_message(std::span<const std::byte> bytes, std::span<Priva
   if (message->step == Step::kChannel) {
     return !has_channel() && is_proven_channel(bytes) && open_channel(passed[0]);
   }
+  if (has_link(message->link)) {
+    return false;
+  }
   const auto known = set_ups_.find(message->link);
   if (message->step == Step::kQuery) {
-    if (known != set_ups_.end() || has_link(message->link)) {
+    if (known != set_ups_.end()) {
       return false;
     }
     const Status answered = on_query(*message);
@@ -105,22 +106,17 @@ bool DirectoryPeer::on_message(std::span<const std::byte> bytes, std::span<Priva
     }
     return answered || send_decline(message->link);
   }
-  if (known != set_ups_.end() && known->second.state == SetUp::State::kProving) {
-    return false;
-  }
   // A set-up that is not known has run out of time.
   if (known != set_ups_.end()) {
-    SetUp& set_up = known->second;
+    SetUp set_up = std::move(set_ups_.extract(known).mapped());
     const Status taken = message->step == Step::kAnswer ? on_answer(*message, set_up)
                          : message->step == Step::kOffer
                              ? on_offer(*message, set_up, passed)
                              : make_error(ECONNREFUSED, "the other process declines");
     if (taken) {
-      set_up.state = SetUp::State::kProving;
       return true;
     }
     log_failed_step(set_up.port, taken.error());
-    set_ups_.erase(known);
   }
   // Until it is told, the client keeps claims that are rivals to those of other connections.
   if (message->step == Step::kAnswer) {
@@ -130,8 +126,7 @@ bool DirectoryPeer::on_message(std::span<const std::byte> bytes, std::span<Priva
 }
 
 Status DirectoryPeer::on_query(const DirectoryMessage& query) {
-  const auto client =
-      IBWSD_TRY(listener_->take_turn(query.port, query.timestamp_byte, query.found_by));
+  auto client = IBWSD_TRY(listener_->take_turn(query.port, query.timestamp_byte, query.found_by));
   socket_ = client.socket;
   const SynExchange exchange = IBWSD_TRY(start_exchange(query.port, client.mark));
   const auto confirmations = exchange.finish(query.share);
@@ -142,24 +137,23 @@ Status DirectoryPeer::on_query(const DirectoryMessage& query) {
                   .link = query.link,
                   .share = exchange.share(),
                   .confirmation = confirmations->of_client}));
-  begin(query.link, {.state = SetUp::State::kAwaitingOffer,
-                     .user = client.user,
+  begin(query.link, {.user = client.user,
                      .port = query.port,
+                     .ends = client.ends,
                      .expected = confirmations->of_server,
-                     .claims = client.claims});
+                     .claims = std::move(client.claims)});
   return {};
 }
 
 // The client's claims were up before it answered. So if the answer has been relayed, they are
 // rivals to these.
-Status DirectoryPeer::on_answer(const DirectoryMessage& answer, SetUp& set_up) {
+Status DirectoryPeer::on_answer(const DirectoryMessage& answer, const SetUp& set_up) {
   const auto confirmations = set_up.exchange->finish(answer.share);
   if (!confirmations || answer.confirmation != confirmations->of_client) {
-    search_->rule_out(set_up.flow.ends, set_up.port);
+    search_->rule_out(set_up.ends, set_up.port);
     return unknown_syn();
   }
-  auto claims = IBWSD_TRY(Claims::post(*locks_, address_, set_up.port, set_up.flow.syn));
-  set_up.claims = std::move(claims);
+  auto claims = IBWSD_TRY(Claims::post(*locks_, address_, set_up.port, set_up.mark));
   if (!has_channel()) {
     IBWSD_TRY(make_channel([&](const PrivateFd& file) {
       return send(
@@ -167,14 +161,15 @@ Status DirectoryPeer::on_answer(const DirectoryMessage& answer, SetUp& set_up) {
           {file.get()});
     }));
   }
-  return offer_link(answer.link, set_up.user.lock(), kDirectoryRoute,
-                    [&](const Token& challenge, const PrivateFd& file) {
-                      return send({.step = Step::kOffer,
-                                   .link = answer.link,
-                                   .confirmation = confirmations->of_server,
-                                   .challenge = challenge},
-                                  {file.get()});
-                    });
+  const auto send_offer = [&](const Token& challenge, const PrivateFd& file) {
+    return send({.step = Step::kOffer,
+                 .link = answer.link,
+                 .confirmation = confirmations->of_server,
+                 .challenge = challenge},
+                {file.get()});
+  };
+  return offer_link(answer.link, set_up.user.lock(), kDirectoryRoute, send_offer,
+                    std::move(claims));
 }
 
 // False hangs up. A burst of set-ups may fill the line, and that must not end the links.
@@ -187,9 +182,14 @@ Status DirectoryPeer::on_offer(const DirectoryMessage& offer, SetUp& set_up,
   if (offer.confirmation != set_up.expected) {
     return unknown_syn();
   }
+  const std::shared_ptr<TransportUser> user = set_up.user.lock();
+  IBWSD_TRY(take_link(offer.link, user, kDirectoryRoute, offer.challenge, passed[0],
+                      std::move(set_up.claims)));
+  // The advertisement has a claim too, which must not outlast the proof either.
+  listener_->withdraw(set_up.ends);
   // A container that captures packets knows the SYN too, and must not get a token written.
-  return take_link(offer.link, set_up.user.lock(), kDirectoryRoute, offer.challenge, passed[0],
-                   Proof::Order::kServerFirst);
+  user->handle(LinkReady{Proof::Order::kServerFirst});
+  return {};
 }
 
 Status DirectoryPeer::send(const DirectoryMessage& message,
@@ -203,24 +203,20 @@ void DirectoryPeer::begin(uint32_t link, SetUp set_up) {
   set_ups_.insert_or_assign(link, std::move(set_up));
   leave_if_idle();
   if (!drop_timer_.pending()) {
-    drop_timer_.set(kDropPeriod, [this] { drop_finished(); });
+    drop_timer_.set(kRequestTimeout, [this] { drop_late(); });
   }
 }
 
-void DirectoryPeer::drop_finished() {
+void DirectoryPeer::drop_late() {
   const Deadline now = Clock::now();
-  Duration youngest = kRequestTimeout;
+  Duration oldest = Duration::zero();
   std::erase_if(set_ups_, [&](const auto& entry) {
-    const auto& [link, set_up] = entry;
-    const std::shared_ptr<TransportUser> user = set_up.user.lock();
-    youngest = std::min(youngest, now - set_up.started);
-    return set_up.state == SetUp::State::kProving
-               ? !has_link(link) || user->carrier() != TransportUser::Carrier::kAnchor
-               : now - set_up.started > kRequestTimeout;
+    const Duration age = now - entry.second.started;
+    oldest = age < kRequestTimeout ? std::max(oldest, age) : oldest;
+    return age >= kRequestTimeout;
   });
-  // A proof may wait for minutes behind bytes that the program does not read.
   if (!set_ups_.empty()) {
-    drop_timer_.set(std::max(kDropPeriod, youngest), [this] { drop_finished(); });
+    drop_timer_.set(kRequestTimeout - oldest, [this] { drop_late(); });
   }
 }
 

@@ -53,16 +53,14 @@ class DirectoryPeer final : public ShmPeer {
   Status offer(const LinkRequest& request, uint16_t port);
 
  private:
-  // It lasts until the proof is over, since the claims must.
+  // A server awaits the answer, and a client the offer.
   struct SetUp {
-    enum class State : uint8_t { kAwaitingAnswer, kAwaitingOffer, kProving };
-
-    State state{};
     std::weak_ptr<TransportUser> user;
     uint16_t port = 0;
-    Flow flow;  // This and the next are the server's.
+    Ends ends;
+    SynMark mark;  // This and the next are the server's.
     std::optional<SynExchange> exchange;
-    Token expected{};  // The server's confirmation, at the client.
+    Token expected{};  // The server's confirmation. This and the next are the client's.
     Claims claims;
     Deadline started = Clock::now();
   };
@@ -71,12 +69,12 @@ class DirectoryPeer final : public ShmPeer {
   bool is_proven_channel(std::span<const std::byte> bytes) const;
   bool on_message(std::span<const std::byte> bytes, std::span<PrivateFd> passed) override;
   Status on_query(const DirectoryMessage& query);
-  Status on_answer(const DirectoryMessage& answer, SetUp& set_up);
+  Status on_answer(const DirectoryMessage& answer, const SetUp& set_up);
   Status on_offer(const DirectoryMessage& offer, SetUp& set_up, std::span<PrivateFd> passed);
   bool send_decline(uint32_t link);
   Status send(const DirectoryMessage& message, std::initializer_list<int> descriptors = {});
   void begin(uint32_t link, SetUp set_up);
-  void drop_finished();
+  void drop_late();
 
   DirectoryLock::Table* locks_ = nullptr;
   ClientSearch* search_ = nullptr;

@@ -56,7 +56,9 @@ Status HostPeer::on_offer(const Offer& offer, const PrivateFd& file,
   if (user && !may_hold_other_end(offer.flow, ownership_fd)) {
     return make_error(EACCES, "it comes from a user who does not hold the peer's socket");
   }
-  return take_link(offer.link, user, kHostRoute, offer.challenge, file, Proof::Order::kClientFirst);
+  IBWSD_TRY(take_link(offer.link, user, kHostRoute, offer.challenge, file));
+  user->handle(LinkReady{Proof::Order::kClientFirst});
+  return {};
 }
 
 // The client writes its token first, and a server that did not ask for it would read it as data.

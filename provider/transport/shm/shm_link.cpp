@@ -10,7 +10,7 @@ namespace ibwsd {
 static_assert(ShmLink::kFirstRing % kLargestPage == 0);
 
 ShmLink::ShmLink(ShmHub& hub, std::shared_ptr<ShmChannel> channel, uint32_t id, SharedMemory memory,
-                 LinkUser& user, std::function<void()> on_end)
+                 LinkUser& user, std::function<void()> on_end, Claims claims)
     : hub_(hub),
       channel_(std::move(channel)),
       id_(id),
@@ -18,7 +18,8 @@ ShmLink::ShmLink(ShmHub& hub, std::shared_ptr<ShmChannel> channel, uint32_t id, 
       own_(memory_->as<std::array<Side, 2>>()[channel_->side()]),
       peer_(memory_->as<std::array<Side, 2>>()[1 - channel_->side()]),
       user_(user),
-      on_end_(std::move(on_end)) {
+      on_end_(std::move(on_end)),
+      claims_(std::move(claims)) {
   hub_.locked([&] { channel_->add(id_, *this); });
 }
 

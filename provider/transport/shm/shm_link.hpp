@@ -5,6 +5,7 @@
 #include <bit>
 #include <vector>
 #include "provider/transport/peer_link.hpp"
+#include "provider/transport/shm/directory_locks.hpp"
 #include "provider/transport/shm/ring_filler.hpp"
 #include "provider/transport/shm/shm_hub.hpp"
 
@@ -22,7 +23,7 @@ class ShmLink final : public PeerLink {
 
   // Both ends use the same `id`, which is not 0. `on_end` asks for stop(), from any thread.
   ShmLink(ShmHub& hub, std::shared_ptr<ShmChannel> channel, uint32_t id, SharedMemory memory,
-          LinkUser& user, std::function<void()> on_end);
+          LinkUser& user, std::function<void()> on_end, Claims claims = {});
   // These two are for the owner, without the user's lock. The destructor tells the peer.
   ~ShmLink() override;
   // Delivers all that had arrived.
@@ -30,6 +31,9 @@ class ShmLink final : public PeerLink {
 
   ibwsd_link kind() const override { return IBWSD_LINK_SHM; }
   void deliver_to(Stream* stream) REQUIRES(user_mutex_) override;
+  // Nobody can take down the claims of a process that is stopped, and they would keep the socket's
+  // next owner from a link. So they end before the program can see this one in use.
+  void on_carrying() REQUIRES(user_mutex_) override { claims_ = {}; }
   uint64_t messages() const REQUIRES(user_mutex_) override { return messages_; }
   std::shared_ptr<ShmFutex> futex() const override { return {memory_, &own_.futex}; }
   bool wakes_directly() const override { return true; }
@@ -103,6 +107,7 @@ class ShmLink final : public PeerLink {
   std::function<void()> on_end_;
 
   Stream* stream_ GUARDED_BY(user_mutex_) = nullptr;
+  Claims claims_ GUARDED_BY(user_mutex_);
   std::list<RecordFrame> waiting_ GUARDED_BY(user_mutex_);
   RingFiller filler_ GUARDED_BY(user_mutex_);
   WakeMask route_ GUARDED_BY(user_mutex_) = 0;

@@ -60,12 +60,12 @@ uint32_t ShmPeer::next_link_id() {
 }
 
 Status ShmPeer::offer_link(uint32_t id, const std::shared_ptr<TransportUser>& user,
-                           const char* route, const SendOffer& send_offer) {
+                           const char* route, const SendOffer& send_offer, Claims claims) {
   const Secrets secrets = IBWSD_TRY(fresh_secrets());
   const auto file = IBWSD_TRY(SharedMemory::create(
       "ibwsd-link",
       std::max(ShmLink::kMappedSize, SharedMemory::largest_up_to(ShmLink::kMemorySize))));
-  IBWSD_TRY(attach(id, file, user, secrets, route));
+  IBWSD_TRY(attach(id, file, user, secrets, route, std::move(claims)));
   Status sent = send_offer(secrets.own_challenge, file);
   if (!sent) {
     end(id);
@@ -75,11 +75,9 @@ Status ShmPeer::offer_link(uint32_t id, const std::shared_ptr<TransportUser>& us
 
 Status ShmPeer::take_link(uint32_t id, const std::shared_ptr<TransportUser>& user,
                           const char* route, const Token& challenge, const PrivateFd& file,
-                          Proof::Order order) {
+                          Claims claims) {
   const Secrets secrets = IBWSD_TRY(fresh_secrets(challenge));
-  IBWSD_TRY(attach(id, file, user, secrets, route));
-  user->handle(LinkReady{order});
-  return {};
+  return attach(id, file, user, secrets, route, std::move(claims));
 }
 
 void ShmPeer::read_line() {
@@ -151,19 +149,20 @@ Status ShmPeer::require_no_obstacle(TransportUser& user) {
 
 Status ShmPeer::attach(uint32_t id, const PrivateFd& file,
                        const std::shared_ptr<TransportUser>& user, const Secrets& secrets,
-                       const char* route) {
+                       const char* route, Claims claims) {
   IBWSD_TRY(channel_ ? Status() : make_error(EBADMSG, "the peer has sent no channel"));
   IBWSD_TRY(user ? Status() : refusal(IBWSD_REASON_CLOSING));
   auto memory = IBWSD_TRY(SharedMemory::map(file, ShmLink::kMappedSize));
   // A peer stays while it has a link.
-  auto link =
-      std::make_unique<ShmLink>(context_.hub, channel_, id, std::move(memory), *user, [this, id] {
-        context_.loop.post([weak = weak_from_this(), id] {
-          if (const auto self = weak.lock()) {
-            self->end(id);
-          }
-        });
-      });
+  const auto on_end = [this, id] {
+    context_.loop.post([weak = weak_from_this(), id] {
+      if (const auto self = weak.lock()) {
+        self->end(id);
+      }
+    });
+  };
+  auto link = std::make_unique<ShmLink>(context_.hub, channel_, id, std::move(memory), *user,
+                                        on_end, std::move(claims));
   const ibwsd_reason obstacle = user->handle(LinkUp{*link, secrets, route});
   if (obstacle != IBWSD_REASON_NONE) {
     // A socket acts on its obstacle only when it is asked for it.

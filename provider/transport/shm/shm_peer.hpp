@@ -54,11 +54,12 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
   bool is_caller() const { return role_ == Role::kServer; }
   bool has_link(uint32_t id) const { return entries_.contains(id); }
   uint32_t next_link_id();
-  // The first is for a server, and the second for a client. Both fail if `user` is null.
+  // The first is for a server, and the second for a client, which must then raise LinkReady. Both
+  // fail if `user` is null. The link keeps the claims until its proof is over.
   Status offer_link(uint32_t id, const std::shared_ptr<TransportUser>& user, const char* route,
-                    const SendOffer& send_offer);
+                    const SendOffer& send_offer, Claims claims = {});
   Status take_link(uint32_t id, const std::shared_ptr<TransportUser>& user, const char* route,
-                   const Token& challenge, const PrivateFd& file, Proof::Order order);
+                   const Token& challenge, const PrivateFd& file, Claims claims = {});
   // The first is for a server, and the second for its client. Until then the peer cannot wake this
   // process or pass it sockets.
   Status make_channel(const SendChannel& send_channel);
@@ -81,7 +82,7 @@ class ShmPeer : public std::enable_shared_from_this<ShmPeer> {
   bool take_message(FdMessage received, std::span<const std::byte> bytes);
   void hang_up();
   Status attach(uint32_t id, const PrivateFd& file, const std::shared_ptr<TransportUser>& user,
-                const Secrets& secrets, const char* route);
+                const Secrets& secrets, const char* route, Claims claims);
   void end(uint32_t id);
 
   Context context_;

@@ -72,7 +72,7 @@ void ShmTransport::advertise(const LinkRequest& request) {
 void ShmTransport::cancel(const LinkRequest& request) {
   peers_.listener().withdraw(FlowKey::of(request.flow));
   if (request.flow.syn) {
-    loop_.post([this, flow = request.flow] { peers_.directory_listener().withdraw(flow); });
+    loop_.post([this, ends = request.flow.ends] { peers_.directory_listener().withdraw(ends); });
   }
 }
 
