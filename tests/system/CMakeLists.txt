@@ -1,6 +1,7 @@
 # add_script_test(NAME LABEL PYTHON_ARGUMENT...)
 function(add_script_test name label)
-  add_test(NAME ${name} COMMAND Python3::Interpreter ${ARGN})
+  # The tests need no site packages, and loading those can take longer than a test.
+  add_test(NAME ${name} COMMAND Python3::Interpreter -S ${ARGN})
   # Debian's programs leak, and get AddressSanitizer along with a sanitized preload.
   set(environment BUILD_DIR=${PROJECT_BINARY_DIR} PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts
                   PYTHONDONTWRITEBYTECODE=1 ASAN_OPTIONS=detect_leaks=0)
